@@ -1,6 +1,6 @@
 """Switching points on bag-of-words models, and LIME's recall: ``python -m benchmarks.explanations``.
 
-Results are kept under ``~/.cache/netinterp/explanations``. docs/comparison.md gives the method.
+Results are kept under ``~/.cache/netinterp/explanations``. docs/benchmarks.md gives the method.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from torch import nn
 
 from benchmarks.explanations_cache import kept, measured, paired_ratio, summary
 from netinterp_captum import BagOfWords, LayerConceptGraph, compare
-from netinterp_captum.capture.batch import Batch
+from netinterp_captum.data.batch import Batch
 from tutorials.corpora import load_table
 from tutorials.models import train_bag_of_words
 

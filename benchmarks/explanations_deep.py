@@ -1,6 +1,6 @@
 """Explanations of DistilBERT and ResNet-50: ``python -m benchmarks.explanations_deep [PART ...]``.
 
-Results are kept under ``~/.cache/netinterp/explanations``. docs/comparison.md and docs/interventions.md give
+Results are kept under ``~/.cache/netinterp/explanations``. docs/benchmarks.md and docs/interventions.md give
 the method.
 """
 

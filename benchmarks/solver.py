@@ -1,7 +1,7 @@
 """The solver beside pyhuge, scikit-learn and adelie at equal accuracy: ``python -m benchmarks.solver``.
 
 The first run computes the cases, installs pyhuge and adelie in an environment of their own, and finds each
-peer's best setting. All are kept under ``~/.cache/netinterp/solver``. docs/solver.md gives the method.
+peer's best setting. All are kept under ``~/.cache/netinterp/solver``. docs/benchmarks.md gives the method.
 """
 
 import argparse

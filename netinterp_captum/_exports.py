@@ -1,24 +1,25 @@
 """The public names. Each is a promise to programs outside the project."""
 
+from .analysis.comparison import compare
+from .analysis.history import GraphHistory
+from .analysis.influence import class_importance, unit_deletion, unit_features, unit_importance
+from .analysis.interventions import intervene
+from .analysis.layers import fit_layers, list_layers
+from .analysis.matching import match_units
+from .analysis.quality import evaluate, probe
+from .analysis.shortcuts import audit_shortcuts
+from .attribution.goals import Structured, Tag, Token
 from .attributor import LayerConceptGraph
 from .capture.site import Site
-from .comparison import compare
+from .discovery.arrays import find_units
+from .discovery.communities import GraphCommunities
+from .discovery.decomposition import SVD, Decomposition
 from .evaluation.consistency import graph_inconsistency, isomorphic
-from .evaluation.quality import evaluate, probe
-from .explain.goals import Structured, Tag, Token
 from .explain.substitutes import Substitutes
 from .graph import NeighborhoodLasso, neighborhood_lasso, synthetic_graph
-from .history import GraphHistory
-from .influence import class_importance, unit_deletion, unit_features, unit_importance
-from .interventions import intervene
-from .layers import fit_layers, list_layers
-from .matching import match_units
 from .modalities import BagOfWords, Features, Images, Modality, Tabular, Text
-from .shortcuts import audit_shortcuts
-from .units.arrays import find_units
-from .units.collection import ConceptUnits, Excerpt
-from .units.communities import GraphCommunities
-from .units.decomposition import SVD, Decomposition
+from .units.collection import ConceptUnits
+from .units.excerpts import Excerpt
 from .viz import write_report
 
 __all__ = [

@@ -12,31 +12,31 @@ from captum.log import log_usage
 from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
-from .capture.batch import Batch
-from .capture.columns import is_columns
-from .capture.data import Examples
-from .capture.feed import Feed
+from .attribution import bridges
+from .attribution.inputs import baseline_batch
+from .attribution.shares import GRAINS, METHODS, Attribution
+from .base.errors import require_choice
+from .base.files import PathLike
 from .capture.layer import Layer
 from .capture.model import Model, unwrapped
 from .capture.recording import Recording
 from .capture.rows import POOLS
 from .capture.site import Site
-from .explain import bridges
-from .explain.ablation import group_masks
-from .explain.attribution import GRAINS, METHODS, Attribution, require_choice
-from .explain.case import batch_score, prediction_score
-from .explain.inputs import baseline_batch
-from .fitting import Fit, rediscover, with_units
+from .data.batch import Batch
+from .data.columns import is_columns
+from .discovery.activations import Discovery
+from .discovery.communities import GraphCommunities
+from .discovery.hierarchy import outermost
+from .explain.readouts import batch_readout, prediction_readout
+from .fitting.catalog import best_examples
+from .fitting.fit import Fit, opened, rediscover
+from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
+from .fitting.saving import load_fit, save_fit
 from .graph import DependencyGraph
 from .modalities import Modality
-from .modalities.catalog import best_examples
-from .pipeline import MEMORY_BUDGET, Options, fit_all
-from .saving import load_fit, save_fit
-from .units.collection import ConceptUnit, ConceptUnits, Prototype
-from .units.communities import GraphCommunities
-from .units.discovery import Discovery
-from .units.hierarchy import open_unit
-from .units.storage import PathLike
+from .units.collection import ConceptUnit, ConceptUnits
+from .units.excerpts import Prototype
+from .units.neurons import NeuronGroups, SingleNeurons
 
 
 class LayerConceptGraph(LayerAttribution):
@@ -112,7 +112,10 @@ class LayerConceptGraph(LayerAttribution):
 
     @property
     def graph(self) -> DependencyGraph:
-        assert self.units.graph is not None
+        if self.units.graph is None:
+            raise ValueError(
+                "This fit has no graph. Call refit with a discovery that does not set graph=False."
+            )
         return self.units.graph
 
     def fit(
@@ -132,26 +135,25 @@ class LayerConceptGraph(LayerAttribution):
             labels: One an example, of any hashable type. Tagging data may have a list for each example.
             options: ``additional_forward_args``, ``last_is_label``, ``batched``, ``memory_budget``,
                 ``checkpoint``, ``checkpoint_every``, ``distributed`` and ``timeout``: see
-                :class:`~netinterp_captum.pipeline.Options`.
+                :class:`~netinterp_captum.fitting.pipeline.Options`.
         """
-        settings = Options(batch_size=batch_size, show_progress=show_progress, **options)
-        (self._fit,) = fit_all(
-            [self._layer], data, labels, self.modality, self.discovery, self.mask, self.pool, settings
+        fit_together(
+            [self], data, labels, Options(batch_size=batch_size, show_progress=show_progress, **options)
         )
         return self
 
+    def _holding(self, fit: Fit) -> "LayerConceptGraph":
+        other = copy.copy(self)
+        other._fit, other.discovery = fit, outermost(fit.discovery)
+        return other
+
     def refit(self, discovery: Discovery) -> "LayerConceptGraph":
         """A copy with the units of another discovery, from the kept activations. The model does not run."""
-        other = copy.copy(self)
-        other.discovery, other._fit = discovery, rediscover(self.fitted, discovery)
-        return other
+        return self._holding(rediscover(self.fitted, discovery))
 
     def open(self, unit: int, n_units: int | None = None) -> "LayerConceptGraph":
         """A copy whose units are the finer ones inside ``unit``. The model does not run."""
-        other = copy.copy(self)
-        finer = open_unit(self.units, unit, self.fitted.kept()[1], self.discovery, n_units)
-        other._fit = with_units(self.fitted, finer)
-        return other
+        return self._holding(opened(self.fitted, unit, n_units))
 
     def rename(self, names: Mapping[int, str] | Callable[[ConceptUnit], str]) -> "LayerConceptGraph":
         """Replace names, by ``{unit: name}`` or a function from a unit to its name, and return self."""
@@ -173,9 +175,7 @@ class LayerConceptGraph(LayerAttribution):
         examples without a real position score 0.
         """
         require_choice("per", per, GRAINS[:2])
-        feed = self._feed(
-            inputs, batch_size=batch_size, extra=additional_forward_args, show_progress=show_progress
-        )
+        feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
         return self.fitted.scores(feed, per)
 
     def prototypes(
@@ -191,16 +191,13 @@ class LayerConceptGraph(LayerAttribution):
         """For each unit, the ``k`` candidates that score highest, best first. Single words are candidates too."""
         if k < 1:
             raise ValueError(f"k must be at least 1, not {k}.")
-        options = {"batch_size": batch_size, "extra": additional_forward_args, "show_progress": show_progress}
-        fit, feed = self.fitted, self._feed(candidates, labels, **options)
+        fit = self.fitted
+        feed = fit.feed(candidates, labels, batch_size, additional_forward_args, show_progress)
         return best_examples(fit.units, Recording(fit.reader, feed, MEMORY_BUDGET / 4), fit.modality, k)
 
     def encode(self, inputs: Any, additional_forward_args: Any = None) -> Batch:
         """The inputs as the model gets them: call it with ``model(*batch.args, **batch.kwargs)``."""
-        return self._feed(inputs, extra=additional_forward_args).whole()
-
-    def _feed(self, inputs: Any, labels: Any = None, **options: Any) -> Feed:
-        return Feed(Examples.of(inputs, labels), self.fitted.modality, **options)
+        return self.fitted.feed(inputs, extra=additional_forward_args).whole()
 
     @log_usage()
     def attribute(
@@ -240,10 +237,10 @@ class LayerConceptGraph(LayerAttribution):
         )
         if return_convergence_delta and method != "conductance":
             raise ValueError('Only method="conductance" has a convergence delta.')
-        fit, feed = self.fitted, self._feed(inputs, extra=additional_forward_args)
-        batch, score = feed.whole(), batch_score(fit.reader, feed, fit.modality, target)
-        members = group_masks([unit.neurons for unit in fit.units], fit.tap.width)
-        run = Attribution(fit.tap, members, score, per, internal_batch_size, show_progress)
+        fit, feed = self.fitted, self.fitted.feed(inputs, extra=additional_forward_args)
+        batch, readout = feed.whole(), batch_readout(fit, feed, target)
+        dictionary = SingleNeurons(fit.tap.width) if per == "neuron" else fit.units.groups
+        run = Attribution(fit.tap, dictionary, readout, per != "example", internal_batch_size, show_progress)
         if method == "conductance":
             shares, delta = run.conductance(
                 batch, baseline_batch(batch, baselines, fit.modality.blank(batch)), n_steps
@@ -280,11 +277,16 @@ class LayerConceptGraph(LayerAttribution):
         show_progress: bool = False,
     ) -> Tensor:
         """The output's drop ``(batch, groups)`` without each group of neurons. The default target is the prediction."""
-        fit, feed = self.fitted, self._feed(inputs, extra=additional_forward_args)
-        parts = fit.reader, feed, fit.modality
-        score = prediction_score(*parts) if target is None else batch_score(*parts, target)
-        members = group_masks(groups, fit.tap.width)
-        run = Attribution(fit.tap, members, score, "example", internal_batch_size, show_progress)
+        fit, feed = self.fitted, self.fitted.feed(inputs, extra=additional_forward_args)
+        readout = prediction_readout(fit, feed) if target is None else batch_readout(fit, feed, target)
+        run = Attribution(
+            fit.tap,
+            NeuronGroups.of(groups, fit.tap.width),
+            readout,
+            False,
+            internal_batch_size,
+            show_progress,
+        )
         return run.ablation(feed.whole(), baselines)
 
     def layer_mask(self) -> Tensor:
@@ -302,7 +304,7 @@ class LayerConceptGraph(LayerAttribution):
 
     def save(self, path: PathLike) -> None:
         """Write the graph, units, prototypes and settings to one safetensors file, atomically."""
-        save_fit(path, self.fitted, self.discovery)
+        save_fit(path, self.fitted)
 
     @classmethod
     def load(
@@ -315,14 +317,21 @@ class LayerConceptGraph(LayerAttribution):
         mask: Callable[..., Any] | None = None,
     ) -> "LayerConceptGraph":
         """Read a saved fit. Pass the ``modality`` and ``mask`` again, and the ``layer`` if it has no name."""
-        fit, discovery = load_fit(path, Model(forward_func), modality or Modality(), layer, mask)
-        options = {"modality": modality, "discovery": discovery, "mask": mask, "pool": fit.reader.pool}
-        concepts = cls(forward_func, fit.tap.layer.site, **options)  # type: ignore[arg-type]
-        concepts._fit = fit
-        return concepts
+        fit = load_fit(path, Model(forward_func), modality or Modality(), layer, mask)
+        return cls(
+            forward_func, fit.tap.layer.site, modality=modality, mask=mask, pool=fit.reader.pool
+        )._holding(fit)
 
     def __repr__(self) -> str:
         if self._fit is None:
             return f"<LayerConceptGraph of {self._layer.label}, not fitted>"
         counts = f"{len(self.units)} units over {self.units.n_neurons} neurons"
         return f"<LayerConceptGraph of {self._layer.label}: {counts}, from {self._fit.n_examples:,} examples>"
+
+
+def fit_together(graphs: Sequence[LayerConceptGraph], data: Any, labels: Any, options: Options) -> None:
+    """Fit several layers of one model in one pass. All are read and divided as the first is."""
+    first, layers = graphs[0], [graph._layer for graph in graphs]
+    fits = fit_all(layers, data, labels, first.modality, first.discovery, first.mask, first.pool, options)
+    for graph, fit in zip(graphs, fits, strict=True):
+        graph._fit = fit

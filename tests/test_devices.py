@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph
+from netinterp_captum.base.shuffling import shuffle_keys
 from netinterp_captum.capture.rows import Rows
-from netinterp_captum.units.discovery import Activations
-from netinterp_captum.units.ranking import Ranking
-from netinterp_captum.units.sample import lottery
+from netinterp_captum.discovery.activations import Activations
+from netinterp_captum.units.top_examples import TopExamples
 from tests.zoo import build
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -20,12 +20,12 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def test_the_work_on_each_batch_never_reads_from_the_device(network, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # The meta device has none.
     units = LayerConceptGraph(network[0], "1").fit(network[1]).units
-    summary, ranking = Activations(GraphCommunities()), Ranking(10)
+    summary, ranking = Activations(GraphCommunities()), TopExamples(10)
     for examples in np.arange(5000).reshape(-1, 100):
         rows = Rows.gather(
             examples, torch.empty(100, 3, 24, device="meta"), np.tile([True, True, False], (100, 1))
         )
-        summary.add(rows.values, lottery(*rows.keys()))
+        summary.add(rows.values, shuffle_keys(*rows.keys()))
         ranking.add(*rows.map(units.transform).peaks())
     assert summary.moments.count == 10_000 and summary.sample(5).is_meta
 

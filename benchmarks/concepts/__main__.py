@@ -1,4 +1,4 @@
-"""Compare the default discovery with its rivals, and print the tables of docs/concepts.md."""
+"""Compare the default discovery with its rivals, and print the tables of docs/benchmarks.md."""
 
 import argparse
 import warnings

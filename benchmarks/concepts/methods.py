@@ -12,10 +12,10 @@ from sklearn.decomposition import NMF, PCA, FastICA
 from sklearn.pipeline import make_pipeline
 
 from netinterp_captum import SVD, Decomposition, GraphCommunities
-from netinterp_captum.units import communities, directions
-from netinterp_captum.units.discovery import Activations
-from netinterp_captum.units.refinement import Subspace, compete, sharpen
-from netinterp_captum.units.sample import lottery
+from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.discovery import communities, signals
+from netinterp_captum.discovery.activations import Activations
+from netinterp_captum.discovery.refinement import Subspace, compete, sharpen
 
 from .autoencoder import train_autoencoder
 
@@ -26,14 +26,14 @@ class Trial:
     def __init__(self, rows, seed, n_units=None):
         self.rows, self.seed, self.n_units = rows, seed, n_units
         # Rivals get rows of length 1 where the default does, since that helps them too.
-        self.wide = rows.shape[1] >= directions.WIDE
+        self.wide = rows.shape[1] >= signals.WIDE
         self._activations = None
 
     def activations(self, discovery):
         if self._activations is None or not self._activations.serves(discovery):
             self._activations = Activations(discovery)
             for index in np.array_split(np.arange(len(self.rows)), len(self.rows) // 512):
-                self._activations.add(torch.from_numpy(self.rows[index]).float(), lottery(index))
+                self._activations.add(torch.from_numpy(self.rows[index]).float(), shuffle_keys(index))
         return self._activations
 
     def run(self, discovery):
@@ -42,7 +42,7 @@ class Trial:
 
     @functools.cached_property
     def layer(self):
-        return directions.Statistics(self.activations(GraphCommunities()))
+        return signals.Statistics(self.activations(GraphCommunities()))
 
     @functools.cached_property
     def subspace(self):
@@ -59,19 +59,19 @@ class Trial:
 
 
 def default(trial):
-    with mock.patch.object(communities, "without_twins", wraps=directions.without_twins) as joining:
+    with mock.patch.object(communities, "without_twins", wraps=signals.without_twins) as joining:
         fit = trial.run(GraphCommunities(seed=trial.seed))
     trial.n_units = joining.call_args.args[2].n_units
     return fit
 
 
 def unrefined(trial):
-    with mock.patch.multiple(directions, ROWS_PER_UNIT=np.inf, ROWS_PER_NEURON=np.inf):
+    with mock.patch.multiple(signals, ROWS_PER_UNIT=np.inf, ROWS_PER_NEURON=np.inf):
         return default(trial)
 
 
 def unsharpened(trial):
-    with mock.patch.object(directions, "sharpen", lambda space, coordinates, centres: centres):
+    with mock.patch.object(signals, "sharpen", lambda space, coordinates, centres: centres):
         return default(trial)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .batch import Batch
+from ..data.batch import Batch
 from .hooks import Reached
 from .model import Model
 

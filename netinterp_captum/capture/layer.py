@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from ..data.batch import Batch
 from .axes import AxisTracer, axis_by_type
-from .batch import Batch
 from .hooks import intercept
 from .layout import dense
 from .model import Model

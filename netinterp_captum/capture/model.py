@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batch import Batch
+from ..data.batch import Batch
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 

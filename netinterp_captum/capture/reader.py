@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import Batch
-from .feed import Encoder
+from ..data.batch import Batch
+from ..data.feed import Encoder
 from .rows import Rows
 from .tap import Tap, read_all
 

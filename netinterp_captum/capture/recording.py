@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .feed import Feed
+from ..data.feed import Feed
 from .reader import Reader, stream
 from .rows import Rows
 

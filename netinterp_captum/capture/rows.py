@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..units.sample import beside
+from ..base.tensors import on_device_of
 
 POOLS = ("mean", "max", "first", "last")
 
@@ -38,7 +38,7 @@ class Rows:
 
     def only(self, examples: np.ndarray) -> "Rows":
         kept = np.isin(self.examples, examples)
-        values = self.values[beside(self.values, np.flatnonzero(np.isin(self.keys()[0], examples)))]
+        values = self.values[on_device_of(self.values, np.flatnonzero(np.isin(self.keys()[0], examples)))]
         return Rows(self.examples[kept], self.mask[kept], values)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
@@ -60,7 +60,7 @@ class Rows:
     def pooled(self, how: str) -> "Rows":
         """One row an example."""
         counts = self.mask.reshape(len(self.mask), -1).sum(1)
-        lengths = beside(self.values, counts[counts > 0])
+        lengths = on_device_of(self.values, counts[counts > 0])
         ends = lengths.cumsum(0)
         if how in ("first", "last") or len(lengths) == 0:
             values = self.values[ends - lengths if how == "first" else ends - 1]
@@ -70,4 +70,4 @@ class Rows:
 
 
 def _cells(tensor: Tensor, mask: np.ndarray) -> tuple[Tensor, ...]:
-    return tuple(beside(tensor, axis) for axis in mask.nonzero())
+    return tuple(on_device_of(tensor, axis) for axis in mask.nonzero())

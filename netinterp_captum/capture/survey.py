@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 import torch
 
+from ..data.batch import Batch
 from .axes import AxisTracer
-from .batch import Batch
 from .hooks import intercept
 from .layout import dense
 from .model import Model

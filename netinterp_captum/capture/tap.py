@@ -1,7 +1,7 @@
 """Reading and editing the activations at one site."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.batch import Batch
 from ..graph import require_width
-from .batch import Batch
 from .hooks import Reached, intercept, padding_seen
 from .layer import Layer
 from .layout import Layout, dense, infer_layout, like
@@ -34,9 +34,9 @@ class Tap:
     @classmethod
     def calibrate(cls, layer: Layer, batch: Batch) -> "Tap":
         """Learn the layout by running two examples and then three, which no coincidence of sizes can fool."""
-        probe = batch.take(torch.tensor([0, len(batch) - 1])).map(Tensor.detach)
-        two, axis, n_calls = layer.observe(probe)
-        three, _, _ = layer.observe(probe.take(torch.tensor([0, 0, 1])))
+        pair = batch.take(torch.tensor([0, len(batch) - 1])).map(Tensor.detach)
+        two, axis, n_calls = layer.observe(pair)
+        three, _, _ = layer.observe(pair.take(torch.tensor([0, 0, 1])))
         layout = infer_layout(two, three, axis, layer.site, layer.label)
         require_width(two.shape[layout.neuron_axis])
         tap = cls(layer, layout, n_calls, two.shape[layout.neuron_axis], two.ndim)
@@ -71,27 +71,15 @@ class Tap:
 
     def run(self, batch: Batch, edit: Edit) -> Any:
         """The model's output when the activations pass through ``edit``, which must not work in place."""
+        return run_edited({self: edit}, batch)
 
-        def change(tensor: Any) -> Any:
-            edited = edit(self._canonical(dense(tensor)[0].clone(), len(batch)))
-            return self._restored(tensor, self.layout.native(edited))
+    def _edited_in_batch(self, edit: Edit, size: int, tensor: Any) -> Any:
+        edited = edit(self._canonical(dense(tensor)[0].clone(), size))
+        return self._restored(tensor, self.layout.native(edited))
 
-        calls = itertools.count()
-        with self._hooked(change, calls):
-            output = self.model(batch)
-        self._require_same_call(next(calls))
-        return output
-
-    @contextmanager
-    def editing(self, edit: Edit) -> Iterator[None]:
-        """Edit while the user runs the model. ``edit`` sees the neurons last, and no promise on other axes."""
+    def _edited_anywhere(self, edit: Edit, tensor: Any) -> Any:
         axis = self.layout.neuron_axis - self.ndim
-
-        def change(tensor: Any) -> Any:
-            return self._restored(tensor, edit(dense(tensor)[0].movedim(axis, -1)).movedim(-1, axis))
-
-        with hooks_honoured(), self._hooked(change, itertools.cycle(range(self.n_calls))):
-            yield
+        return self._restored(tensor, edit(dense(tensor)[0].movedim(axis, -1)).movedim(-1, axis))
 
     @staticmethod
     def _restored(original: Any, edited: Tensor) -> Any:
@@ -136,6 +124,34 @@ class Tap:
         return layout.canonical(tensor, size)
 
 
+def _run_hooked(changes: Mapping[Tap, Callable[[Any], Any]], batch: Batch) -> Any:
+    calls = {tap: itertools.count() for tap in changes}
+    with ExitStack() as stack:
+        for tap, change in changes.items():
+            stack.enter_context(tap._hooked(change, calls[tap]))
+        output = next(iter(changes)).model(batch)
+    for tap in changes:
+        tap._require_same_call(next(calls[tap]))
+    return output
+
+
+def run_edited(edits: Mapping[Tap, Edit], batch: Batch) -> Any:
+    """What :meth:`Tap.run` gives with several sites of one model edited. Each sees the edits before it."""
+    return _run_hooked(
+        {tap: partial(tap._edited_in_batch, edit, len(batch)) for tap, edit in edits.items()}, batch
+    )
+
+
+@contextmanager
+def editing(edits: Mapping[Tap, Edit]) -> Iterator[None]:
+    """Edit while the user runs the model. An edit sees the neurons last, and no promise on other axes."""
+    with hooks_honoured(), ExitStack() as stack:
+        for tap, edit in edits.items():
+            calls = itertools.cycle(range(tap.n_calls))
+            stack.enter_context(tap._hooked(partial(tap._edited_anywhere, edit), calls))
+        yield
+
+
 def read_all(taps: Sequence[Tap], batch: Batch) -> list[tuple[Tensor, Tensor | None]]:
     """What :meth:`Tap.read` gives for several sites of one model, from one pass that ends at the last."""
     found: dict[Tap, tuple[Tensor, Tensor | None]] = {}
@@ -152,12 +168,7 @@ def read_all(taps: Sequence[Tap], batch: Batch) -> list[tuple[Tensor, Tensor | N
         found[tap] = values.clone(), real  # The rest of the pass may overwrite them.
         return tensor
 
-    calls = {tap: itertools.count() for tap in taps}
     with ExitStack() as stack, torch.no_grad(), suppress(Reached):
-        for tap in taps:
-            padding = stack.enter_context(padding_seen(tap.layer.lineage()))
-            stack.enter_context(tap._hooked(partial(keep, tap, padding), calls[tap]))
-        taps[0].model(batch)
-        for tap in taps:
-            tap._require_same_call(next(calls[tap]))
+        paddings = {tap: stack.enter_context(padding_seen(tap.layer.lineage())) for tap in taps}
+        _run_hooked({tap: partial(keep, tap, padding) for tap, padding in paddings.items()}, batch)
     return [found[tap] for tap in taps]

@@ -32,7 +32,7 @@ def demo(options: Namespace) -> None:
 
 
 def layers(options: Namespace) -> None:
-    from ..layers import list_layers
+    from ..analysis.layers import list_layers
     from .hub import HubModel
 
     hub = HubModel.find(options.model)
@@ -93,7 +93,7 @@ def explain(options: Namespace) -> None:
     _require_outputs([options.report], options.fit)
 
     from .. import LayerConceptGraph, compare, write_report
-    from ..units.storage import read_fit
+    from ..fitting.storage import read_fit
     from .hub import HubModel
 
     read_fit(options.fit)

@@ -10,8 +10,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
+from ..analysis.comparison import compare
 from ..attributor import LayerConceptGraph
-from ..comparison import compare
 from ..modalities import Images
 from ..viz import plot_adjacency, plot_graph, plot_prototypes, write_report
 

@@ -1,14 +1,25 @@
 """Testing a ranking by deleting in its order."""
 
-import numpy as np
+from typing import Protocol
 
-from ..explain.case import Game
+import numpy as np
 
 MAX_SCAN = 5_000
 FIRST_ROUND = 4
 
 
-def ranking(scores: np.ndarray, direction: int = 1) -> np.ndarray:
+class Playable(Protocol):
+    """A target as a function of which players are kept."""
+
+    @property
+    def n_players(self) -> int: ...
+    @property
+    def batch_size(self) -> int: ...
+    def play(self, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of booleans, the target's value and whether the decision has flipped."""
+
+
+def deletion_order(scores: np.ndarray, direction: int = 1) -> np.ndarray:
     """The players' indices, strongest first. Ties keep their order, and NaN comes last."""
     return np.argsort(-direction * scores, kind="stable")
 
@@ -29,19 +40,21 @@ def even_counts(n_players: int, n_steps: int) -> np.ndarray:
     return np.unique(np.linspace(0, n_players, n_steps + 1).round().astype(int))
 
 
-def without_first(order: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Booleans ``(counts, players)``: who is left after deleting that many in this order."""
-    return np.argsort(order) >= counts[:, None]
+def curve(
+    game: Playable, order: np.ndarray, counts: np.ndarray, insert: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Values and flips without the first ``counts`` players in this order or, if ``insert``, with only them."""
+    return game.play((np.argsort(order) < counts[:, None]) == insert)
 
 
-def switching_point(game: Game, order: np.ndarray) -> float:
+def switching_point(game: Playable, order: np.ndarray) -> float:
     """The share of players deleted when the decision first flips, or NaN.
 
     A decision can flip and come back, so every count is tried in turn rather than bisected.
     """
     counts, size = even_counts(game.n_players, MAX_SCAN)[1:], FIRST_ROUND
     while len(counts):
-        _, flipped = game.play(without_first(order, counts[:size]))
+        _, flipped = curve(game, order, counts[:size])
         if flipped.any():
             return float(counts[flipped.argmax()] / game.n_players)
         counts, size = counts[size:], min(size + size // 2, max(FIRST_ROUND, game.batch_size))

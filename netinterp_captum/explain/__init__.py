@@ -1,1 +1,1 @@
-"""From units to the output and to the input, and Captum's methods on a modality."""
+"""From the output, or from a unit, to words, regions and columns."""

@@ -1,8 +1,8 @@
-"""The explanation methods by name, and any of Captum's, as functions from a case to one score a feature."""
+"""The explanation methods by name, and any of Captum's, as functions of a case."""
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,19 +12,32 @@ import torch
 from captum import attr
 from torch import Tensor, nn
 
-from . import surrogates
+from ..attribution import surrogates
+from ..attribution.gradients import recording_gradients
 from .case import Case
-from .gradients import recording_gradients
+from .concepts import by_concepts
+from .findings import Finding
 
 IG_STEPS = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """``run(case, seed)`` gives ``(features,)``. An unsigned method ranks by size, whatever the decision."""
+    """``run(case, seed)`` gives a finding. An unsigned method ranks by size, whatever the decision."""
 
-    run: Callable[[Case, int], Any]
+    run: Callable[[Case, int], Finding]
     signed: bool = True
+
+
+def _from_scores(function: Callable[..., Any], case: Case, seed: int, /, **options: Any) -> Finding:
+    """For a function that gives only scores."""
+    scores = np.asarray(function(case, seed, **options) if case.n_features else [], dtype=float)
+    if scores.shape != (case.n_features,):
+        raise ValueError(
+            f"A method returned scores of shape {scores.shape} for {case.n_features} features. It must "
+            "return one score a feature."
+        )
+    return Finding(scores)
 
 
 class _Forward(nn.Module):
@@ -36,7 +49,7 @@ class _Forward(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         case = self.case
-        values = case.at(points, lambda rows: case.goal.score(case.tap.model(rows), rows))
+        values = case.at(points, lambda rows: case.goal.readout(case.tap.model(rows), rows))
         case.meter.backward += len(points) * values.requires_grad
         return values
 
@@ -96,17 +109,29 @@ def _is_signed(method: Any, options: Mapping[str, Any]) -> bool:
     return not ((inner is attr.Saliency or isinstance(inner, attr.Saliency)) and options.get("abs", True))
 
 
-BUILT_IN: dict[str, Callable[..., Any]] = {
-    "saliency": partial(captum_scores, attr.Saliency),
-    "gradient_x_input": partial(captum_scores, attr.InputXGradient),
-    "integrated_gradients": partial(captum_scores, attr.IntegratedGradients, n_steps=IG_STEPS),
-    "lime": lambda case, seed, **options: surrogates.lime(case.feature_game(), seed, **options),
-    "omission": lambda case, seed: surrogates.omission(case.feature_game()),
-    "random": lambda case, seed: np.random.default_rng([seed, 1]).random(case.n_features),
+def _captum(method: Any, **options: Any) -> Callable[..., Finding]:
+    return partial(_from_scores, partial(captum_scores, method), **options)
+
+
+BUILT_IN: dict[str, Callable[..., Finding]] = {
+    "concepts": by_concepts,
+    "saliency": _captum(attr.Saliency),
+    "gradient_x_input": _captum(attr.InputXGradient),
+    "integrated_gradients": _captum(attr.IntegratedGradients, n_steps=IG_STEPS),
+    "lime": partial(
+        _from_scores, lambda case, seed, **options: surrogates.lime(case.feature_game(), seed, **options)
+    ),
+    "omission": partial(_from_scores, lambda case, seed: surrogates.omission(case.feature_game())),
+    "random": partial(
+        _from_scores, lambda case, seed: np.random.default_rng([seed, 1]).random(case.n_features)
+    ),
 }
-
-
-OPTIONS = {"lime": ("n_samples", "n_features"), "omission": (), "random": ()}
+OPTIONS = {
+    "concepts": ("n_units", "n_steps", "maps"),
+    "lime": ("n_samples", "n_features"),
+    "omission": (),
+    "random": (),
+}
 
 
 def require_options(method: str, options: Mapping[str, Any], known: tuple[str, ...]) -> None:
@@ -122,10 +147,10 @@ def as_method(method: Any, options: Mapping[str, Any]) -> Method:
         signed = method != "random" and (method != "saliency" or _is_signed(attr.Saliency, options))
         return Method(partial(BUILT_IN[method], **options), signed)
     if hasattr(method, "attribute"):
-        return Method(partial(captum_scores, method, **options), _is_signed(method, options))
+        return Method(_captum(method, **options), _is_signed(method, options))
     if not callable(method):
         raise ValueError(
-            f"There is no method {method!r}. Choose among 'concepts', {', '.join(map(repr, BUILT_IN))}, "
+            f"There is no method {method!r}. Choose among {', '.join(map(repr, BUILT_IN))}, "
             "or pass a Captum class such as captum.attr.DeepLift."
         )
 
@@ -133,4 +158,25 @@ def as_method(method: Any, options: Mapping[str, Any]) -> Method:
         with surrogates.seeded(seed):
             return method(case.feature_game(), list(case.features.names), **options)
 
-    return Method(run)
+    return Method(partial(_from_scores, run))
+
+
+def _name(method: Any) -> str:
+    return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
+
+
+def named_methods(methods: Any) -> dict[str, Method]:
+    def has_options(entry: Any) -> bool:
+        return isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], Mapping)
+
+    if isinstance(methods, str) or has_options(methods) or not isinstance(methods, Iterable):
+        methods = [methods]
+    chosen: dict[str, Method] = {}
+    for name, entry in methods.items() if isinstance(methods, Mapping) else ((None, x) for x in methods):
+        method, options = entry if has_options(entry) else (entry, {})
+        if (name := name or _name(method)) in chosen:
+            raise ValueError(f"Two methods are called {name!r}. Name them, as in methods={{'name': method}}.")
+        chosen[name] = as_method(method, options)
+    if not chosen:
+        raise ValueError(f"methods is empty. Choose among {', '.join(map(repr, BUILT_IN))}.")
+    return chosen

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..capture.batch import Batch
 from ..capture.reader import Reader
+from ..data.batch import Batch
 from ..modalities import Features
 
 

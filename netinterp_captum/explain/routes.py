@@ -1,6 +1,6 @@
 """From units back to the input: what makes a unit fire, and what reaches the output through it."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,21 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..capture.batch import Batch
-from ..capture.reader import Reader
+from ..attribution.gradients import recording_gradients
+from ..attribution.surrogates import require_few_players
+from ..base.tensors import at_least_float32
 from ..capture.rows import Rows
+from ..data.batch import Batch
 from ..modalities import Images
+from ..units.dictionary import Dictionary
 from .case import Case
-from .gradients import gradient_x_activation, layer_gradients, recording_gradients
-from .surrogates import require_few_players
-
-
-def neuron_shares(case: Case) -> np.ndarray:
-    """``(neurons,)``: gradient times activation, summed over positions."""
-    case.meter.forward += 1
-    case.meter.backward += 1
-    cells = gradient_x_activation(case.tap, case.batch, case.goal.score)
-    return cells.reshape(-1, case.tap.width).sum(0).cpu().double().numpy()
 
 
 def _layer_and_target(case: Case, rows: Batch) -> tuple[Tensor, Tensor]:
@@ -34,20 +27,20 @@ def _layer_and_target(case: Case, rows: Batch) -> tuple[Tensor, Tensor]:
         kept.append(values)
         return values
 
-    target = case.goal.score(case.tap.run(rows, keep), rows)
+    target = case.goal.readout(case.tap.run(rows, keep), rows)
     return kept[0], target
 
 
-def through_units(case: Case, members: Tensor, n_steps: int) -> np.ndarray:
-    """``(groups, features)``: what each feature adds to the target by way of each group's neurons alone.
+def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_steps: int) -> np.ndarray:
+    """``(units, features)``: what each feature adds to the target by way of each unit's part alone.
 
-    The target's gradient is taken at the layer and masked to the group before it goes on to the input, so
-    nothing arrives by a skip path or by other neurons. It is integrated along the straight path from the
-    blank input, by the midpoint rule. ``members`` is boolean ``(groups, neurons)``.
+    The target's gradient is taken at the layer and goes on to the input only through the unit's part, so
+    nothing arrives by a skip path or by other units. It is integrated along the straight path from the
+    blank input, by the midpoint rule.
     """
     if n_steps < 1:
         raise ValueError(f"n_steps must be at least 1, not {n_steps}.")
-    maps = np.zeros((len(members), case.n_features))
+    maps = np.zeros((len(units), case.n_features))
     pull = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
     with recording_gradients():
         start, end = case.ends()
@@ -58,29 +51,30 @@ def through_units(case: Case, members: Tensor, n_steps: int) -> np.ndarray:
                 break
             case.meter.backward += len(points)
             (at_layer,) = pull(target.sum(), values)
-            for scores, neurons in zip(maps, members, strict=True):
-                if (signal := at_layer * neurons.to(at_layer)).any():
+            shares = dictionary.shares(at_least_float32(values), at_least_float32(at_layer))
+            for scores, unit in zip(maps, units, strict=True):
+                if (signal := pull(shares[..., unit].sum(), values)[0]).any():
                     case.meter.backward += len(points)
-                    (gradient,) = pull((values * signal).sum(), points)
+                    (gradient,) = pull(values, points, signal)
                     scores += case.per_feature(gradient.sum(0) * (end - start)[0]) / n_steps
     return maps
 
 
-def where_units_act(case: Case, members: Tensor) -> np.ndarray:
-    """``(groups, features)`` for a convolutional layer: each group's share at the cells over each region.
+def where_units_act(case: Case, dictionary: Dictionary, units: Sequence[int]) -> np.ndarray:
+    """``(units, features)`` for a convolutional layer: each unit's share at the cells over each region.
 
-    The share is the gradient at the layer times the activations' change from those of the blank picture. Deep
+    The share is the gradient at the layer times the change in the unit's part from the blank picture's. Deep
     in a network this is far less noisy than gradients at the pixels.
     """
-    case.meter.forward += 2
-    case.meter.backward += 1
-    values, gradient = layer_gradients(case.tap, case.batch, case.goal.score)
-    blank = case.tap.read(case.blank())[0]
-    cells = (((values - blank) * gradient) @ members.to(values).T).movedim(-1, 1)
+    values, gradient = case.layer_gradients()
+    case.meter.forward += 1
+    blank = case.tap.read(case.blank())[0].to(values)
+    change = dictionary.shares(values, gradient) - dictionary.shares(blank, gradient)
+    cells = change[..., list(units)].movedim(-1, 1)
     picture = case.batch.inputs[case.batch.main][0]
     stretched = interpolate(cells, picture.shape[1:])[0] * cells.shape[2:].numel() / picture.numel()
     maps = [case.per_feature(plane.expand_as(picture)) for plane in stretched]
-    return np.reshape(maps, (len(members), case.n_features))
+    return np.reshape(maps, (len(units), case.n_features))
 
 
 def has_fine_grid(case: Case) -> bool:
@@ -92,12 +86,13 @@ def has_fine_grid(case: Case) -> bool:
 
 
 @torch.no_grad()
-def into_units(case: Case, reader: Reader, scorer: Callable[[Tensor], Tensor]) -> np.ndarray:
+def into_units(case: Case) -> np.ndarray:
     """``(units, features)``: the drop in each unit's score without each feature, where the unit peaks.
 
     Gradients would not do: a score that ignores the row's length is flat along the path from a zero input.
     """
     require_few_players(case.n_features)
+    reader, scorer = case.fit.reader, case.fit.units.transform
     intact, own = case.tap.read(case.batch)
     real = replace(reader, pool=None).rows(np.arange(1), case.batch, intact, own).mask
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.batch import Batch
+from ..attribution.targets import output_tensor
 from ..capture.model import Model
+from ..data.batch import Batch
 from ..modalities import Modality, Text
 from ..modalities.words import Words
 from .case import Case
-from .targets import output_tensor
 
 CONTEXT = 24  # Words on each side.
 N_CANDIDATES = 200
@@ -39,8 +39,7 @@ class Substitutes:
         tokenizer: Its tokenizer, if it is not that of the explained model.
 
     Example:
-        >>> filler = AutoModelForMaskedLM.from_pretrained("distilbert/distilbert-base-uncased")
-        >>> result = compare(concepts, ["I went to the store"], removal=Substitutes(filler))
+        >>> result = compare(concepts, ["not bad at all"], removal=Substitutes(masked_language_model))
     """
 
     model: Any = field(repr=False)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..capture.columns import collate, is_array
-from ..units.collection import Excerpt
+from ..data.columns import collate, is_array
+from ..units.excerpts import Excerpt
 from .base import Features, Modality, field_of
 
 
@@ -22,7 +22,10 @@ class BagOfWords(Modality):
         vectorizer: A fitted scikit-learn ``CountVectorizer`` or ``TfidfVectorizer``.
 
     Example:
-        >>> concepts = LayerConceptGraph(mlp, "hidden", modality=BagOfWords(vectorizer)).fit(texts, labels)
+        >>> from sklearn.feature_extraction.text import CountVectorizer
+        >>> vectorizer = CountVectorizer().fit(texts)
+        >>> mlp = nn.Sequential(nn.Linear(len(vectorizer.vocabulary_), 32), nn.ReLU(), nn.Linear(32, 2))
+        >>> concepts = LayerConceptGraph(mlp, "1", modality=BagOfWords(vectorizer)).fit(texts, labels)
         >>> top_words = concepts.prototypes(vectorizer.get_feature_names_out(), k=5)
     """
 
@@ -60,7 +63,9 @@ class BagOfWords(Modality):
         return Features(self._terms[columns].tolist(), index)
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
-        return Excerpt(" ".join(self._words(example)) if is_array(example) else str(self._text(example)))
+        return Excerpt(
+            " ".join(self._words(example)) if is_array(example) else str(self._text(example)), kind="text"
+        )
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
         return self._words

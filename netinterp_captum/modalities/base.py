@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.batch import Batch
-from ..capture.columns import collate
 from ..capture.model import Model
-from ..units.collection import Excerpt
+from ..data.batch import Batch
+from ..data.columns import collate
+from ..units.excerpts import Excerpt
+from .kinds import can_be_pictured
+
+SEPARATOR = " ‖ "  # Between the two texts of a pair.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,16 @@ class Modality:
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         """The example as text, with the layer's flat ``position`` located in it."""
         return Excerpt(example if isinstance(example, str) else "")
+
+    def outline(self, example: Any, features: Features) -> Excerpt:
+        """The example as a whole, on which its features' scores are drawn. A ``"record"`` lists their names."""
+        are_cells = features.index.squeeze().ndim > 1 or list(features.names[:1]) == ["0"]
+        if are_cells and can_be_pictured(example):
+            return Excerpt(kind="picture")
+        parts = [example] if isinstance(example, str) else example
+        if isinstance(parts, list | tuple) and all(isinstance(part, str) for part in parts):
+            return Excerpt((SEPARATOR if len(parts) == 2 else " ").join(parts), kind="text")
+        return Excerpt(kind="record")
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]] | None:
         """A function from an example to the words that could name a unit, given some ordinary examples."""

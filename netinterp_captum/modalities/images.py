@@ -11,9 +11,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..capture.batch import Batch
-from ..capture.columns import as_tensor, is_array
-from ..units.collection import Excerpt
+from ..data.batch import Batch
+from ..data.columns import as_tensor, is_array
+from ..units.excerpts import Excerpt
 from .base import Features, Modality, field_of
 
 MAX_PREFIX = 8  # Class, distillation and register tokens.
@@ -44,7 +44,11 @@ class Images(Modality):
         regions: Features are ``regions`` by ``regions`` cells.
 
     Example:
-        >>> concepts = LayerConceptGraph(resnet, "resnet.encoder.stages.3", modality=Images(processor))
+        >>> from PIL import Image
+        >>> pictures = [Image.effect_noise((8, 8), 60) for _ in range(40)]
+        >>> modality = Images(lambda picture: torch.tensor(np.array(picture)) / 255, mode="L", regions=4)
+        >>> network = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(576, 2))
+        >>> concepts = LayerConceptGraph(network, "1", modality=modality).fit(pictures)
     """
 
     preprocess: Callable[..., Any] = field(repr=False)
@@ -146,14 +150,17 @@ class Images(Modality):
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         caption = os.path.basename(example) if isinstance(example, str | os.PathLike) else ""
         if position is None:
-            return Excerpt(caption)
+            return Excerpt(caption, kind="picture")
         (left, top, right, bottom), height, width = self._view(self._source(example))
         if (cells := patch_grid(grid, height, width)) is None:
-            return Excerpt(caption)
+            return Excerpt(caption, kind="picture")
         row, column = divmod(position - cells[2], cells[1])
         across, down = (right - left) / cells[1], (bottom - top) / cells[0]
         x, y = left + column * across, top + row * down
-        return Excerpt(caption, box=(x, y, x + across, y + down))
+        return Excerpt(caption, box=(x, y, x + across, y + down), kind="picture")
+
+    def outline(self, example: Any, features: Features) -> Excerpt:
+        return Excerpt(box=self._view(self._source(example))[0], kind="picture")
 
     def fingerprint(self, example: Any) -> frozenset[Any]:
         """Where a thumbnail brightens and darkens, which survives resizing and compression."""

@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..capture.batch import Batch
-from ..capture.columns import as_tensor
-from ..units.collection import Excerpt
+from ..data.batch import Batch
+from ..data.columns import as_tensor
+from ..units.excerpts import Excerpt
 from .base import Features, Modality
 
 EXTREME = 0.2
@@ -63,7 +63,8 @@ class Tabular(Modality):
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         pairs = zip(self.feature_names, self._values(example).tolist(), strict=True)
-        return Excerpt(", ".join(f"{name}={value:.4g}" for name, value in pairs))
+        fields = tuple((str(name), f"{value:.4g}") for name, value in pairs)
+        return Excerpt(", ".join(map("=".join, fields)), kind="record", fields=fields)
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
         """A row's words are its columns that lie in the top or bottom fifth, as in "high age"."""

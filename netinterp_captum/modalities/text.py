@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.batch import Batch
-from ..capture.columns import is_array
 from ..capture.model import Model
-from ..units.collection import Excerpt
-from .base import Features, Modality, field_of
-from .text_models import Needs
+from ..data.batch import Batch
+from ..data.columns import is_array
+from ..units.excerpts import Excerpt
+from .base import SEPARATOR, Features, Modality, field_of
+from .text_models import InputRules
 from .words import Span, Words, merge_pieces
 
-SEPARATOR = " ‖ "
 REMEMBERED_TOKENS = 200_000
 Tokens = dict[str, list[int]]
 
@@ -35,14 +34,14 @@ class Text(Modality):
         split_into_words: Each example is a list of words, as in tagging data.
 
     Example:
-        >>> concepts = LayerConceptGraph(model, "transformer.h.3.mlp.act", modality=Text(tokenizer))
+        >>> concepts = LayerConceptGraph(language_model, "transformer.h.1.mlp.act", modality=Text(tokenizer))
     """
 
     tokenizer: Any = field(repr=False)
     _: KW_ONLY
     max_length: int | None = None
     split_into_words: bool = False
-    _needs: Needs = field(default=Needs(), repr=False)
+    _rules: InputRules = field(default=InputRules(), repr=False)
     _seen: dict[Any, Words] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -53,12 +52,12 @@ class Text(Modality):
             )
 
     def bind(self, model: Model) -> "Text":
-        return replace(self, _needs=Needs.of(model))
+        return replace(self, _rules=InputRules.of(model))
 
     def align(self, grid_of: Callable[[Batch], tuple[int, ...]]) -> "Text":
-        if self._needs.decoder_start is None:
+        if self._rules.decoder_start is None:
             return self
-        plain = replace(self, split_into_words=False, _needs=replace(self._needs, mirrored=False))
+        plain = replace(self, split_into_words=False, _rules=replace(self._rules, mirrored=False))
         batch = Batch.of(plain.encode([("a b c d", "a")]))
         try:
             on_decoder = grid_of(batch) == batch.inputs["decoder_input_ids"].shape[1:]
@@ -67,18 +66,18 @@ class Text(Modality):
             RuntimeError,
         ):  # A mirrored model's head, which has no positions, needs equal lengths.
             on_decoder = False
-        return replace(self, _needs=replace(self._needs, on_decoder=on_decoder))
+        return replace(self, _rules=replace(self._rules, on_decoder=on_decoder))
 
     def may_pad(self) -> bool:
-        return self._needs.sees_padding
+        return self._rules.sees_padding
 
     @property
     def _limit(self) -> int:
-        return int(self.max_length or min(self.tokenizer.model_max_length, self._needs.positions))
+        return int(self.max_length or min(self.tokenizer.model_max_length, self._rules.positions))
 
     @property
     def _has_targets(self) -> bool:
-        return self._needs.decoder_start is not None and not self._needs.mirrored
+        return self._rules.decoder_start is not None and not self._rules.mirrored
 
     def _parts(self, example: Any) -> tuple[str, ...] | Tokens:
         """One or two strings, or the example's tokens."""
@@ -113,7 +112,7 @@ class Text(Modality):
 
     def _tokens(self, example: Any) -> tuple[Tokens, bool]:
         """The example's model inputs, and whether it was cut."""
-        parts, start = self._parts(example), self._needs.decoder_start
+        parts, start = self._parts(example), self._rules.decoder_start
         encodings = []
         if isinstance(parts, dict):
             tokens = parts
@@ -128,7 +127,7 @@ class Text(Modality):
         tokens.setdefault("attention_mask", [int(token not in padding) for token in tokens["input_ids"]])
         if start is not None:
             tokens.setdefault(
-                "decoder_input_ids", [start, *(tokens["input_ids"][:-1] if self._needs.mirrored else ())]
+                "decoder_input_ids", [start, *(tokens["input_ids"][:-1] if self._rules.mirrored else ())]
             )
             tokens.setdefault("decoder_attention_mask", [1] * len(tokens["decoder_input_ids"]))
         return tokens, any(encoding.encodings[0].overflowing for encoding in encodings)
@@ -141,20 +140,20 @@ class Text(Modality):
                 "texts to keep their ends.",
                 stacklevel=2,
             )
-        choices = (self._needs.pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        choices = (self._rules.pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
         pad_id = next(choice for choice in choices if choice is not None)
         inputs = {}
         for key in rows[0]:
             # Always on the right, so that a token's position does not depend on its batch.
             length, fill = max(1, *(len(row[key]) for row in rows)), pad_id if "input_ids" in key else 0
             inputs[key] = torch.tensor([row[key] + [fill] * (length - len(row[key])) for row in rows])
-        if not self._needs.sees_padding and not inputs["attention_mask"].all():
+        if not self._rules.sees_padding and not inputs["attention_mask"].all():
             warnings.warn(
                 "The model takes no attention mask, so padding may change its results. Give it a parameter called "
                 "attention_mask, or pass one text at a time.",
                 stacklevel=2,
             )
-        return self._needs.named(inputs)
+        return self._rules.named(inputs)
 
     def lengths(self, examples: Iterable[Any]) -> list[int]:
         return [len(self._tokens(example)[0]["input_ids"]) for example in examples]
@@ -171,11 +170,11 @@ class Text(Modality):
 
     def _real_source(self, batch: Batch) -> Tensor:
         return self._real(
-            batch.inputs[batch.main], batch.inputs.get(self._needs.mask_key or "attention_mask")
+            batch.inputs[batch.main], batch.inputs.get(self._rules.mask_key or "attention_mask")
         )
 
     def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
-        if not self._needs.on_decoder:
+        if not self._rules.on_decoder:
             return self._real_source(batch)
         attended = batch.inputs["decoder_attention_mask"]
         real = self._real(batch.inputs["decoder_input_ids"], attended)
@@ -245,8 +244,8 @@ class Text(Modality):
         return Features(words.names, torch.tensor(words.token_words or [-1]))
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
-        words = self.words(example, self._needs.on_decoder)
-        excerpt = Excerpt(words.text, token_spans=tuple(words.token_spans))
+        words = self.words(example, self._rules.on_decoder)
+        excerpt = Excerpt(words.text, token_spans=tuple(words.token_spans), kind="text")
         if position is None or position >= len(words.token_words) or words.token_words[position] < 0:
             return excerpt
         word = words.token_words[position]

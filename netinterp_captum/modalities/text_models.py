@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..capture.batch import Key
 from ..capture.model import Model
+from ..data.batch import Key
 
 NO_LIMIT = 1_000_000  # Tokenizers without a limit report an enormous one.
 HINTS = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "len": "lengths"}
@@ -16,7 +16,7 @@ HEADS = ("ForSequenceClassification", "ForQuestionAnswering")
 
 
 @dataclass(frozen=True)
-class Needs:
+class InputRules:
     """``arguments`` gives the model's argument for each tokenizer field; None passes all under their own names.
 
     ``decoder_start`` is set for an encoder-decoder model, and ``mirrored`` if its decoder reads the source again.
@@ -30,7 +30,7 @@ class Needs:
     on_decoder: bool = False
 
     @classmethod
-    def of(cls, model: Model) -> "Needs":
+    def of(cls, model: Model) -> "InputRules":
         config: Any = getattr(model.root, "config", None)
         parameters = inspect.signature(getattr(model.function, "forward", model.function)).parameters
         has_head = type(model.root).__name__.endswith(HEADS)

@@ -1,1 +1,1 @@
-"""From rows of activations to concept units. Arrays only: no models and no Captum."""
+"""What a fit finds: the dictionary, scores and prototypes. Arrays only: no models and no Captum."""

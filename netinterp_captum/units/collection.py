@@ -1,7 +1,8 @@
-"""The result of discovery: units, and the examples that stand for them."""
+"""The result of discovery: units, one by one and together."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
@@ -11,6 +12,8 @@ from scipy import sparse
 from torch import Tensor
 
 from ..graph import DependencyGraph
+from .excerpts import Prototype
+from .neurons import NeuronGroups
 from .scores import Scorer
 
 N_NEIGHBORS = 5
@@ -19,68 +22,6 @@ N_NEIGHBORS = 5
 def placeholder_name(index: int) -> str:
     """What a unit is called when no word or label names it."""
     return f"unit {index}"
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    """How an example reads, and where in it a position lies.
-
-    Attributes:
-        text: The example as text, or a caption.
-        word: The word at the position.
-        span: That word's characters in ``text``.
-        word_index: Which of the example's words it is.
-        token_spans: The characters in ``text`` of every position; (0, 0) for special tokens.
-        box: The position's cell in the original image: left, top, right, bottom, in pixels.
-    """
-
-    text: str = ""
-    word: str | None = None
-    span: tuple[int, int] | None = None
-    word_index: int | None = None
-    token_spans: tuple[tuple[int, int], ...] = field(default=(), repr=False)
-    box: tuple[float, float, float, float] | None = None
-
-    def __str__(self) -> str:
-        if self.span is None:
-            return self.text if len(self.text) <= 100 else self.text[:99] + "…"
-        start, end = self.span
-        before = self.text[:start] if start <= 45 else "…" + self.text[start - 44 : start]
-        after = self.text[end:] if len(self.text) - end <= 45 else self.text[end : end + 44] + "…"
-        return f"{before}[{self.text[start:end]}]{after}"
-
-
-@dataclass(frozen=True)
-class Prototype:
-    """An example on which a unit scores highly.
-
-    Attributes:
-        index: Where the example stands in the data; for a loader, in its data set.
-        score: The unit's score at its best position.
-        example: The example as it was given.
-        position: That position: a token index, a (row, column) cell, or None on a layer without positions.
-        label: The example's label, if it has one.
-        excerpt: The example as text, with the position located in it.
-        profile: The unit's score at every position; NaN at padding and special tokens.
-    """
-
-    index: int
-    score: float
-    example: Any = field(default=None, compare=False)
-    position: int | tuple[int, ...] | None = None
-    label: Hashable = None
-    excerpt: Excerpt = Excerpt()
-    profile: np.ndarray | None = field(default=None, compare=False)
-
-    def __repr__(self) -> str:
-        parts = [f"index={self.index}", f"score={self.score:.3g}"]
-        if self.position is not None:
-            parts.append(f"position={self.position}")
-        if self.label is not None:
-            parts.append(f"label={self.label!r}")
-        if self.excerpt.text:
-            parts.append(repr(str(self.excerpt)))
-        return f"Prototype({', '.join(parts)})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +138,11 @@ class ConceptUnits(Sequence[ConceptUnit]):
         for unit in self:
             membership[unit.neurons] = unit.index
         return membership
+
+    @cached_property
+    def groups(self) -> NeuronGroups:
+        """The dictionary in which each unit's part is its neurons."""
+        return NeuronGroups.of([unit.neurons for unit in self], self.n_neurons)
 
     def transform(self, activations: Any) -> Any:
         """Scores ``(rows, units)`` of activations ``(rows, neurons)``: a tensor for a tensor, else an array."""

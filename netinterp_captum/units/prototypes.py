@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .collection import ConceptUnit, ConceptUnits, Prototype
+from ..base.processes import ALONE, Processes
+from .collection import ConceptUnit, ConceptUnits
+from .excerpts import Prototype
 from .naming import commonest_words, distinctive_words, short_name
-from .ranking import Ranking
-from .ranks import ALONE, Ranks
+from .top_examples import TopExamples
 
 N_PROTOTYPES = 10
 N_COUNTED = 100
@@ -52,19 +53,23 @@ def distinct(hits: list[Hit], fingerprints: Callable[[list[Hit]], list[frozenset
     return list(chosen)
 
 
-def describe(units: ConceptUnits, ranking: Ranking, catalog: Catalog, ranks: Ranks = ALONE) -> ConceptUnits:
+def describe(
+    units: ConceptUnits, found: TopExamples, catalog: Catalog, processes: Processes = ALONE
+) -> ConceptUnits:
     """The units with everything that the ranked examples tell about them."""
     if not units:
         return units
 
     def ask(question: Callable[[float, int, int], Any], hits: list[Hit]) -> list[Any]:
         """Each hit's answer, from the rank that holds its example."""
-        answers = ChainMap(*ranks.exchange({hit: question(*hit) for hit in hits if catalog.holds(hit[1])}))
+        answers = ChainMap(
+            *processes.exchange({hit: question(*hit) for hit in hits if catalog.holds(hit[1])})
+        )
         return [answers[hit] for hit in hits]
 
-    top, sample = ranking.finish(ranks)
+    top, sample = found.finish(processes)
     fingerprint = functools.cache(catalog.fingerprint)
-    n_counted = min(N_COUNTED, max(N_PROTOTYPES, ranking.n_examples // 10))
+    n_counted = min(N_COUNTED, max(N_PROTOTYPES, found.n_examples // 10))
 
     @functools.cache
     def words_of_examples() -> list[list[str]]:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..units.collection import ConceptUnit, Prototype, placeholder_name
+from ..units.collection import ConceptUnit, placeholder_name
+from ..units.excerpts import Prototype
 from .labels import Legend
 from .pictures import Album
 from .specimens import Specimen, specimens

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.ticker import PercentFormatter
 
-from ..evaluation.results import Comparison, ExampleComparison
+from ..analysis.results import Comparison, ExampleComparison
 from .canvas import LITERAL, MUTED, axes_for, draw_word, extent, notice, titled
 from .explanations import Backdrop, Pen, mean_curves, pens, relative, results_of, switching_text
 from .labels import AGAINST, FOR, ClassNames, Legend, shorten
@@ -87,7 +87,7 @@ def plot_comparison(
         example: Which of its examples.
 
     Example:
-        >>> plot_comparison(compare(concepts, ["not bad at all"]), class_names=["negative", "positive"])
+        >>> ax = plot_comparison(compare(concepts, ["not bad at all"]), class_names=["negative", "positive"])
     """
     results = results_of(comparison)
     if not -len(results) <= example < len(results):
@@ -113,7 +113,7 @@ def plot_deletion_curves(
         insertion: Add the best features to an empty input instead. Higher is then better.
 
     Example:
-        >>> plot_deletion_curves(compare(concepts, texts[:20]))
+        >>> ax = plot_deletion_curves(compare(concepts, texts[:3]))
     """
     results = results_of(comparison)
     if not results:

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..evaluation.results import Comparison, ExampleComparison
-from ..modalities import Images, Modality
+from ..analysis.results import Comparison, ExampleComparison
 from .labels import COLOURS, GREY
 from .passages import Passage, Run, levels_of, occurrences, passage
 from .pictures import Picture, fitted, picture_of, tint
@@ -98,21 +97,20 @@ class Backdrop:
     spans: Sequence[Sequence[tuple[int, int]]] | None = None
 
     @classmethod
-    def of(cls, result: ExampleComparison, modality: Modality | None = None) -> "Backdrop":
-        example, index = result.example, result.feature_index.squeeze()
-        image = picture_of(example) if index.ndim > 1 or result.features[:1] == ["0"] else None
-        if image is not None and isinstance(modality, Images) and image.size != index.shape[::-1]:
-            return cls(result, fitted(modality.picture(example)))
-        if image is not None and index.ndim > 1:
-            return cls(result, fitted(image, _centre(image, *index.shape[-2:]) if index.ndim == 2 else None))
-        if image is not None and image.width * image.height == index.size:
-            return cls(result, image)
-        parts = [example] if isinstance(example, str) else example
-        if not (isinstance(parts, list | tuple) and all(isinstance(part, str) for part in parts)):
+    def of(cls, result: ExampleComparison) -> "Backdrop":
+        excerpt, index = result.excerpt, result.feature_index.squeeze()
+        if excerpt.kind == "text":
+            spans = _spans_in_order(excerpt.text, result.features)
+            return cls(
+                result, None, excerpt.text, spans or [occurrences(excerpt.text, x) for x in result.features]
+            )
+        if excerpt.kind != "picture" or (image := picture_of(result.example)) is None:
             return cls(result)
-        text = (" ‖ " if len(parts) == 2 else " ").join(parts)
-        spans = _spans_in_order(text, result.features)
-        return cls(result, None, text, spans or [occurrences(text, term) for term in result.features])
+        if index.ndim < 2:
+            return cls(result, image if image.width * image.height == index.size else None)
+        if excerpt.box is not None:
+            return cls(result, fitted(image.crop(excerpt.box).resize(index.shape[::-1])))
+        return cls(result, fitted(image, _centre(image, *index.shape) if index.ndim == 2 else None))
 
     @cached_property
     def faded(self) -> Image.Image:
@@ -169,13 +167,11 @@ def _mean_switching_points(results: Sequence[ExampleComparison]) -> list[tuple[P
     return sorted(((pen, points[pen.method]) for pen in pens(list(points.index))), key=lambda pair: pair[1])
 
 
-def comparison_context(
-    results: Sequence[ExampleComparison], limit: int, modality: Modality | None = None
-) -> dict[str, Any]:
+def comparison_context(results: Sequence[ExampleComparison], limit: int) -> dict[str, Any]:
     """What comparisons.html needs, to show ``limit`` examples."""
     return {
         "comparisons": results,
-        "backdrops": [Backdrop.of(result, modality) for result in results[:limit]],
+        "backdrops": [Backdrop.of(result) for result in results[:limit]],
         "pens": pens,
         "mean_curves": mean_curves,
         "mean_switching_points": _mean_switching_points,

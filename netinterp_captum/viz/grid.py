@@ -43,7 +43,8 @@ def plot_adjacency_grid(fits: Mapping[Any, Any]) -> np.ndarray:
         The axes of a new figure, ``(rows, columns)``.
 
     Example:
-        >>> plot_adjacency_grid({"Gaussian": history, "uniform": other_history})[0, 0].figure.savefig("grid.png")
+        >>> fits = {"default": concepts, "paper": concepts.refit(GraphCommunities.paper())}
+        >>> plot_adjacency_grid(fits)[0, 0].figure.savefig("grid.png")
     """
     from matplotlib import pyplot
 

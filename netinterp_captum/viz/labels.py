@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..analysis.results import ExampleComparison
 from ..attributor import LayerConceptGraph
-from ..evaluation.results import ExampleComparison
 from ..units.collection import ConceptUnit, ConceptUnits
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness, then three of Tol's.

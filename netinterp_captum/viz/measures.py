@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..analysis.quality import evaluate
 from ..attributor import LayerConceptGraph
-from ..evaluation.quality import evaluate
+from ..discovery.communities import GraphCommunities
+from ..discovery.decomposition import SVD
 from ..units.collection import ConceptUnits
-from ..units.communities import GraphCommunities
-from ..units.decomposition import SVD
 from .effects import Effects
 from .pages import number
 
@@ -89,11 +89,7 @@ def stability_is_cheap(concepts: LayerConceptGraph) -> bool:
     fit = concepts.fitted
     if fit.recording is None or len(fit.recording.kept_examples) < MIN_EXAMPLES:
         return False
-    # The finer units inside an opened one cover few neurons, and no refit of the layer would find them.
-    whole_layer = (fit.units.membership >= 0).mean() > 0.5
-    return (
-        whole_layer and isinstance(concepts.discovery, GraphCommunities | SVD) and fit.tap.width <= MAX_WIDTH
-    )
+    return isinstance(fit.discovery, GraphCommunities | SVD) and fit.tap.width <= MAX_WIDTH
 
 
 def measure_stability(concepts: LayerConceptGraph, show_progress: bool) -> Measure:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sklearn.exceptions import NotFittedError
 
+from ..analysis.results import Comparison, ExampleComparison
 from ..attributor import LayerConceptGraph
-from ..evaluation.results import Comparison, ExampleComparison
 from ..units.collection import ConceptUnit, ConceptUnits
 from .cards import Card
 from .explanations import comparison_context, results_of

@@ -12,9 +12,9 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image, ImageDraw, ImageOps
 
-from ..capture.columns import as_tensor, is_array
+from ..data.columns import as_tensor, is_array
 from ..modalities.images import Box, patch_grid
-from ..units.collection import Prototype
+from ..units.excerpts import Prototype
 from .labels import AGAINST, FOR
 
 SIZE = 192

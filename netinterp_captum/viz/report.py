@@ -9,12 +9,13 @@ from typing import Any
 
 import pandas as pd
 
+from ..analysis.effects import NoClasses, measure_effects
+from ..analysis.results import Comparison, ExampleComparison
 from ..attributor import LayerConceptGraph
-from ..evaluation.results import Comparison, ExampleComparison
+from ..base.files import PathLike, write_atomically
 from ..units.collection import ConceptUnits
-from ..units.storage import PathLike, write_atomically
 from .cards import Card
-from .effects import NoClasses, measure_effects
+from .effects import Effects
 from .explanations import comparison_context, results_of
 from .labels import ClassNames, Legend
 from .measures import Evaluation, basic_measures, measure_stability, stability_is_cheap
@@ -39,7 +40,7 @@ def _overview(concepts: LayerConceptGraph, cards: Sequence[Card]) -> dict[str, A
     cell_aspect = 0.92 if pictured else 1.4
     summary = [
         f"{(units.membership >= 0).sum():,} of {counted(units.n_neurons, 'neuron')}",
-        counted(concepts.graph.n_edges, "edge"),
+        *([] if units.graph is None else [counted(units.graph.n_edges, "edge")]),
         counted(concepts.fitted.n_examples, "example"),
     ]
     chart = lay_out(units, cell_aspect) if units else None
@@ -79,7 +80,7 @@ def write_report(
             for ``GraphCommunities`` and ``SVD`` on up to 4,096 neurons, unless the fit was loaded from a file.
 
     Example:
-        >>> write_report(concepts, "report.html", comparisons=compare(concepts, ["not bad at all"]))
+        >>> path = write_report(concepts, "report.html", comparisons=compare(concepts, ["not bad at all"]))
     """
     if not isinstance(concepts, LayerConceptGraph):
         raise TypeError(f"write_report takes a fitted LayerConceptGraph, not a {type(concepts).__name__}.")
@@ -91,7 +92,8 @@ def write_report(
     notes, measured = {}, None
     if effects and units:
         try:
-            measured = measure_effects(fit, legend, data, target, additional_forward_args, show_progress)
+            found = measure_effects(fit, data, target, additional_forward_args, show_progress)
+            measured = Effects.named(found, legend, target, data is None)
             notes["effects"] = measured.method
         except NoClasses as error:
             notes["effects"] = f"Not measured: {error}. Pass target= to write_report."
@@ -130,7 +132,7 @@ def write_report(
         settings=settings(concepts, {each.title: each.meaning for each in measures.values()} | notes),
         script_hash=base64.b64encode(hashlib.sha256(asset("report.js").encode()).digest()).decode(),
         **_overview(concepts, cards),
-        **comparison_context(results, MAX_COMPARISONS, fit.modality),
+        **comparison_context(results, MAX_COMPARISONS),
     )
     write_atomically(path, page.encode())
     return Path(path)

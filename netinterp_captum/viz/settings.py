@@ -24,7 +24,7 @@ def model_name(concepts: LayerConceptGraph) -> str:
 
 def settings(concepts: LayerConceptGraph, notes: dict[str, str]) -> dict[str, dict[str, Any]]:
     """Entries under headings. ``notes`` say how each measure was taken, or why it was not."""
-    fit, graph = concepts.fitted, concepts.graph
+    fit, graph = concepts.fitted, concepts.units.graph
     modality = repr(fit.modality) if dataclasses.is_dataclass(fit.modality) else type(fit.modality).__name__
     modality = re.sub(r"np\.\w+\((.*?)\)", r"\1", modality)  # Names often come as NumPy strings.
     reading = {
@@ -38,14 +38,17 @@ def settings(concepts: LayerConceptGraph, notes: dict[str, str]) -> dict[str, di
         "rows of activations": number(fit.n_rows),
     }
     found = {
-        "discovery": repr(concepts.discovery),
+        "discovery": repr(fit.discovery),
         "neurons": number(fit.units.n_neurons),
         "neurons in no unit": number(int((fit.units.membership < 0).sum())),
-        "lasso penalty": number(float(np.median(graph.penalty))),
-        "edges": number(graph.n_edges),
-        "density": number(graph.density),
-        "modularity": number(graph.modularity),
     }
+    if graph is not None:
+        found |= {
+            "lasso penalty": number(float(np.median(graph.penalty))),
+            "edges": number(graph.n_edges),
+            "density": number(graph.density),
+            "modularity": number(graph.modularity),
+        }
     return {
         "Model and data": {
             key: value for key, value in reading.items() if value is not None and value is not False

@@ -142,7 +142,7 @@ def plot_prototypes(
         crop: Show only the part of each picture around the unit's peak.
 
     Example:
-        >>> plot_prototypes(concepts, [3, 7], k=8)
+        >>> ax = plot_prototypes(concepts, [0, 2], k=8)
     """
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}.")

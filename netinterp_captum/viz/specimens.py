@@ -3,20 +3,18 @@
 Everything is read from the prototype itself, so a unit can be shown without its model or its modality.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..capture.columns import as_tensor, is_array
-from ..units.collection import ConceptUnit, Prototype
+from ..units.collection import ConceptUnit
+from ..units.excerpts import Prototype
 from .labels import shorten
 from .passages import Passage, Run, levels_of, passage, with_words
 from .pictures import Album, Picture
 
 MAX_FIELDS = 10
-FIELD = re.compile(r"(.+?)=(-?(?:\d[\d.e+-]*|nan|inf))(?:, |$)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -62,19 +60,16 @@ def _specimen(
         # The power keeps ordinary words pale, so that the eye goes to the few that count.
         marks = zip(excerpt.token_spans, levels_of(weights.ravel() ** 1.5), strict=False)
         return passage(excerpt.text, marks, excerpt.span)
-    pairs = [] if isinstance(example, str) else FIELD.findall(excerpt.text)
-    if pairs and ", ".join(map("=".join, pairs)) == excerpt.text:
-        return _record(pairs, words)
-    if excerpt.token_spans or (excerpt.text and is_array(example) and example.ndim < 2):
-        return with_words(excerpt.text, words)
-    if is_array(example) and example.ndim == 1:
-        values = as_tensor(example)
-        is_sequence = isinstance(prototype.position, int) and not values.is_floating_point()
-        if is_sequence and weights is not None and len(weights) <= len(values):
-            return _token_ids(values.tolist(), weights**1.5, prototype.position)  # type: ignore[arg-type]
-        if len(values) <= MAX_FIELDS:
-            return _record([(f"x{i}", f"{value:.3g}") for i, value in enumerate(values.tolist())], ())
-    if (picture := album.picture(prototype, weights)) is not None:
+    if excerpt.kind == "record":
+        return _record(excerpt.fields, words)
+    if (
+        excerpt.kind == "token ids"
+        and example is not None
+        and weights is not None
+        and len(weights) <= len(example)
+    ):
+        return _token_ids(example.tolist(), weights**1.5, prototype.position)  # type: ignore[arg-type]
+    if excerpt.kind == "picture" and (picture := album.picture(prototype, weights)) is not None:
         return picture
     fallback = f"example {prototype.index}" if example is None else shorten(repr(example), 200)
     return with_words(excerpt.text or fallback, words)

@@ -118,7 +118,7 @@ def plot_labels(source: Source, *, ax: Axes | None = None, class_names: ClassNam
         source: A ``LayerConceptGraph`` fitted with labels, or its ``.units``.
 
     Example:
-        >>> plot_labels(concepts, class_names=["negative", "positive"])
+        >>> ax = plot_labels(concepts, class_names=["negative", "positive"])
     """
     units, legend = units_of(source), Legend.of(source, class_names)
     if not units:

@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from netinterp_captum import GraphCommunities, LayerConceptGraph, find_units
+from netinterp_captum import GraphCommunities, LayerConceptGraph, Site, find_units
+from netinterp_captum.capture.layer import Layer
+from netinterp_captum.capture.model import Model
+from netinterp_captum.capture.tap import Tap, editing, run_edited
+from netinterp_captum.data.batch import Batch
 from tests.zoo import CASES, build
 
 B = 8
@@ -76,3 +81,18 @@ def test_conductance(fitted):
     cells = sum((path[i + 1][0] - path[i][0]) * path[i][1] for i in range(5))
     shares = concepts.attribute((x, *rest), target=1, method="conductance", n_steps=5)[0]
     close(shares, by_unit(cells, concepts), case)
+
+
+def test_one_scope_edits_several_sites_in_order():
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 5), nn.Linear(5, 2)), torch.randn(6, 3)
+    batch = Batch.of(inputs)
+    first, second = (Tap.calibrate(Layer.find(Model(model), Site(name)), batch) for name in "01")
+    edits, expected = (
+        {second: lambda x: x + 1, first: torch.relu},
+        model[2](model[1](model[0](inputs).relu()) + 1),
+    )
+    torch.testing.assert_close(run_edited(edits, batch), expected)
+    with editing(edits):
+        torch.testing.assert_close(model(inputs), expected)
+    assert not any(layer._forward_hooks for layer in model)

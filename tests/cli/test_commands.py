@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from netinterp_captum.cli import main
-from netinterp_captum.units.storage import read_fit
+from netinterp_captum.fitting.storage import read_fit
 from tests.modalities.test_text import SST2, TEXTS
 
 LAYER = "distilbert.transformer.layer.0.output_layer_norm"
@@ -53,7 +53,7 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
     assert main(["fit", SST2, table, "--layer", LAYER, "--report", "report.html", "--save", "fit"]) == 0
     printed = capsys.readouterr()
     assert "concept units" in printed.out and "16/16" in printed.err
-    for each in read_fit("fit")[0][0].prototypes:
+    for each in read_fit("fit").units[0].prototypes:
         assert (each.example, each.label) == (TEXTS[each.index], str("dull" in each.example))
     assert "cinematography" in (tmp_path / "report.html").read_text(encoding="utf-8")
 

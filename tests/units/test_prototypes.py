@@ -1,4 +1,4 @@
-"""Ranking, sampling, prototypes and names, against plain sorting and planted structure."""
+"""TopExamples, sampling, prototypes and names, against plain sorting and planted structure."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,10 @@ from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 from netinterp_captum import BagOfWords, GraphCommunities, LayerConceptGraph, find_units
-from netinterp_captum.units import sample
+from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.discovery import sample
 from netinterp_captum.units.naming import short_name
-from netinterp_captum.units.ranking import Ranking
+from netinterp_captum.units.top_examples import TopExamples
 
 TOPICS = {"pets": "cat dog hamster parrot", "food": "bread soup cheese rice", "sky": "moon star comet cloud"}
 
@@ -18,13 +19,13 @@ TOPICS = {"pets": "cat dog hamster parrot", "food": "bread soup cheese rice", "s
 def test_streamed_ranking_equals_sorting(seed):
     rng = np.random.default_rng(seed)
     scores = torch.from_numpy(rng.integers(0, 500, (9000, 3)).astype(np.float32))
-    ranking = Ranking(50)
+    ranking = TopExamples(50)
     for part in np.array_split(rng.permutation(9000), 31):
         ranking.add(part, scores[part], scores[part].long() % 7)
     top, spread = ranking.finish()
     assert torch.equal(top.examples, scores.argsort(dim=0, descending=True, stable=True)[:50])
     assert torch.equal(top.positions, top.scores.long() % 7)
-    assert set(spread.examples[:, 0].tolist()) == set(np.argsort(sample.lottery(np.arange(9000)))[:4096])
+    assert set(spread.examples[:, 0].tolist()) == set(np.argsort(shuffle_keys(np.arange(9000)))[:4096])
 
 
 @pytest.mark.parametrize("n_parts", [1, 7, 400])
@@ -33,8 +34,8 @@ def test_row_sample_is_uniform_whatever_the_order(monkeypatch, n_parts):
     rows = torch.arange(5000.0)[:, None]
     kept = sample.RowSample(rows)
     for part in np.array_split(np.random.default_rng(n_parts).permutation(5000), n_parts):
-        kept.offer(rows[part], sample.lottery(part))
-    assert kept.draw()[:, 0].tolist() == np.argsort(sample.lottery(np.arange(5000)))[:500].tolist()
+        kept.offer(rows[part], shuffle_keys(part))
+    assert kept.draw()[:, 0].tolist() == np.argsort(shuffle_keys(np.arange(5000)))[:500].tolist()
     assert np.histogram(kept.draw(), bins=5)[0].min() > 75
 
 

@@ -28,8 +28,9 @@ from netinterp_captum import (
     evaluate,
     write_report,
 )
+from netinterp_captum.analysis.effects import measure_effects
 from netinterp_captum.viz import plot_comparison, plot_prototypes
-from netinterp_captum.viz.effects import measure_effects
+from netinterp_captum.viz.effects import Effects
 from netinterp_captum.viz.labels import Legend
 
 
@@ -50,7 +51,9 @@ def measures_in(page):
 
 def test_effects_are_captums_gradient_times_activation(network, concepts):
     model, inputs, _ = network
-    effects = measure_effects(concepts.fitted, Legend({}, {}), inputs, None, None, False)
+    effects = Effects.named(
+        measure_effects(concepts.fitted, inputs, None, None, False), Legend({}, {}), None, False
+    )
     predicted = model(inputs).argmax(1)
     cells = LayerGradientXActivation(model, model[1]).attribute(inputs, target=predicted).detach()
     firing = concepts.transform(inputs).argsort(descending=True).argsort() < 3
@@ -88,7 +91,7 @@ def test_the_model_sees_a_bounded_number_of_examples(many, written):
     with many.forward_func.register_forward_pre_hook(lambda _, args: seen.append(len(args[0]))):
         written(many, effects=False, stability=False)
         assert seen == []
-        measure_effects(many.fitted, Legend({}, {}), None, None, None, False)
+        measure_effects(many.fitted, None, None, None, False)
     assert 100 < sum(seen) <= 260
 
 

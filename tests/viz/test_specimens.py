@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from netinterp_captum import Excerpt
-from netinterp_captum.units.collection import Prototype
+from netinterp_captum.units.excerpts import Prototype
 from netinterp_captum.viz.passages import Passage, passage
 from netinterp_captum.viz.pictures import Album
 from netinterp_captum.viz.specimens import specimens

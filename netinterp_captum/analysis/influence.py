@@ -1,0 +1,204 @@
+"""What makes a unit fire, and how much the units matter to the output."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..attribution import surrogates
+from ..attribution.classes import WhereFiring, class_shares, mean_shares
+from ..attribution.shares import Attribution
+from ..attribution.targets import as_readout, output_tensor
+from ..attributor import LayerConceptGraph
+from ..base.errors import require_choice
+from ..data.feed import Feed
+from ..evaluation.faithfulness import curve, deletion_order
+from ..explain.case import Case, cases
+from ..explain.routes import into_units, through_units
+from ..fitting.fit import Fit
+from ..units.dictionary import total_shares
+
+
+def _cases(concepts: LayerConceptGraph, inputs: Any, target: Any, *options: Any) -> Iterator[Case]:
+    return cases(concepts.fitted, concepts.fitted.feed(inputs, None, *options), target)
+
+
+def unit_features(
+    concepts: LayerConceptGraph,
+    inputs: Any,
+    units: int | Iterable[int],
+    target: Any = None,
+    *,
+    to: str = "unit",
+    n_steps: int = 16,
+    batch_size: int = 16,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> list[pd.DataFrame]:
+    """Trace units back to words, regions or columns: for each example, a table ``(features, units)``.
+
+    Args:
+        target: For ``to="output"``, as in :func:`compare`. The default is the prediction.
+        to: ``"unit"``: what makes the unit fire, as the drop in its score without each feature, at the
+            position where it peaks. ``"output"``: what each feature adds to the target through the unit's
+            neurons alone, by integrated gradients in ``n_steps`` steps.
+
+    Example:
+        >>> unit_features(concepts, ["not bad at all"], units=[0, 2])[0].index.tolist()
+        ['not', 'bad', 'at', 'all']
+    """
+    require_choice("to", to, ("unit", "output"))
+    if to == "unit" and target is not None:
+        raise ValueError('What makes a unit fire does not depend on a target. Did you mean to="output"?')
+    chosen = concepts.units
+    indices = [chosen[unit].index for unit in (units if isinstance(units, Iterable) else [units])]
+    if to == "unit":  # The model need not have an output that could be a target.
+        target = lambda output, batch: torch.zeros(len(batch))  # noqa: E731
+    tables = []
+    for case in _cases(concepts, inputs, target, batch_size, additional_forward_args, show_progress):
+        maps = (
+            into_units(case)[indices]
+            if to == "unit"
+            else through_units(case, chosen.groups, indices, n_steps)
+        )
+        rows = pd.Index(case.features.names, name="feature")
+        tables.append(pd.DataFrame(maps.T, rows, pd.Index(indices, name="unit")))
+    return tables
+
+
+def unit_importance(
+    concepts: LayerConceptGraph,
+    inputs: Any,
+    target: Any = None,
+    *,
+    method: str = "shapley",
+    n_samples: int | None = None,
+    seed: int = 0,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> Tensor:
+    """Shapley values or LIME weights of the units, ``(batch, units)``. A removed unit's neurons are 0.
+
+    Args:
+        target: As in :func:`compare`. The default is the prediction.
+        method: ``"shapley"`` or ``"lime"``.
+        n_samples: For ``"shapley"``, orders of the units, each of which runs the model once a unit; 25 by
+            default. For ``"lime"``, runs of the model; by default 5 a unit, and at least 300.
+
+    Example:
+        >>> values = unit_importance(concepts, ["not bad at all"], method="lime")
+    """
+    require_choice("method", method, ("shapley", "lime"))
+    dictionary, explain = concepts.units.groups, getattr(surrogates, method)
+    rows: list[Any] = [
+        explain(case.unit_game(dictionary), case.seed(seed), n_samples) if len(dictionary) else []
+        for case in _cases(concepts, inputs, target, batch_size, additional_forward_args, show_progress)
+    ]
+    return torch.from_numpy(np.array(rows, dtype=np.float32))
+
+
+def unit_deletion(
+    concepts: LayerConceptGraph,
+    inputs: Any,
+    target: Any = None,
+    *,
+    n_deleted: int = 10,
+    n_random: int = 5,
+    seed: int = 0,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> pd.DataFrame:
+    """Deletion curves for the units, and for ``n_random`` random partitions into groups of the same sizes.
+
+    In every partition the groups that uphold the decision most, by gradient times activation, go first.
+
+    Returns:
+        One row for each ``example``, ``grouping`` (``"units"`` or ``"random"``), ``draw`` and number of
+        groups ``deleted``, from 0 to ``n_deleted``. ``drop`` is how far the target has moved against the
+        decision, and ``flipped`` whether that has changed.
+
+    Example:
+        >>> curves = unit_deletion(concepts, texts[:5]).pivot_table("drop", "deleted", "grouping")
+    """
+    if n_deleted < 1 or n_random < 0:
+        raise ValueError(f"n_deleted must be at least 1 and n_random 0, not {n_deleted} and {n_random}.")
+    units, rng = concepts.units, np.random.default_rng(seed)
+    partitions = [units.groups, *(units.groups.shuffled(rng) for _ in range(n_random))]
+    counts, tables = np.arange(min(n_deleted, len(units)) + 1), []
+    each = _cases(concepts, inputs, target, batch_size, additional_forward_args, show_progress)
+    for example, case in enumerate(each):
+        at_layer, direction = case.layer_gradients(), case.goal.direction
+        for number, groups in enumerate(partitions):
+            order = deletion_order(total_shares(groups, *at_layer), direction)
+            values, flipped = curve(case.unit_game(groups), order, counts[1:])
+            place = {
+                "example": example,
+                "grouping": "random" if number else "units",
+                "draw": max(0, number - 1),
+            }
+            found = {"drop": np.r_[0, direction * (case.output - values)], "flipped": np.r_[False, flipped]}
+            tables.append(pd.DataFrame({**place, "deleted": counts, **found}))
+    return pd.concat(tables, ignore_index=True)
+
+
+@torch.no_grad()
+def _may_be_a_probability(fit: Fit, feed: Feed) -> bool:
+    output = output_tensor(fit.tap.model(feed.first(feed.batch_size)))
+    return output[0].numel() == 1 and bool(output.max() <= 1)
+
+
+def class_importance(
+    concepts: LayerConceptGraph,
+    data: Any,
+    labels: Any = None,
+    *,
+    method: str = "firing",
+    threshold: float | None = None,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> pd.DataFrame:
+    """``(units, classes)``: each unit's mean share in a class's logit, over the examples of that class.
+
+    The columns are the class indices that occur. For a tagger they are the predicted tags, and means are over
+    tokens.
+
+    Args:
+        labels: Each example's class index. The default is the prediction, even if the data has labels.
+        method: ``"firing"`` sums gradient times activation over the positions where the unit is in the top
+            tenth of the units' scores, or the top three. ``"gradient"`` sums it over all positions, where a
+            unit's silence counts too. ``"ablation"`` runs the model once for each unit.
+        threshold: For a model with one output, the value above which it predicts class 1. The default, 0,
+            suits a logit; pass 0.5 for a probability.
+
+    Example:
+        >>> leading = class_importance(concepts, texts, [1] * 48 + [0] * 48)[1].nlargest(5)
+    """
+    require_choice("method", method, ("firing", "gradient", "ablation"))
+    fit = concepts.fitted
+    groups = (
+        WhereFiring(fit.units.groups.members, fit.units.scorer) if method == "firing" else fit.units.groups
+    )
+    run = Attribution(fit.tap, groups, as_readout(None, 1), max_rows=batch_size)
+    method = "gradient" if method == "firing" else method
+    feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
+    means, counts = mean_shares(
+        total
+        for _, batch, own in feed.batches()
+        for total in class_shares(
+            run, method, batch, None if labels is None else own, fit.reader, threshold or 0
+        )
+    )
+    if labels is None and threshold is None and list(counts) == [1] and _may_be_a_probability(fit, feed):
+        warnings.warn(
+            "The model's one output is above 0 on every example, so all count as class 1. If it is a "
+            "probability, pass threshold=0.5.",
+            stacklevel=2,
+        )
+    return pd.DataFrame(means, pd.RangeIndex(len(fit.units), name="unit")).rename_axis(columns="class")

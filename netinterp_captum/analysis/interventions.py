@@ -1,0 +1,76 @@
+"""Changing units while the user runs the model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..attributor import LayerConceptGraph
+from ..capture.tap import editing
+from ..fitting.fit import Fit
+from ..units.collection import ConceptUnits
+from ..units.dictionary import without
+
+
+def _direction(units: ConceptUnits, unit: int) -> Tensor:
+    """The weights of the unit's score, scaled to length 1."""
+    weights = units.scorer.weights[units[unit].index].float()
+    return weights / weights.norm().clamp(min=1e-12)
+
+
+def _typical_length(fit: Fit) -> float | None:
+    """The median length of the trial batch's rows, which a saved fit has too. None if it has no row that fires."""
+    if fit.trial_batch is None:
+        return None
+    rows = fit.reader.rows(np.arange(len(fit.trial_batch)), fit.trial_batch, *fit.tap.read(fit.trial_batch))
+    lengths = rows.values.norm(dim=1)
+    return float(lengths[lengths > 0].median()) if lengths.any() else None
+
+
+def _by_unit(name: str, amounts: Mapping[int, float] | None) -> Mapping[int, float]:
+    if not isinstance(amounts, Mapping | None):
+        raise TypeError(f"{name} maps units to amounts, as in {name}={{7: 2.0}}, not {amounts!r:.60}.")
+    if amounts and not np.isfinite(list(amounts.values())).all():
+        raise ValueError(f"The amounts in {name} must be finite, not {dict(amounts)}.")
+    return amounts or {}
+
+
+@contextmanager
+def intervene(
+    concepts: LayerConceptGraph,
+    *,
+    ablate: int | Iterable[int] = (),
+    amplify: Mapping[int, float] | None = None,
+    steer: Mapping[int, float] | None = None,
+) -> Iterator[None]:
+    """Change units at every position while you run the model as usual, ``generate`` included.
+
+    Args:
+        ablate: Units whose neurons are set to 0.
+        amplify: ``{unit: factor}``: the unit's neurons are multiplied. A silent unit stays silent.
+        steer: ``{unit: strength}``: the unit's direction is added, which wakes a silent unit too. At strength
+            1 the addition is about as long as a row of the layer. A negative strength suppresses the unit.
+
+    Example:
+        >>> with intervene(language_concepts, ablate=[0], steer={1: 0.5}):
+        ...     tokens = language_model.generate(**tokenizer("the film was", return_tensors="pt"), max_new_tokens=5)
+    """
+    fit = concepts.fitted
+    factors, shift = torch.ones(len(fit.units)), torch.zeros(fit.tap.width)
+    for unit, factor in _by_unit("amplify", amplify).items():
+        factors[fit.units[unit].index] *= factor
+    for unit in ablate if isinstance(ablate, Iterable) else [ablate]:
+        factors[fit.units[unit].index] = 0
+    for unit, strength in _by_unit("steer", steer).items():
+        shift += strength * _direction(fit.units, unit)
+
+    typical = _typical_length(fit) if steer else 1.0
+
+    def edit(values: Tensor) -> Tensor:
+        length = typical or torch.linalg.vector_norm(values, dim=-1, keepdim=True)
+        return without(fit.units.groups, values, 1 - factors) + length * shift.to(values)
+
+    with editing({fit.tap: edit}):
+        yield

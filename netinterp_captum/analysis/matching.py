@@ -1,0 +1,111 @@
+"""Finding one fit's units again in another: another seed, checkpoint, layer, model or data set."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.optimize import linear_sum_assignment
+
+from ..attributor import LayerConceptGraph
+from ..base.errors import require_choice
+from ..capture.reader import stream
+from ..data.feed import Feed
+from ..evaluation.stability import standardized
+from ..fitting.fit import checksums
+from ..units.collection import ConceptUnits
+
+Source = LayerConceptGraph | ConceptUnits
+
+
+def _scores(concepts: LayerConceptGraph, feed: Feed, per: str) -> tuple[np.ndarray, np.ndarray]:
+    """``(rows, units)`` scores in the order of the data, and each row's example and position."""
+    fit = concepts.fitted
+    if checksums(fit.tap.layer) != fit.checksums:
+        warnings.warn(
+            f"The model's weights have changed since layer {fit.tap.layer.label} was fitted, so old units are "
+            "scored on new activations. Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory.",
+            stacklevel=3,
+        )
+    if per == "example":
+        return fit.scores(feed, per).cpu().numpy(), feed.examples.indices
+    keys, scores = [], []
+    for (rows,), _ in stream([fit.reader], feed.batches()):
+        keys.append(np.stack(rows.keys()))
+        scores.append(fit.units.transform(rows.values).cpu())
+    places = np.concatenate(keys, axis=1)
+    order = np.lexsort(places[::-1])
+    return torch.cat(scores).numpy()[order], places[:, order]
+
+
+def match_units(
+    first: Source,
+    second: Source,
+    inputs: Any,
+    *,
+    per: str = "position",
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> pd.DataFrame:
+    """Pair the units of two fits, one to one, by the correlation of their scores on the same inputs.
+
+    The neurons play no part, so the layers may differ in width and the models in kind.
+
+    Args:
+        first, second: Two fitted :class:`LayerConceptGraph`, or two results of :func:`find_units`.
+        inputs: Examples that both can read. For results of :func:`find_units`, activations ``(rows, neurons)``,
+            or a tuple with each one's activations for the same rows.
+        per: ``"position"`` correlates the scores token by token or cell by cell. ``"example"`` takes each
+            example's highest, for layers whose positions differ; long texts then score high on every unit.
+
+    Returns:
+        One row for each unit of ``first``: its ``name``, its ``partner`` in ``second`` (-1 for none), the
+        ``partner_name``, and their ``correlation``. That is negative for a mirror image, and 0 without a
+        partner. ``runner_up`` is the largest absolute correlation with any other unit of ``second``.
+
+    Example:
+        >>> pairs = match_units(concepts, concepts.refit(GraphCommunities(seed=1)), texts)
+        >>> agreement = pairs.correlation.abs().mean()
+    """
+    require_choice("per", per, ("position", "example"))
+    if isinstance(first, ConceptUnits) and isinstance(second, ConceptUnits):
+        mine, theirs = first, second
+        rows, other_rows = inputs if isinstance(inputs, tuple) else (inputs, inputs)
+        one, other = (
+            torch.as_tensor(units.transform(values)).detach().cpu().numpy()
+            for units, values in ((mine, rows), (theirs, other_rows))
+        )
+        if len(one) != len(other):
+            raise ValueError(f"Both fits must score the same rows; got {len(one)} and {len(other)} rows.")
+    elif isinstance(first, LayerConceptGraph) and isinstance(second, LayerConceptGraph):
+        mine, theirs = first.units, second.units
+        feed = first.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
+        one, places = _scores(first, feed, per)
+        other, other_places = _scores(second, replace(feed, encoder=second.fitted.modality), per)
+        if not np.array_equal(places, other_places):
+            raise ValueError(
+                f"The two layers read these inputs at different positions ({len(one):,} and {len(other):,} of "
+                "them). Pass per='example' to compare each example's highest scores."
+            )
+    else:
+        raise TypeError(
+            f"Pass two LayerConceptGraphs or two ConceptUnits, not a {type(first).__name__} and a "
+            f"{type(second).__name__}."
+        )
+
+    correlations = standardized(one).T @ standardized(other)
+    units, partners = linear_sum_assignment(abs(correlations), maximize=True)
+    partner, correlation = np.full(len(mine), -1), np.zeros(len(mine))
+    partner[units], correlation[units] = partners, correlations[units, partners]
+    correlations[units, partners] = 0
+    table = {
+        "name": [unit.name for unit in mine],
+        "partner": partner,
+        "partner_name": [theirs[index].name if index >= 0 else "" for index in partner],
+        "correlation": correlation,
+        "runner_up": abs(correlations).max(axis=1, initial=0),
+    }
+    return pd.DataFrame(table, pd.RangeIndex(len(mine), name="unit"))

@@ -1,0 +1,205 @@
+"""How good a fit's units are, in one table."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from tqdm.auto import trange
+
+from ..attributor import LayerConceptGraph
+from ..base.errors import require_choice
+from ..base.shuffling import shuffle_keys
+from ..discovery.activations import Activations, Discovery
+from ..evaluation.coherence import unit_coherence, unit_distinctness
+from ..evaluation.probing import ProbeResult, linear_probe, probe_units
+from ..evaluation.stability import membership_agreement, unit_redundancy, unit_stability
+from ..units.collection import ConceptUnits
+from .evidence import Evidence
+
+N_TOP = 10
+N_BACKGROUND = 500
+SEARCH_DEPTH = 2000
+MIN_GAIN = 0.1
+
+
+def _resampled(
+    units: ConceptUnits, discovery: Discovery, evidence: Evidence, scores: np.ndarray, seed: int
+) -> tuple[np.ndarray, float]:
+    """Stability and agreement of memberships against a refit on half of the examples, scored on the rest."""
+    examples = np.unique(evidence.examples)
+    half = np.random.default_rng(seed).permutation(examples)[: len(examples) // 2]
+    activations = Activations(discovery)
+    for rows in evidence.recording.replay(half):
+        activations.add(rows.values, shuffle_keys(*rows.keys()))
+    with warnings.catch_warnings():
+        # A refit that finds fewer units, or none, shows as low stability.
+        warnings.filterwarnings("ignore", "The graph")
+        other = activations.units(discovery)
+    rest = ~np.isin(evidence.examples, half)
+    stability = unit_stability(scores[rest], evidence.values(other.transform)[rest])
+    return stability, membership_agreement(units.membership, other.membership)
+
+
+def _coherence(
+    evidence: Evidence, scores: np.ndarray, embed: Callable[[list], ArrayLike], seed: int
+) -> np.ndarray:
+    def distinct(rows: np.ndarray, count: int) -> list[Hashable]:
+        found: dict[Hashable, None] = {}
+        for row in rows.tolist():
+            found[evidence.item(row)] = None
+            if len(found) == count:
+                break
+        return list(found)
+
+    tops = [distinct(np.argsort(-column)[:SEARCH_DEPTH], N_TOP) for column in scores.T]
+    background = distinct(np.random.default_rng(seed).permutation(len(scores))[:SEARCH_DEPTH], N_BACKGROUND)
+    return unit_coherence(tops, lambda items: embed([evidence.shown(item) for item in items]), background)
+
+
+def _ablation(
+    concepts: LayerConceptGraph, inputs: Any, n_random: int, seed: int, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's mean absolute effect, and the share of random groups of its size that have a smaller one."""
+    groups = [unit.neurons for unit in concepts.units]
+    sizes, size_of = np.unique([len(group) for group in groups], return_inverse=True)
+    # Drawn from neurons that are in some unit, since dead ones would make a control too easy to beat.
+    pool, rng = np.concatenate(groups), np.random.default_rng(seed)
+    groups += [rng.choice(pool, size, replace=False) for size in sizes for _ in range(n_random)]
+    effects = concepts.ablation_effects(inputs, groups, **options).abs().mean(0).double().cpu().numpy()
+    own, controls = effects[: len(size_of), None], effects[len(size_of) :].reshape(-1, n_random)[size_of]
+    return own[:, 0], np.where(np.isclose(own, controls, atol=0), 0.5, own > controls).mean(axis=1)
+
+
+def evaluate(
+    concepts: LayerConceptGraph,
+    data: Any = None,
+    labels: Any = None,
+    *,
+    resamples: int = 2,
+    embed: Callable[[list], ArrayLike] | None = None,
+    ablate: Any = None,
+    target: Any = None,
+    baselines: Any = None,
+    n_random: int = 19,
+    seed: int = 0,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> pd.DataFrame:
+    """Measure a fit's units: a table with one row a unit, and the whole layer's figures in its ``attrs``.
+
+    Args:
+        data: Examples in any form that ``fit`` takes, best ones that the fit has not seen. By default its
+            own kept activations and labels, for which the model does not run.
+        labels: For ``data``: one an example, or for tagging data a list for each. Labels add the columns
+            ``label`` and ``f1`` to the units that fire most reliably for a label.
+        resamples: How many refits, each on a random half of the examples, give ``stability``. 0 skips it.
+        embed: Adds ``coherence``. A function from a list of words (or, on a layer whose positions are not
+            words, of examples) to their vectors ``(items, width)``.
+        ablate: A few inputs. Adds ``ablation_effect``, the mean absolute change in ``target`` with the unit's
+            neurons at ``baselines`` (both as in ``ablation_effects``), and ``ablation_rank``, the share of
+            ``n_random`` random groups of the same size that change it less.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
+        >>> inputs = torch.randn(1000, 4)
+        >>> concepts = LayerConceptGraph(model, "1").fit(inputs, inputs[:, 0] > 0)
+        >>> list(evaluate(concepts, ablate=inputs[:16]).columns)[2:]
+        ['redundancy', 'distinctness', 'stability', 'label', 'f1', 'ablation_effect', 'ablation_rank']
+    """
+    units = concepts.units
+    if resamples < 0 or n_random < 1:
+        raise ValueError(
+            f"resamples must be 0 or more and n_random 1 or more; got {resamples} and {n_random}."
+        )
+    if ablate is None and (target is not None or baselines is not None):
+        raise ValueError("target and baselines are for ablation. Pass the inputs to ablate as ablate=.")
+    if isinstance(ablate, list | range) and all(isinstance(each, int) for each in ablate):
+        raise TypeError(
+            "ablate takes a few inputs, on which every unit is ablated in turn, not units' numbers."
+        )
+    if not units:
+        raise ValueError("This fit has no units to evaluate. Fit on more examples, or choose another layer.")
+    evidence = Evidence.of(concepts, data, labels, batch_size, additional_forward_args, show_progress)
+    scores = evidence.values(units.transform)
+    table = units.to_dataframe()[["name", "size"]].assign(
+        redundancy=unit_redundancy(scores),
+        distinctness=unit_distinctness(
+            [[(each.index, each.excerpt.span) for each in unit.prototypes] for unit in units]
+        ),
+    )
+    whole: dict[str, Any] = {}
+    if resamples:
+        draws = trange(resamples, desc="Refitting", disable=not show_progress)
+        found = [
+            _resampled(units, concepts.fitted.discovery, evidence, scores, seed + draw) for draw in draws
+        ]
+        table["stability"] = np.mean([stability for stability, _ in found], axis=0)
+        whole["adjusted_rand_index"] = float(np.mean([agreement for _, agreement in found]))
+    if evidence.recording.labels:
+        features, targets, groups = evidence.labelled(scores)
+        probes = probe_units(features, targets, groups=groups, seed=seed)
+        if probes.empty:
+            warnings.warn(
+                "No label has the 20 or so examples that probing needs, so it is left out.", stacklevel=2
+            )
+        else:
+            firing = probe_units(features, targets, groups=groups, both_sides=False, seed=seed)
+            # A label that no unit fires for still has a best unit, at about chance.
+            firing = firing[firing.f1 - firing.chance > MIN_GAIN * (1 - firing.chance)]
+            best = firing.reset_index().sort_values("f1").groupby("unit").last()
+            table["label"], table["f1"] = best.label.astype(object), best.f1
+            whole |= {"probing": float(probes.f1.mean()), "probes": probes.to_dict("index")}
+    if embed is not None:
+        table["coherence"] = _coherence(evidence, scores, embed, seed)
+    if ablate is not None:
+        table["ablation_effect"], table["ablation_rank"] = _ablation(
+            concepts,
+            ablate,
+            n_random,
+            seed,
+            target=target,
+            baselines=baselines,
+            additional_forward_args=additional_forward_args,
+            internal_batch_size=batch_size,
+            show_progress=show_progress,
+        )
+    table.attrs = table.select_dtypes(float).drop(columns="f1", errors="ignore").mean().to_dict() | whole
+    return table
+
+
+def probe(
+    concepts: LayerConceptGraph,
+    data: Any = None,
+    labels: Any = None,
+    *,
+    on: str = "units",
+    seed: int = 0,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> ProbeResult:
+    """A linear probe of the labels from all the ``"units"`` or all the layer's ``"neurons"``.
+
+    ``data`` and ``labels`` are as in :func:`evaluate`. The result has the held-out ``accuracy``, that of a
+    ``control`` trained on shuffled labels, the ``majority`` label's, and ``selectivity``.
+
+    Example:
+        >>> inputs = torch.randn(1000, 4)
+        >>> concepts = LayerConceptGraph(torch.nn.Sequential(torch.nn.Linear(4, 16)), "0").fit(inputs)
+        >>> probe(concepts, inputs, inputs[:, 0] > 0, on="neurons").selectivity > 0.3
+        True
+    """
+    require_choice("on", on, ("units", "neurons"))
+    if on == "units" and not concepts.units:
+        raise ValueError('This fit has no units to probe. Pass on="neurons", or fit on more examples.')
+    evidence = Evidence.of(concepts, data, labels, batch_size, additional_forward_args, show_progress)
+    if not evidence.recording.labels:
+        raise ValueError("A probe needs labels. Give them to fit, or pass data and labels here.")
+    features, targets, groups = evidence.labelled(
+        evidence.values(concepts.units.transform if on == "units" else lambda rows: rows)
+    )
+    return linear_probe(features, targets, groups=groups, seed=seed)

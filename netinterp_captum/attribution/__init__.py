@@ -1,0 +1,1 @@
+"""From the output to the units."""

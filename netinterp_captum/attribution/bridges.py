@@ -1,0 +1,51 @@
+"""Units in the forms that Captum's own classes take."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from captum.concept import Concept
+from torch import Tensor
+
+from ..capture.tap import Tap
+from ..data.batch import Batch
+from ..units.collection import ConceptUnit, ConceptUnits
+
+
+def _require_one_call(tap: Tap) -> None:
+    if tap.n_calls > 1:
+        raise ValueError(
+            f"Layer {tap.layer.label} is called {tap.n_calls} times, and Captum's classes cannot tell its calls "
+            "apart. Use attribute(), or a module that runs once."
+        )
+
+
+def layer_mask(tap: Tap, units: ConceptUnits) -> Tensor:
+    _require_one_call(tap)
+    groups = torch.from_numpy(units.membership)
+    shape = [-1 if axis == tap.layout.neuron_axis else 1 for axis in range(tap.ndim)]
+    return groups.masked_fill(groups < 0, len(units)).view(shape)
+
+
+def neuron_selector(tap: Tap, unit: ConceptUnit) -> Callable[[Tensor | Sequence[Tensor]], Tensor]:
+    _require_one_call(tap)
+    if tap.layout.folded is not None:
+        raise ValueError(
+            f"Layer {tap.layer.label} folds examples and positions into one axis, which Captum's neuron methods "
+            "cannot take apart. Use attribute() instead."
+        )
+    neurons = torch.tensor(unit.neurons)
+
+    def select(output: Tensor | Sequence[Tensor]) -> Tensor:
+        values = tap.layout.canonical(tap.layer.tensor_in(output), -1)
+        return values[..., neurons].flatten(1).sum(1)
+
+    return select
+
+
+def concept(unit: ConceptUnit, batch: Batch, concept_id: int) -> Concept:
+    """The name ends up in the paths of TCAV's cache, so it holds nothing from the data but a checksum."""
+    main = batch.inputs[batch.main]
+    inputs = tuple(batch.inputs.values())
+    # TCAV finds stale activations by name, and unit 3 of another fit is another concept.
+    name = f"unit{unit.index}_{hash(tuple(each.index for each in unit.prototypes) + main.shape) % 16**8:08x}"
+    return Concept(concept_id, name, [main if len(inputs) == 1 else inputs])

@@ -1,0 +1,110 @@
+"""Each unit's share in each class's output, as a mean over the predictions of that class."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..capture.reader import Reader
+from ..data.batch import Batch
+from ..units.neurons import NeuronGroups
+from ..units.scores import Scorer
+from .shares import Attribution
+from .targets import output_tensor
+
+MAX_TAGS = 500
+MIN_FIRING, FIRING_SHARE = 3, 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class WhereFiring(NeuronGroups):
+    """Groups whose shares count only at the positions where they are among the top scorers.
+
+    After a GELU a quiet unit's neurons are slightly negative. Over all positions that adds up to support for
+    whichever class the unit opposes when it fires.
+    """
+
+    scorer: Scorer
+
+    def shares(self, rows: Tensor, gradient: Tensor) -> Tensor:
+        shares = super().shares(rows, gradient)
+        count = min(len(self), max(MIN_FIRING, round(FIRING_SHARE * len(self))))
+        top = self.scorer(rows.float()).topk(count).indices
+        return torch.zeros_like(shares).scatter(-1, top, shares.gather(-1, top))
+
+
+def class_logits(output: Any, threshold: float) -> Tensor:
+    """``(batch, classes)`` or ``(batch, positions, classes)``. A lone output is for class 1, against 0."""
+    logits = output_tensor(output)
+    logits = logits[:, None] if logits.ndim == 1 else logits
+    if logits.ndim not in (2, 3) or (logits.ndim == 3 and logits.shape[2] > MAX_TAGS):
+        raise ValueError(
+            f"The model's output has shape {tuple(logits.shape)}, which is neither (batch, classes) nor "
+            f"(batch, positions, at most {MAX_TAGS} tags). Use attribute() with a target instead."
+        )
+    return torch.cat([threshold - logits, logits - threshold], -1) if logits.shape[-1] == 1 else logits
+
+
+def class_shares(
+    run: Attribution,
+    method: str,
+    batch: Batch,
+    labels: list[Any] | None,
+    reader: Reader,
+    threshold: float = 0,
+) -> Iterator[tuple[int, Tensor, int]]:
+    """For each class that occurs: its index, the units' total shares in it, and how often it occurs."""
+    seen: list[Tensor] = []
+
+    def top(output: Any, rows: Batch) -> Tensor:
+        seen.append(class_logits(output, threshold))
+        return seen[-1].flatten(1).max(1).values
+
+    # In the commonest case, the pass that finds the predictions gives their shares too.
+    each = (
+        replace(run, readout=top).gradient(batch).double().cpu()
+        if method == "gradient" and not labels
+        else None
+    )
+    with torch.no_grad():
+        logits = torch.cat(seen) if seen else class_logits(run.tap.model(batch), threshold)
+
+    def shares(weights: Tensor) -> Tensor:
+        def readout(output: Any, rows: Batch) -> Tensor:
+            return (class_logits(output, threshold) * weights[rows.origin]).flatten(1).sum(1)
+
+        return getattr(replace(run, readout=readout), method)(batch).double().cpu()
+
+    classes, indices = logits.argmax(-1), torch.arange(logits.shape[-1], device=logits.device)
+    if labels:
+        if logits.ndim == 3 or not all(label in range(len(indices)) for label in labels):
+            raise ValueError(
+                f"labels must be one class index an example, from 0 to {len(indices) - 1}, as the model "
+                f"numbers its outputs, not {labels[:3]!r:.60}. Leave them out to use the model's predictions."
+            )
+        classes = torch.tensor(labels).to(classes)
+    if logits.ndim == 2:
+        each = shares(classes[:, None] == indices) if each is None else each
+        for found in classes.unique().tolist():
+            yield found, each[classes.cpu() == found].sum(0), int((classes == found).sum())
+        return
+    real = reader.given_mask(batch, tuple(classes.shape[1:]))
+    if real is not None and real.shape == classes.shape:
+        classes = classes.masked_fill(~real.bool().to(classes.device), -1)
+    for found in classes[classes >= 0].unique().tolist():
+        weights = (classes == found)[..., None] & (indices == found)
+        yield found, shares(weights).sum(0), int(weights.sum())
+
+
+def mean_shares(totals: Iterable[tuple[int, Tensor, int]]) -> tuple[dict[int, np.ndarray], Counter[int]]:
+    """From what :func:`class_shares` gives for many batches: each class's mean shares, and its count."""
+    sums: dict[int, np.ndarray] = {}
+    counts: Counter[int] = Counter()
+    for index, total, count in totals:
+        sums[index] = sums.get(index, 0) + total.cpu().double().numpy()
+        counts[index] += count
+    return {index: sums[index] / counts[index] for index in sorted(sums)}, counts

@@ -1,0 +1,77 @@
+"""A batch's inputs as continuous tensors that gradients can reach."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.embedding import embedding_table, looked_up_as
+from ..capture.model import Model
+from ..data.batch import Batch, Key
+from ..data.columns import as_tensor, is_array
+
+
+@dataclass(frozen=True, eq=False)
+class Continuous:
+    """The main input and the other floating-point ones. Token ids stand for their embeddings."""
+
+    keys: tuple[Key, ...]
+    table: Tensor | None
+
+    @classmethod
+    def of(cls, model: Model, batch: Batch) -> "Continuous":
+        others = (
+            key
+            for key, value in batch.inputs.items()
+            if key != batch.main
+            and isinstance(value, Tensor)
+            and value.is_floating_point()
+            and "mask" not in str(key)
+        )
+        are_ids = not batch.inputs[batch.main].is_floating_point()
+        return cls((batch.main, *others), embedding_table(model, batch) if are_ids else None)
+
+    def values(self, batch: Batch) -> tuple[Tensor, ...]:
+        main, *others = (batch.inputs[key].detach() for key in self.keys)
+        return main if self.table is None else self.table[main.long()], *others
+
+    def call(self, run: Callable[[Batch], Any], batch: Batch, values: tuple[Tensor, ...]) -> Any:
+        """``run(batch)``, with the model given ``values`` in place of the batch's own."""
+        changes = dict(zip(self.keys, values, strict=True))
+        if self.table is not None:
+            del changes[batch.main]
+        with (
+            nullcontext()
+            if self.table is None
+            else looked_up_as(batch.inputs[batch.main], lambda _: values[0])
+        ):
+            return run(batch.with_inputs(changes))
+
+
+def baseline_batch(batch: Batch, baselines: Any, blank: Tensor) -> Batch:
+    """The batch at Captum-style ``baselines``. Without them the main input is ``blank`` and other floats 0."""
+    if baselines is None:
+        floats = (key for key, x in batch.inputs.items() if isinstance(x, Tensor) and x.is_floating_point())
+        given: Mapping[Key, Any] = {key: 0 for key in floats if "mask" not in str(key)} | {batch.main: blank}
+    elif isinstance(baselines, tuple):
+        given = dict(zip(batch.inputs, baselines, strict=False))
+    else:
+        given = baselines if isinstance(baselines, Mapping) else {batch.main: baselines}
+    changes = {}
+    for key, baseline in given.items():
+        value = batch.inputs[key]
+        if not (isinstance(baseline, Number | Tensor) or is_array(baseline)):
+            raise TypeError(
+                f"A baseline is a number or a tensor (of token ids, for text), not {baseline!r:.60}."
+            )
+        try:
+            changes[key] = torch.broadcast_to(as_tensor(baseline).to(value), value.shape)
+        except RuntimeError as error:
+            raise ValueError(
+                f"A baseline of shape {tuple(baseline.shape)} does not fit an input of shape {tuple(value.shape)}."
+            ) from error
+    return batch.with_inputs(changes)

@@ -1,0 +1,118 @@
+"""LIME, omission and Shapley values by Captum, on any game: over an example's features or a layer's units."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from captum.attr import FeatureAblation, LimeBase, ShapleyValueSampling
+from sklearn.linear_model import RidgeCV, lars_path
+from torch import Tensor
+
+from .games import Game
+
+KERNEL_WIDTH = 0.25
+MIN_SAMPLES, SAMPLES_A_PLAYER = 300, 5
+MAX_PLAYERS = 5_000
+PENALTIES = (1e-8, 0.01, 0.1, 1.0, 10.0)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Captum draws from the global generators of PyTorch and NumPy. Both are put back afterwards."""
+    state = np.random.get_state()  # noqa: NPY002
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        try:
+            yield
+        finally:
+            np.random.set_state(state)  # noqa: NPY002
+
+
+def require_few_players(n_players: int) -> None:
+    if n_players > MAX_PLAYERS:
+        raise ValueError(
+            f"The example has {n_players:,} features, and methods that remove features take at most "
+            f"{MAX_PLAYERS:,}. Group them with a modality such as Images, or choose gradient methods only."
+        )
+
+
+class _Surrogate:
+    """Ridge regression, on the first ``n_kept`` players of the lasso's path if given.
+
+    Leave-one-out error picks the penalty, so a linear model is recovered exactly and noise is shrunk.
+    """
+
+    def __init__(self, n_kept: int | None) -> None:
+        self.n_kept = n_kept
+
+    def fit(self, loader: Any) -> None:
+        keep, values, weights = (part.double().numpy() for part in loader.dataset.tensors)
+        self.weights = np.zeros(keep.shape[1])
+        if not np.isfinite(values).all():
+            self.weights[:] = np.nan
+        elif np.ptp(values) > 0 and len(chosen := self._select(keep, values, weights)):
+            self.weights[chosen] = RidgeCV(PENALTIES).fit(keep[:, chosen], values, weights).coef_
+
+    def _select(self, keep: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        if self.n_kept is None or self.n_kept >= keep.shape[1]:
+            return np.arange(keep.shape[1])
+        x, y = ((part - np.average(part, 0, weights)).T * np.sqrt(weights) for part in (keep, values))
+        path = lars_path(x.T, y / y.std(), method="lasso", max_iter=4 * self.n_kept)[2] != 0
+        return np.flatnonzero(path[:, path.sum(0) <= self.n_kept][:, -1])
+
+    def representation(self) -> Tensor:
+        return torch.from_numpy(self.weights)
+
+
+def lime(game: Game, seed: int, n_samples: int | None = None, n_features: int | None = None) -> np.ndarray:
+    """LIME as Ribeiro et al. (2016) run it on text. ``n_features`` is the K of the K-sparse form.
+
+    The first sample is the intact example. Each other one lacks a uniformly drawn number of players, and
+    weighs ``exp(-d**2 / 2 / KERNEL_WIDTH**2)`` at cosine distance ``d`` from it.
+    """
+    n = game.n_players
+    require_few_players(n)
+    n_samples = max(MIN_SAMPLES, SAMPLES_A_PLAYER * n) if n_samples is None else n_samples
+    if n_samples < 2 or (n_features is not None and n_features < 1):
+        raise ValueError(f"LIME needs at least 2 samples and 1 feature, not {n_samples} and {n_features}.")
+    rng = np.random.default_rng(seed)
+    n_removed = np.r_[0, rng.integers(1, n + 1, n_samples - 1)]
+    keep = rng.permuted(np.arange(n) >= n_removed[:, None], axis=1)
+    distances = 1 - np.sqrt(keep.mean(1))
+    samples = iter(torch.from_numpy(keep).float().split(1))
+    similarities = iter(torch.from_numpy(np.exp(-(distances**2) / 2 / KERNEL_WIDTH**2)).split(1))
+    method = LimeBase(
+        game,
+        _Surrogate(n_features),
+        similarity_func=lambda *_, **__: next(similarities),
+        perturb_func=lambda *_, **__: next(samples),
+        perturb_interpretable_space=True,
+        from_interp_rep_transform=lambda sample, *_, **__: sample,
+        to_interp_rep_transform=None,
+    )
+    return np.asarray(
+        method.attribute(torch.ones(1, n), n_samples=n_samples, perturbations_per_eval=n_samples)
+    )
+
+
+def omission(game: Game) -> np.ndarray:
+    """The target's drop without each player."""
+    require_few_players(game.n_players)
+    everyone = torch.ones(1, game.n_players, dtype=torch.float64)
+    return np.asarray(FeatureAblation(game).attribute(everyone, perturbations_per_eval=game.batch_size)[0])
+
+
+def shapley(game: Game, seed: int, n_samples: int | None = None) -> np.ndarray:
+    """Shapley values from ``n_samples`` orders of the players. They add up to the drop without all."""
+    require_few_players(game.n_players)
+    n_samples = 25 if n_samples is None else n_samples
+    if n_samples < 1:
+        raise ValueError(f"n_samples must be at least 1, not {n_samples}.")
+    with seeded(seed):
+        values = ShapleyValueSampling(game).attribute(
+            torch.ones(1, game.n_players), n_samples=n_samples, perturbations_per_eval=game.batch_size
+        )
+    return np.asarray(values[0].double())

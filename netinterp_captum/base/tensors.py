@@ -1,0 +1,23 @@
+"""Placing and joining tensors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def on_device_of(tensor: Tensor, array: np.ndarray) -> Tensor:
+    """The array on the tensor's device. A plain copy, or indexing by a CPU array, would wait for a GPU."""
+    return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def stack_padded(parts: list[Tensor]) -> Tensor:
+    """Join batches whose position axes differ in length, padding with zeros."""
+    shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+    joined, start = parts[0].new_zeros(sum(map(len, parts)), *shape[1:]), 0
+    for part in parts:
+        joined[(slice(start, start := start + len(part)), *map(slice, part.shape[1:]))] = part
+    return joined

@@ -1,0 +1,1 @@
+"""From users' examples and labels to batches."""

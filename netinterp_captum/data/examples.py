@@ -1,0 +1,219 @@
+"""Data as users hold it, as numbered examples with labels."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+)
+
+from ..base.processes import ALONE, Processes
+from .columns import Columns, detached, is_array, is_columns
+
+LABEL_KEYS = ("label", "labels")
+NO_TAG = -100  # PyTorch's ignore_index
+
+
+def _plain(label: Any) -> Any:
+    label = label.tolist() if isinstance(label, Tensor | np.ndarray | np.generic) else label
+    if isinstance(label, list | tuple):
+        return (
+            _plain(label[0])
+            if len(label) == 1
+            else tuple(None if tag == NO_TAG else tag for tag in map(_plain, label))
+        )
+    return None if pd.isna(label) else label
+
+
+def _unbatch(batch: Any, size: int | None = None) -> Sequence[Any]:
+    """The examples in what a loader or a generator yields."""
+    if isinstance(batch, tuple | list) and all(
+        is_array(x) or isinstance(x, Mapping | tuple | list) for x in batch
+    ):
+        parts = [Columns(x) if is_columns(x) else x for x in batch]
+        if size is None or all(len(part) == size for part in parts):
+            return Columns(tuple(parts))
+    return Columns(batch) if is_columns(batch) else batch
+
+
+def _each_alone(collate_fn: Callable[[list[Any]], Any] | None, items: list[Any]) -> list[Any]:
+    """A loader's own ``collate_fn`` may sort its batch, so it gets one example at a time."""
+    if collate_fn is None:
+        return items
+    batches = [_unbatch(collate_fn([item]), 1) for item in items]
+    if any(len(batch) != 1 for batch in batches):
+        raise ValueError("The loader's collate_fn must keep one example a row, batch first.")
+    return [batch[0] for batch in batches]
+
+
+def _looks_batched(item: Any) -> bool:
+    """A generator may yield either. A scalar, a string or a lone vector gives an example away."""
+    parts = list(item.values()) if isinstance(item, Mapping) else item if isinstance(item, tuple) else [item]
+    if not all(is_array(part) or isinstance(part, list | tuple | Mapping) for part in parts):
+        return False
+    return any(not is_array(part) or part.ndim > 1 for part in parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Random access to examples by the index that they have in the user's data.
+
+    Attributes:
+        items: Indexed by example; an item may still hold its label.
+        indices: The examples in use. A loader's sampler may leave some out.
+        last_is_label: Whether a tuple's last part is the label.
+        labels: Labels given apart from the data, which win over those in it.
+        collate_fn: A loader's own, which may pad or tokenise.
+        offset: The index of the first item, where the data is one shard of several.
+    """
+
+    items: Any
+    indices: np.ndarray
+    last_is_label: bool = False
+    labels: Sequence[Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    loader_options: Mapping[str, Any] = field(default_factory=dict)
+    offset: int = 0
+
+    @classmethod
+    def of(cls, data: Any, labels: Any = None) -> "Examples":
+        return cls.shard(data, labels, ALONE)
+
+    @classmethod
+    def shard(
+        cls,
+        data: Any,
+        labels: Any,
+        processes: Processes,
+        last_is_label: bool | None = None,
+        batched: bool | None = None,
+    ) -> "Examples":
+        """This rank's data, numbered so that no index is on two processes."""
+        own = cls._gather(data, labels, last_is_label, batched)
+        if processes.size > 1 and isinstance(getattr(data, "sampler", None), DistributedSampler):
+            # The indices are the whole data set's already, but the sampler repeats some to even out the shards.
+            shards = processes.exchange(own.indices)
+            own = replace(
+                own, indices=np.setdiff1d(own.indices, np.concatenate([[], *shards[: processes.rank]]))
+            )
+        else:
+            offset = sum(processes.exchange(len(own.items))[: processes.rank])
+            own = replace(own, indices=own.indices + offset, offset=offset)
+        if not any(processes.exchange(len(own))):
+            raise ValueError(
+                "The data is empty. Pass at least one example; a generator may be used up already."
+            )
+        return own
+
+    @classmethod
+    def _gather(cls, data: Any, labels: Any, last_is_label: bool | None, batched: bool | None) -> "Examples":
+        if isinstance(data, str | os.PathLike) or not (
+            isinstance(data, Iterable) or hasattr(data, "__getitem__")
+        ):
+            data = [data]
+        if isinstance(data, Mapping) and any(hasattr(part, "column_names") for part in data.values()):
+            raise TypeError(
+                f"The data holds the splits {list(data)}. Pass one, as in data[{next(iter(data))!r}]."
+            )
+        holds_labels = isinstance(data, DataLoader | Dataset | Iterator)
+        if (
+            isinstance(data, DataLoader)
+            and data.batch_size is None
+            and isinstance(data.sampler, BatchSampler)
+        ):
+            data = DataLoader(data.dataset, batch_sampler=data.sampler, num_workers=data.num_workers)
+        indices, collate_fn, options = None, None, {}
+        if (
+            isinstance(data, DataLoader)
+            and data.batch_sampler is not None
+            and not isinstance(data.dataset, IterableDataset)
+        ):
+            items: Any = data.dataset
+            drawn = data.sampler if data.batch_size else itertools.chain.from_iterable(data.batch_sampler)
+            indices = np.unique(np.fromiter(drawn, int))
+            collate_fn = None if data.collate_fn is default_collate else data.collate_fn
+            options = {"num_workers": data.num_workers, "worker_init_fn": data.worker_init_fn}
+        elif isinstance(data, pd.DataFrame):
+            items = data.to_dict("records")
+        elif isinstance(data, pd.Series):
+            items = data.tolist()
+        elif is_columns(data):
+            items = Columns(data)
+        elif (
+            hasattr(data, "__len__")
+            and hasattr(data, "__getitem__")
+            and not isinstance(data, IterableDataset)
+        ):
+            items = data
+        else:  # It may be readable only once, or in another order each time, so its items are kept.
+            items = list(map(detached, data))  # Copies, since a generator may refill one buffer.
+            if batched is None:
+                batched = isinstance(data, DataLoader) and data.batch_size is not None
+                batched |= not isinstance(data, Dataset) and bool(items) and _looks_batched(items[0])
+            if batched:
+                items = [rows[i] for rows in map(_unbatch, items) for i in range(len(rows))]
+        indices = np.arange(len(items)) if indices is None else indices
+        in_items = holds_labels if last_is_label is None else last_is_label
+        return cls(items, indices, in_items, _listed(labels, len(items)), collate_fn, options)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        index = int(index) - self.offset
+        return self._separate([index], _each_alone(self.collate_fn, [self.items[index]]))[0][0]
+
+    def read(self, groups: Sequence[np.ndarray]) -> Iterator[tuple[list[Any], list[Any]]]:
+        """The examples and the labels of each group of indices."""
+        lists = [(group - self.offset).tolist() for group in groups]
+        prepare = partial(_each_alone, self.collate_fn)
+        if self.loader_options.get("num_workers"):
+            fetched: Iterable[Any] = DataLoader(
+                self.items, batch_sampler=lists, collate_fn=prepare, **self.loader_options
+            )
+        else:
+            fetched = (prepare([self.items[index] for index in group]) for group in lists)
+        return map(self._separate, lists, fetched)
+
+    def _separate(self, indices: Sequence[int], items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        examples, labels = [], []
+        for row, index in enumerate(indices):
+            item, label = items[row], None
+            if self.last_is_label and isinstance(item, tuple | list) and len(item) > 1:
+                item, label = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
+            elif isinstance(item, Mapping):
+                label = next((value for key, value in item.items() if str(key).lower() in LABEL_KEYS), None)
+                item = {key: value for key, value in item.items() if str(key).lower() not in LABEL_KEYS}
+            examples.append(item)
+            labels.append(_plain(label if self.labels is None else self.labels[int(index)]))
+        return examples, labels
+
+
+def _listed(labels: Any, n_items: int) -> list[Any] | None:
+    if labels is None:
+        return None
+    if isinstance(labels, str):
+        raise TypeError(f"labels takes the labels themselves, not a column's name. Pass data[{labels!r}].")
+    labels = labels.to_numpy() if isinstance(labels, pd.DataFrame) else labels
+    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    if len(values) != n_items:
+        raise ValueError(
+            f"There are {n_items} examples but {len(values)} labels. Pass one label an example; for a loader, "
+            "in the order of its data set."
+        )
+    return values

@@ -1,0 +1,103 @@
+"""Examples in encoded batches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..base.shuffling import shuffle_keys
+from .batch import Batch
+from .columns import shapes
+from .examples import Examples
+
+MAX_WAITING = 16
+
+
+class Encoder(Protocol):
+    """The part of a modality that reading needs."""
+
+    def encode(self, examples: Sequence[Any]) -> Any: ...
+
+    def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None: ...
+
+    def lengths(self, examples: Iterable[Any]) -> Sequence[int] | None: ...
+
+    def may_pad(self) -> bool: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """Examples in encoded batches. ``extra`` is ``additional_forward_args`` for all the examples."""
+
+    examples: Examples
+    encoder: Encoder
+    batch_size: int = 32
+    extra: Any = None
+    show_progress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
+
+    def encode(self, indices: np.ndarray, examples: Sequence[Any]) -> Batch:
+        def own_part(value: Any) -> Any:
+            per_example = isinstance(value, Tensor) and value.shape[:1] == (len(self.examples.items),)
+            return value[torch.from_numpy(indices - self.examples.offset)] if per_example else value
+
+        extra = () if self.extra is None else self.extra if isinstance(self.extra, tuple) else (self.extra,)
+        batch = Batch.of(self.encoder.encode(examples), tuple(map(own_part, extra)))
+        if len(batch) != len(examples):
+            raise ValueError(
+                f"{type(self.encoder).__name__}.encode made {len(batch)} rows of {len(examples)} examples. "
+                "It must return one example a row, batch first."
+            )
+        return batch
+
+    def whole(self) -> Batch:
+        """All the examples as one batch."""
+        return self.encode(self.examples.indices, next(self.examples.read([self.examples.indices]))[0])
+
+    def first(self, count: int = 2) -> Batch:
+        """Up to ``count`` examples from the start."""
+        return next(self.batches(self.examples.indices[: min(count, self.batch_size)], title=None))[1]
+
+    def batches(
+        self, indices: np.ndarray | None = None, title: str | None = "Running the model"
+    ) -> Iterator[tuple[np.ndarray, Batch, list[Any]]]:
+        """Indices, inputs and labels. Examples of like length go together, so that little is padding."""
+        indices = self.examples.indices if indices is None else indices
+        exact: dict[int, int] = {}
+        if (lengths := self.encoder.lengths(map(self.examples.__getitem__, indices))) is not None:
+            exact = {} if self.encoder.may_pad() else dict(zip(indices.tolist(), lengths, strict=True))
+            indices = indices[np.argsort(lengths, kind="stable")]
+        groups = [
+            indices[start : start + self.batch_size] for start in range(0, len(indices), self.batch_size)
+        ]
+        # Shuffled, so that whatever part fits in memory is a fair one and the progress bar's estimate holds.
+        groups = [groups[i] for i in np.argsort(shuffle_keys(np.arange(len(groups))))]
+        quiet = not (self.show_progress and title and groups)
+        with tqdm(total=len(indices), desc=title, unit=" examples", disable=quiet) as progress:
+            for rows in self._alike(groups, exact):
+                numbers, examples, labels = zip(*rows, strict=True)
+                group = np.array(numbers)
+                yield group, self.encode(group, list(examples)), list(labels)
+                progress.update(len(group))
+
+    def _alike(
+        self, groups: list[np.ndarray], lengths: dict[int, int]
+    ) -> Iterator[list[tuple[int, Any, Any]]]:
+        """Batches of examples of one shape. A few wait for their like, so that ragged data still fills batches."""
+        waiting: dict[Any, list[tuple[int, Any, Any]]] = {}
+        for group, (examples, labels) in zip(groups, self.examples.read(groups), strict=True):
+            for row in zip(group.tolist(), examples, labels, strict=True):
+                kind = shapes(row[1]), lengths.get(row[0])
+                waiting.setdefault(kind, []).append(row)
+                if len(waiting[kind]) >= len(group):
+                    yield waiting.pop(kind)
+            while sum(map(len, waiting.values())) > MAX_WAITING * self.batch_size:
+                yield waiting.pop(max(waiting, key=lambda kind: len(waiting[kind])))
+        yield from waiting.values()

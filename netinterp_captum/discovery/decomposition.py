@@ -1,0 +1,151 @@
+"""Units from matrix factorisations and clusterings of the rows: the usual alternatives to the graph."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import linalg
+from sklearn.base import clone
+from sklearn.decomposition import NMF, MiniBatchNMF
+from torch import Tensor
+
+from ..units.collection import ConceptUnits
+from ..units.scores import Scorer, unit_length
+from .activations import Activations
+
+
+def require_unit_count(n_units: Any) -> None:
+    if not isinstance(n_units, Integral) or isinstance(n_units, bool) or n_units < 1:
+        raise ValueError(f"n_units must be a whole number of at least 1, got {n_units!r}.")
+
+
+def _tensor(values: Any) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.float32, order="C"))
+
+
+def _positively_skewed(scorer: Scorer, rows: Tensor) -> Scorer:
+    """Turn each unit so that its long tail is the positive one, where prototypes are looked for."""
+    scores = scorer(rows).double()
+    sign = torch.where((scores - scores.mean(0)).pow(3).sum(0) < 0, -1.0, 1.0).cpu()
+    return Scorer(scorer.weights * sign[:, None], scorer.bias * sign, scorer.unit_rows)
+
+
+def _units(loadings: np.ndarray, scorer: Scorer, activations: Activations) -> ConceptUnits:
+    """Give each live neuron to the component on which it loads most, so that units can be ablated."""
+    shares = np.abs(loadings) / np.maximum(np.linalg.norm(loadings, axis=1, keepdims=True), 1e-30)
+    live = (activations.moments.std > 0) & shares.any(axis=0)
+    return ConceptUnits.from_membership(np.where(live, shares.argmax(axis=0), -1), scorer)
+
+
+@dataclass(frozen=True)
+class SVD:
+    """Units as the leading singular directions of the centred activations, over all the rows.
+
+    A unit's score is the row's coordinate along its direction. Its neurons are those that load more on it
+    than on any other unit; there may be none.
+
+    Args:
+        n_units: How many directions, at most the number of neurons.
+        unit_rows: Scale each row to length 1 first, so that a few long rows do not claim every direction.
+        graph: If false, a fit learns no graph. That saves its time, and leaves the units without neighbours.
+
+    Example:
+        >>> from netinterp_captum import find_units
+        >>> rows = np.random.default_rng(0).normal(size=(200, 12))
+        >>> find_units(rows, SVD(3)).transform(rows).shape
+        (200, 3)
+    """
+
+    n_units: int
+    unit_rows: bool = False
+    _: KW_ONLY
+    graph: bool = field(default=True, repr=False)
+
+    def __post_init__(self) -> None:
+        require_unit_count(self.n_units)
+
+    def prepare(self, rows: Tensor) -> Tensor:
+        return unit_length(rows) if self.unit_rows else rows
+
+    def discover(self, activations: Activations) -> ConceptUnits:
+        width = activations.moments.n_neurons
+        if self.n_units > width:
+            raise ValueError(f"A layer of {width} neurons has no {self.n_units} directions. Lower n_units.")
+        leading = [width - self.n_units, width - 1]
+        vectors = linalg.eigh(activations.moments.covariance(), subset_by_index=leading, overwrite_a=True)[1]
+        directions = vectors.T[::-1]
+        scorer = Scorer(_tensor(directions), _tensor(-directions @ activations.moments.mean), self.unit_rows)
+        return _units(directions, _positively_skewed(scorer, activations.sample(16_384)), activations)
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """Units from a scikit-learn estimator: ``NMF``, ``FastICA``, ``PCA``, ``KMeans`` and their kin.
+
+    A copy of the estimator is fitted on a sample of up to 65,536 rows, with ``random_state=0`` unless it has
+    one. Scores are the estimator's own: non-negative codes for NMF (which sees negative activations as
+    zeros), minus the distance from the centre for a clustering, and otherwise its ``transform``, which must
+    be linear. A unit's neurons are those that load more on it than on any other unit; there may be none.
+
+    Args:
+        estimator: An unfitted estimator that will have ``components_`` or ``cluster_centers_``.
+        unit_rows: Scale each row to length 1 first. With k-means this ranks rows by their cosine.
+        graph: If false, a fit learns no graph. That saves its time, and leaves the units without neighbours.
+
+    Example:
+        >>> from sklearn.cluster import KMeans
+        >>> from netinterp_captum import find_units
+        >>> rows = np.random.default_rng(0).normal(size=(200, 12))
+        >>> len(find_units(rows, Decomposition(KMeans(4), unit_rows=True)))
+        4
+    """
+
+    estimator: Any
+    unit_rows: bool = False
+    _: KW_ONLY
+    graph: bool = field(default=True, repr=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.estimator, type) or not hasattr(self.estimator, "get_params"):
+            raise TypeError(
+                f"Decomposition needs a scikit-learn estimator such as NMF(20), got {self.estimator!r}."
+            )
+
+    def prepare(self, rows: Tensor) -> Tensor:
+        return unit_length(rows) if self.unit_rows else rows
+
+    def discover(self, activations: Activations) -> ConceptUnits:
+        estimator = clone(self.estimator)
+        if estimator.get_params().get("random_state", 0) is None:
+            estimator.set_params(random_state=0)
+        rows = self.prepare(activations.sample()).cpu().numpy()
+        if isinstance(estimator, NMF | MiniBatchNMF):
+            loadings = estimator.fit(rows.clip(min=0, out=rows)).components_
+            scorer = Scorer(_tensor(loadings), torch.zeros(len(loadings)), self.unit_rows, "nonnegative")
+        elif hasattr(estimator.fit(rows), "cluster_centers_"):
+            centres = estimator.cluster_centers_
+            loadings = centres - activations.moments.mean
+            scorer = Scorer(_tensor(centres), torch.zeros(len(centres)), self.unit_rows, "distance")
+        else:
+            scorer = _positively_skewed(
+                self._linear_scorer(estimator, rows[:256]), activations.sample(16_384)
+            )
+            loadings = estimator.mixing_.T if hasattr(estimator, "mixing_") else scorer.weights.numpy()
+        return _units(loadings, scorer, activations)
+
+    def _linear_scorer(self, estimator: Any, rows: np.ndarray) -> Scorer:
+        """Read the affine map off ``transform``, since estimators differ in how they centre and scale."""
+        if hasattr(estimator, "transform"):
+            width, step = rows.shape[1], float(np.abs(rows).max()) or 1.0
+            bias = estimator.transform(np.zeros((1, width)))[0]
+            axes = (step * np.eye(min(1024, width - start), width, start) for start in range(0, width, 1024))
+            weights = np.concatenate([estimator.transform(block) - bias for block in axes]).T / step
+            expected = estimator.transform(rows)
+            if np.allclose(rows @ weights.T + bias, expected, atol=1e-2 * np.abs(expected).max()):
+                return Scorer(_tensor(weights), _tensor(bias), self.unit_rows)
+        raise TypeError(
+            f"{type(estimator).__name__} has neither cluster centres nor a linear transform, so its scores "
+            "cannot be differentiated or saved. Use NMF, FastICA, PCA or KMeans."
+        )

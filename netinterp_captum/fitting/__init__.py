@@ -1,0 +1,1 @@
+"""The stages of a fit, its checkpoints and its files."""

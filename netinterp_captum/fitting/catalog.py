@@ -1,0 +1,151 @@
+"""Leading from ranked activations back to the user's examples."""
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..base.processes import ALONE, Processes
+from ..capture.recording import Recording
+from ..capture.rows import Rows
+from ..data.columns import detached
+from ..modalities.base import Modality
+from ..modalities.kinds import with_kind
+from ..units.collection import ConceptUnits
+from ..units.excerpts import Excerpt, Prototype
+from ..units.prototypes import DEPTH, describe
+from ..units.top_examples import TopExamples
+
+N_ORDINARY = 1000
+
+
+class ExampleCatalog:
+    """Looks up a recording's examples through their modality."""
+
+    def __init__(self, recording: Recording, modality: Modality) -> None:
+        self.recording, self.modality = recording, modality
+        self.examples = recording.feed.examples
+        self._grid = recording.grid
+        self._example = lru_cache(None)(lambda index: detached(self.examples[index]))
+
+    def holds(self, example: int) -> bool:
+        indices = self.examples.indices
+        return bool(len(indices)) and indices[indices.searchsorted(example) % len(indices)] == example
+
+    def _show(self, example: Any, position: int) -> Excerpt:
+        return self.modality.show(example, position if self._grid else None, self._grid)
+
+    def prototype(self, score: float, example: int, position: int) -> Prototype:
+        item = self._example(example)
+        excerpt = with_kind(self._show(item, position), item, len(self._grid) == 1)
+        return Prototype(example, score, item, position, self.label(example, position), excerpt)
+
+    def label(self, example: int, position: int) -> Hashable:
+        label: Any = self.recording.labels.get(example)
+        if not isinstance(label, tuple) or len(self._grid) != 1:
+            return label
+        # Tagging data has a label for each word or, where examples are tensors, for each position.
+        item = self.examples[example]
+        word = self._show(item, position).word_index
+        if word is not None and len(label) == len(self.modality.features(item).names):
+            return label[word]
+        return label[position] if example in self.recording.tagged else label
+
+    @cached_property
+    def _word_reader(self) -> Callable[[Any], Iterable[str]] | None:
+        spaced = self.examples.indices[:: 1 + len(self.examples) // N_ORDINARY]
+        return self.modality.word_reader(map(self.examples.__getitem__, spaced))
+
+    def word_at(self, example: int, position: int) -> str | None:
+        word = self._show(self.examples[example], position).word
+        return word and word.lower()
+
+    def words(self, example: int) -> Iterable[str]:
+        return () if self._word_reader is None else self._word_reader(self.examples[example])
+
+    def fingerprint(self, example: int) -> frozenset[Any]:
+        return self.modality.fingerprint(self.examples[example])
+
+
+def _top_examples(units: ConceptUnits, stream: Iterable[Rows], depth: int) -> TopExamples:
+    found = TopExamples(depth)
+    for rows in stream:
+        found.add(*rows.map(units.transform).peaks())
+    return found
+
+
+def _locator(
+    units: ConceptUnits,
+    recording: Recording,
+    chosen: Sequence[Sequence[Prototype]],
+    processes: Processes = ALONE,
+) -> Callable[[int, Prototype], Prototype]:
+    """A function that gives a unit's prototype its profile, and a position with the layer's own axes."""
+    wanted: dict[int, set[int]] = {}
+    for unit, prototypes in enumerate(chosen):
+        for prototype in prototypes if recording.grid else ():
+            wanted.setdefault(prototype.index, set()).add(unit)
+    profiles = {}
+    for rows in processes.paced(
+        recording.replay(np.intersect1d(np.array(list(wanted), int), recording.feed.examples.indices))
+    ):
+        scores = rows.map(units.transform).padded(torch.nan).cpu().numpy()
+        for example, mask, profile in zip(rows.examples.tolist(), rows.mask, scores, strict=True):
+            # Trailing padding depends on the batch.
+            end = np.flatnonzero(mask)[-1] + 1 if mask.ndim == 1 else None
+            profiles.update({(unit, example): profile[:end, ..., unit].copy() for unit in wanted[example]})
+    located = ChainMap(*processes.exchange(profiles))
+
+    def locate(unit: int, prototype: Prototype) -> Prototype:
+        profile = located.get((unit, prototype.index))
+        if profile is None or profile.ndim == 1:
+            return replace(
+                prototype, position=None if profile is None else prototype.position, profile=profile
+            )
+        cell = np.unravel_index(np.asarray(prototype.position), profile.shape)
+        return replace(prototype, position=tuple(map(int, cell)), profile=profile)
+
+    return locate
+
+
+def with_prototypes(
+    units: ConceptUnits,
+    recording: Recording,
+    modality: Modality,
+    among: np.ndarray | None = None,
+    processes: Processes = ALONE,
+) -> ConceptUnits:
+    """The units, described by the recording's examples or by those ``among`` them."""
+    if not units:
+        return units
+    found = _top_examples(units, processes.paced(recording.replay(among)), DEPTH)
+    units = describe(units, found, ExampleCatalog(recording, modality), processes)
+    locate = _locator(
+        units, recording, [sum(unit.quantiles.values(), unit.prototypes) for unit in units], processes
+    )
+    located = (
+        replace(
+            unit,
+            prototypes=tuple(locate(unit.index, each) for each in unit.prototypes),
+            quantiles={
+                q: tuple(locate(unit.index, each) for each in some) for q, some in unit.quantiles.items()
+            },
+        )
+        for unit in units
+    )
+    return replace(units, units=tuple(located))
+
+
+def best_examples(
+    units: ConceptUnits, recording: Recording, modality: Modality, k: int
+) -> list[list[Prototype]]:
+    """Each unit's top ``k`` examples, exactly."""
+    top, _ = _top_examples(units, recording.replay(), k).finish()
+    catalog = ExampleCatalog(recording, modality)
+    best = [[catalog.prototype(*hit) for hit in top.of(unit.index)] for unit in units]
+    locate = _locator(units, recording, best)
+    return [[locate(unit, each) for each in prototypes] for unit, prototypes in enumerate(best)]

@@ -1,0 +1,129 @@
+"""A fit: the layer as it was read, the units found in it, and what is kept for finding others."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base.shuffling import shuffle_keys
+from ..base.tensors import on_device_of, stack_padded
+from ..capture.layer import Layer
+from ..capture.model import checksum
+from ..capture.reader import Reader, stream
+from ..capture.recording import Recording
+from ..capture.tap import Tap
+from ..data.batch import Batch
+from ..data.examples import Examples
+from ..data.feed import Feed
+from ..discovery.activations import Activations, Discovery
+from ..discovery.communities import GraphCommunities
+from ..discovery.hierarchy import Inside
+from ..modalities import Modality
+from ..units.collection import ConceptUnits
+from .catalog import with_prototypes
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """``discovery`` found these units. ``trial_batch`` has two examples, on which a loaded fit checks its model."""
+
+    reader: Reader
+    modality: Modality
+    discovery: Discovery
+    units: ConceptUnits
+    trial_batch: Batch | None
+    checksums: dict[str, int]
+    n_examples: int
+    n_rows: int
+    recording: Recording | None = None
+    activations: Activations | None = None
+
+    @property
+    def tap(self) -> Tap:
+        return self.reader.tap
+
+    def feed(
+        self,
+        data: Any,
+        labels: Any = None,
+        batch_size: int = 32,
+        extra: Any = None,
+        show_progress: bool = False,
+    ) -> Feed:
+        """Any examples, read as the fitted ones were."""
+        return Feed(Examples.of(data, labels), self.modality, batch_size, extra, show_progress)
+
+    def kept(self) -> tuple[Recording, Activations]:
+        if self.recording is None or self.activations is None or not self.recording.kept:
+            raise RuntimeError(
+                "This fit holds no activations: it was loaded from a file or made on several ranks, or its "
+                "memory_budget was less than one batch. Call fit on the data again."
+            )
+        return self.recording, self.activations
+
+    def scores(self, feed: Feed, per: str) -> Tensor:
+        reader = self.reader if per == "example" else replace(self.reader, pool=None)
+        parts, order = [], []
+        for (rows,), _ in stream([reader], feed.batches()):
+            scores = rows.map(self.units.transform)
+            if per == "example":
+                present, peaks, _ = scores.peaks()
+                parts.append(peaks.new_zeros(len(rows.examples), len(self.units)))
+                parts[-1][on_device_of(peaks, np.flatnonzero(np.isin(rows.examples, present)))] = peaks
+            else:
+                parts.append(scores.padded(0.0))
+            order.append(rows.examples)
+        joined = stack_padded(parts)[torch.from_numpy(np.concatenate(order).argsort())]
+        return joined if per == "example" else self.tap.layout.for_user(joined)
+
+
+def checksums(layer: Layer) -> dict[str, int]:
+    root = layer.model.root
+    return {"layer": checksum(layer.module)} | ({} if root is None else {"model": checksum(root)})
+
+
+def attach(
+    tap: Tap, modality: Modality, mask: Callable[..., Any] | None, pool: str | None
+) -> tuple[Reader, Modality]:
+    modality = modality.align(lambda batch: tuple(tap.read(batch)[0].shape[1:-1]))
+    return Reader(tap, modality, mask, pool), modality
+
+
+def with_a_graph(units: ConceptUnits, discovery: Discovery, activations: Activations) -> ConceptUnits:
+    """Discoveries that need no graph get the default one, for neighbours and plots, unless they decline it."""
+    if units.graph is not None or not getattr(discovery, "graph", True):
+        return units
+    return units.with_graph(activations.graph(min_penalty=GraphCommunities().min_penalty))
+
+
+def _with_units(fit: Fit, discovery: Discovery, units: ConceptUnits) -> Fit:
+    """The fit with other units, described by the activations that it kept."""
+    recording, activations = fit.kept()
+    kept = recording.kept_examples
+    if len(kept) < fit.n_examples:
+        warnings.warn(
+            f"The activations of only {len(kept):,} of the {fit.n_examples:,} examples fitted in memory_budget, "
+            "so the new units draw on those. Fit with a larger memory_budget to use all.",
+            stacklevel=4,
+        )
+    among = kept if len(kept) < fit.n_examples else None
+    units = with_prototypes(with_a_graph(units, discovery, activations), recording, fit.modality, among)
+    return replace(fit, discovery=discovery, units=units)
+
+
+def rediscover(fit: Fit, discovery: Discovery) -> Fit:
+    recording, activations = fit.kept()
+    if not activations.serves(discovery):
+        activations = Activations(discovery)
+        for rows in recording.kept:
+            activations.add(rows.values, shuffle_keys(*rows.keys()))
+    return _with_units(replace(fit, activations=activations), discovery, activations.units(discovery))
+
+
+def opened(fit: Fit, unit: int, n_units: int | None) -> Fit:
+    activations, inside = fit.kept()[1], Inside.of(fit.units, unit, fit.discovery, n_units)
+    return _with_units(fit, inside, inside.discover(activations, fit.units.graph))

@@ -1,0 +1,167 @@
+"""From data to fits: one pass of the model for all the layers, then discovery, then prototypes."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base.files import PathLike
+from ..base.processes import ALONE, Processes, all_processes
+from ..base.shuffling import shuffle_keys
+from ..capture.layer import Layer
+from ..capture.reader import stream
+from ..capture.recording import Recording
+from ..capture.tap import Tap
+from ..data.batch import Batch
+from ..data.examples import Examples
+from ..data.feed import Feed
+from ..discovery.activations import Activations, Discovery
+from ..modalities import Modality
+from .catalog import with_prototypes
+from .checkpoint import Checkpoint
+from .fit import Fit, attach, checksums, with_a_graph
+
+MEMORY_BUDGET = 2 * 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of ``fit``.
+
+    Attributes:
+        additional_forward_args: Passed after the inputs. A tensor with one row an example is batched too.
+        last_is_label: Whether a tuple's last item is the label. By default it is in what a data set, a loader
+            or a generator yields.
+        batched: Whether a generator yields batches. By default arrays of two or more axes are batches.
+        memory_budget: Bytes of activations to keep, for prototypes and ``refit``. The model runs a second
+            time on the examples beyond it.
+        checkpoint: A file to save the moments in, and to resume from. It is deleted when the fit is done.
+        checkpoint_every: Seconds between saves.
+        distributed: Whether every rank of ``torch.distributed`` makes this call, each with its own shard.
+        timeout: Seconds to wait for a rank that does not answer.
+    """
+
+    batch_size: int = 32
+    show_progress: bool = False
+    additional_forward_args: Any = None
+    last_is_label: bool | None = None
+    batched: bool | None = None
+    memory_budget: float = MEMORY_BUDGET
+    checkpoint: PathLike | None = None
+    checkpoint_every: float = 300
+    distributed: bool = False
+    timeout: float = 600
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.memory_budget, Real):
+            raise TypeError(f"memory_budget is a number of bytes, such as 4e9, not {self.memory_budget!r}.")
+
+
+def _checkpoint(
+    options: Options, processes: Processes, feed: Feed, modality: Modality, settings: Any
+) -> Checkpoint | None:
+    if options.checkpoint is None:
+        return None
+    indices = feed.examples.indices
+    some = [
+        sorted(map(repr, modality.fingerprint(feed.examples[i]))) for i in indices[:: 1 + len(indices) // 64]
+    ]
+    path = Path(f"{options.checkpoint}.{processes.rank}" if processes.size > 1 else options.checkpoint)
+    return Checkpoint(
+        path, options.checkpoint_every, repr((settings, len(indices), int(indices.sum()), some))
+    )
+
+
+def _record(
+    recordings: Sequence[Recording],
+    summaries: Sequence[Activations],
+    checkpoint: Checkpoint | None,
+    processes: Processes,
+) -> None:
+    feed = recordings[0].feed
+    todo = None if checkpoint is None else np.setdiff1d(feed.examples.indices, checkpoint.resume(summaries))
+    for layers, labels in processes.paced(stream([each.reader for each in recordings], feed.batches(todo))):
+        for rows, recording, summary in zip(layers, recordings, summaries, strict=True):
+            recording.add(rows, labels)
+            summary.add(rows.values, shuffle_keys(*rows.keys()))
+        if checkpoint is not None:
+            checkpoint.note(layers[0].examples, summaries)
+    if checkpoint is not None:
+        checkpoint.save(summaries)
+
+
+def _trial_batch(feed: Feed, processes: Processes) -> Batch:
+    """The first examples of all the data, so that a rank with an empty shard learns the layer too."""
+    own = (
+        [
+            feed.first(8).map(
+                lambda tensor: tensor.detach().to("cpu" if processes.size > 1 else None, copy=True)
+            )
+        ]
+        if len(feed.examples)
+        else []
+    )
+    return next(batch for batches in processes.exchange(own) for batch in batches)
+
+
+def fit_all(
+    layers: Sequence[Layer],
+    data: Any,
+    labels: Any,
+    modality: Modality,
+    discovery: Discovery,
+    mask: Callable[..., Any] | None,
+    pool: str | None,
+    options: Options,
+) -> list[Fit]:
+    with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
+        modality = modality.bind(layers[0].model)
+        examples = Examples.shard(data, labels, processes, options.last_is_label, options.batched)
+        feed = Feed(
+            examples, modality, options.batch_size, options.additional_forward_args, options.show_progress
+        )
+        trial_batch = _trial_batch(feed, processes)
+        readers, modalities = zip(
+            *(attach(Tap.calibrate(layer, trial_batch), modality, mask, pool) for layer in layers),
+            strict=True,
+        )
+        trial_batch = trial_batch.split(2)[0]
+        weights = [checksums(layer) for layer in layers]
+        if any(other != weights for other in processes.exchange(weights)):
+            raise ValueError("The ranks' models have different weights. Load the same weights on every rank.")
+
+        total_width = sum(reader.tap.width for reader in readers)
+        recordings = [
+            Recording(each, feed, options.memory_budget * each.tap.width / total_width) for each in readers
+        ]
+        summaries = [Activations(discovery, processes) for _ in layers]
+        sites = [replace(layer.site, layer=layer.label) for layer in layers]
+        settings = (sites, weights, discovery, pool, mask is None)
+        checkpoint = _checkpoint(options, processes, feed, modality, settings)
+        _record(recordings, summaries, checkpoint, processes)
+
+        fits, n_examples = [], sum(processes.exchange(len(examples)))
+        for recording, summary, aligned, own_weights in zip(
+            recordings, summaries, modalities, weights, strict=True
+        ):
+            summary.merge_processes()
+            units = with_a_graph(summary.units(discovery), discovery, summary)
+            units = with_prototypes(units, recording, aligned, processes=processes)
+            fit = Fit(
+                recording.reader,
+                aligned,
+                discovery,
+                units,
+                trial_batch,
+                own_weights,
+                n_examples,
+                summary.moments.count,
+            )
+            fits.append(fit if processes.size > 1 else replace(fit, recording=recording, activations=summary))
+        if checkpoint is not None:
+            checkpoint.path.unlink()
+        return fits

@@ -1,0 +1,68 @@
+"""A fit as the plain records of the current format. Each field is named here, so a rename changes no file."""
+
+from typing import Any
+
+from ..discovery.activations import Discovery
+from ..discovery.communities import GraphCommunities
+from ..discovery.decomposition import SVD
+from ..discovery.hierarchy import outermost
+from ..graph import DependencyGraph
+from ..units.collection import ConceptUnit
+from ..units.excerpts import Prototype
+from .stored import StoredFit
+
+SETTINGS = {
+    GraphCommunities: "n_units alpha min_penalty rule standardize partition resolution refine seed",
+    SVD: "n_units unit_rows",
+}
+SCORER = "weights bias unit_rows link compress"
+
+
+def _named(instance: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(instance, name) for name in names.split()}
+
+
+def _prototype(prototype: Prototype) -> dict[str, Any]:
+    excerpt = _named(prototype.excerpt, "text word span word_index token_spans box")
+    return _named(prototype, "index score position label profile") | {"excerpt": excerpt}
+
+
+def _unit(unit: ConceptUnit) -> dict[str, Any]:
+    return _named(unit, "index neurons name label_counts top_words histogram neighbors") | {
+        "prototypes": list(map(_prototype, unit.prototypes)),
+        "quantiles": {quantile: list(map(_prototype, some)) for quantile, some in unit.quantiles.items()},
+    }
+
+
+def _graph(graph: DependencyGraph) -> dict[str, Any]:
+    matrix = graph.coefficients
+    return _named(graph, "penalty residuals rule communities") | {
+        "coefficients": (matrix.data, matrix.indices, matrix.indptr)
+    }
+
+
+def _discovery(discovery: Discovery) -> dict[str, Any]:
+    names = SETTINGS.get(type(discovery))
+    return {
+        "kind": type(discovery).__name__,
+        "fields": names and _named(discovery, names),
+        "description": repr(discovery),
+    }
+
+
+def as_records(fit: StoredFit) -> dict[str, Any]:
+    units = fit.units
+    return {
+        "settings": _named(fit, "n_calls ndim modality pool checksums n_examples n_rows")
+        | {
+            "site": fit.site | {"layer": fit.layer},
+            "layout": _named(fit.layout, "batch_axis neuron_axis folded"),
+            "mask": fit.has_mask,
+            "discovery": _discovery(outermost(fit.discovery)),
+            "probe": fit.trial_batch and _named(fit.trial_batch, "inputs extra"),
+        },
+        "n_neurons": units.n_neurons,
+        "scorer": _named(units.scorer, SCORER),
+        "graph": units.graph and _graph(units.graph),
+        "units": list(map(_unit, units)),
+    }

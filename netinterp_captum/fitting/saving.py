@@ -1,0 +1,129 @@
+"""A fit's settings on their way into a file, and checked against the model on their way out."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ..base.files import PathLike
+from ..capture.layer import Layer
+from ..capture.model import Model
+from ..capture.site import Site
+from ..capture.tap import Tap
+from ..modalities import Modality
+from .fit import Fit, attach, checksums
+from .packing import Packer, Unpackable
+from .storage import read_fit, write_fit
+from .stored import StoredFit
+
+
+def save_fit(path: PathLike, fit: Fit) -> None:
+    tap, site, trial = fit.tap, fit.tap.layer.site, fit.trial_batch
+    try:
+        Packer().pack(trial and (trial.inputs, trial.extra))
+    except Unpackable:
+        trial = None
+    stored = StoredFit(
+        units=fit.units,
+        discovery=fit.discovery,
+        layer=tap.layer.name,
+        site={
+            name: getattr(site, name) for name in ("output", "call", "neuron_axis", "batch_axis", "use_input")
+        },
+        layout=tap.layout,
+        n_calls=tap.n_calls,
+        ndim=tap.ndim,
+        modality=type(fit.modality).__name__,
+        has_mask=fit.reader.mask is not None,
+        pool=fit.reader.pool,
+        trial_batch=trial,
+        checksums=fit.checksums,
+        n_examples=fit.n_examples,
+        n_rows=fit.n_rows,
+    )
+    write_fit(path, stored)
+
+
+def _tap(path: PathLike, layer: Layer, stored: StoredFit) -> Tap:
+    width = stored.units.n_neurons
+    if stored.trial_batch is None:
+        return Tap(layer, stored.layout, stored.n_calls, width, stored.ndim)
+    try:
+        tap = Tap.calibrate(layer, stored.trial_batch)
+    except (RuntimeError, IndexError, TypeError) as error:
+        raise ValueError(
+            f"This model does not run on the inputs that {path} was fitted on ({error}). Load the file with "
+            f"the model that it was fitted to, whose layer has a width of {width} neurons."
+        ) from error
+    if tap.width != width:
+        raise ValueError(
+            f"{path} was fitted to a width of {width} neurons, but layer {layer.label} of this model has "
+            f"{tap.width}. Load the file with the model that it was fitted to, or fit anew."
+        )
+    return tap
+
+
+def _reproduces_a_prototype(fit: Fit) -> bool:
+    """True too where that cannot be tried, as when the example's file has moved."""
+    if (
+        not fit.units
+        or fit.trial_batch is None
+        or fit.trial_batch.extra
+        or fit.units[0].prototypes[0].example is None
+    ):
+        return True
+    best = fit.units[0].prototypes[0]
+    try:
+        score = fit.scores(fit.feed([best.example] * 2), "example")[0, 0]
+    except OSError:
+        return True
+    except (IndexError, RuntimeError, ValueError):
+        return False
+    return math.isclose(score, best.score, rel_tol=0.05, abs_tol=0.01)
+
+
+def load_fit(
+    path: PathLike, model: Model, modality: Modality, module: Any, mask: Callable[..., Any] | None
+) -> Fit:
+    stored = read_fit(path)
+    where = stored.layer if module is None else module
+    if where is None:
+        raise ValueError(f"{path} was fitted through a function, so it has no layer name. Pass layer=module.")
+    if stored.has_mask and mask is None:
+        raise ValueError(f"{path} was fitted with a mask function, which no file can hold. Pass it as mask=.")
+    site = where if isinstance(where, Site) else Site(where, **stored.site)
+    layer = Layer.find(model, site)
+    tap = _tap(path, layer, stored)
+
+    same_weights = all(stored.checksums.get(part, value) == value for part, value in checksums(layer).items())
+    same_modality = stored.modality == type(modality).__name__
+    if not same_weights:
+        warnings.warn(
+            f"The model's weights differ from those that {path} was fitted to, so its units may not describe "
+            "this model. Load the original weights, or fit anew.",
+            stacklevel=3,
+        )
+    if not same_modality:
+        warnings.warn(
+            f"{path} was fitted with modality={stored.modality}(...). Pass the same to load, or new "
+            "inputs will be read differently.",
+            stacklevel=3,
+        )
+    reader, modality = attach(tap, modality.bind(model), mask, stored.pool)
+    fit = Fit(
+        reader,
+        modality,
+        stored.discovery,
+        stored.units,
+        stored.trial_batch,
+        stored.checksums,
+        stored.n_examples,
+        stored.n_rows,
+    )
+    if same_weights and same_modality and not _reproduces_a_prototype(fit):
+        warnings.warn(
+            f"A prototype in {path} no longer gets its saved score, so this modality reads examples differently. "
+            "Pass the tokenizer, preprocessing or columns that the fit used.",
+            stacklevel=3,
+        )
+    return fit

@@ -1,0 +1,70 @@
+"""The file format of a saved fit. docs/file-format.md describes it."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from ..base.files import PathLike, write_atomically
+from . import format1
+from .packing import Packer, Unpackable
+from .records import as_records
+from .stored import StoredFit
+
+FORMAT = "netinterp_captum"
+VERSION = 1
+
+
+def write_fit(path: PathLike, fit: StoredFit) -> None:
+    packer = Packer()
+    examples: dict[int, Any] = {}  # Shared by all the units that they are prototypes of.
+    lost: set[str] = set()
+    for prototype in (each for unit in fit.units for each in sum(unit.quantiles.values(), unit.prototypes)):
+        if prototype.index not in examples:
+            try:
+                examples[prototype.index] = packer.pack(prototype.example)
+            except Unpackable as error:
+                examples[prototype.index] = None
+                lost.add(str(error))
+    try:
+        manifest = json.dumps({"fit": packer.pack(as_records(fit)), "examples": list(examples.items())})
+    except Unpackable as error:
+        raise TypeError(
+            f"A label or setting of type {error} cannot be saved. Use strings or numbers."
+        ) from error
+    tensors = packer.tensors | {"manifest": torch.frombuffer(bytearray(manifest, "ascii"), dtype=torch.uint8)}
+    write_atomically(path, save(tensors, {"format": FORMAT, "format_version": str(VERSION)}))
+    if lost:
+        warnings.warn(
+            f"Examples of type {', '.join(sorted(lost))} cannot be saved without pickle. Their prototypes keep "
+            "everything else, and .index finds them in your data.",
+            stacklevel=4,
+        )
+
+
+def _require_version(path: PathLike, metadata: Mapping[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{path} is a safetensors file, but not a fit written by LayerConceptGraph.save.")
+    if metadata.get("format_version") != str(VERSION):
+        raise ValueError(
+            f"{path} has format version {metadata.get('format_version')}, newer than version {VERSION}, which "
+            "this release reads. Upgrade netinterp_captum."
+        )
+
+
+def read_fit(path: PathLike) -> StoredFit:
+    try:
+        with safe_open(path, "pt") as file:
+            _require_version(path, file.metadata() or {})
+            # Copies: the file is memory-mapped, and may be overwritten later.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        packer, manifest = Packer(tensors), json.loads(tensors["manifest"].numpy().tobytes())
+        return format1.read(packer.unpack(manifest["fit"]), dict(packer.unpack(manifest["examples"])))
+    except (SafetensorError, KeyError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"{path} is truncated, damaged or not a saved fit ({error}). Copy it again, or fit and save anew."
+        ) from error
