@@ -7,6 +7,7 @@
 #include <optional>
 #include <tuple>
 
+#include "coder.hpp"
 #include "solver.hpp"
 
 namespace py = pybind11;
@@ -78,6 +79,22 @@ py::tuple solve_arrays(const py::array& matrix, const Array<double>& penalty, co
     return to_csr_and_residuals(rows);
 }
 
+Array<float> code_arrays(const Array<double>& gram, const Array<float>& projections, const Array<float>& penalties,
+                         int max_active, int n_threads) {
+    const int n_units = view(gram).size();
+    if (projections.ndim() != 2 || projections.shape(1) != n_units || penalties.size() != projections.shape(0))
+        throw py::value_error("There must be one projection for each row and unit, and one penalty a row.");
+    Array<float> codes({projections.shape(0), projections.shape(1)});
+    const Coding coding{gram.data(), projections.data(), penalties.data(), static_cast<std::size_t>(penalties.size()),
+                        n_units,     max_active};
+    float* values = codes.mutable_data();
+    {
+        const py::gil_scoped_release released;
+        code(coding, values, n_threads, raise_pending_signals);
+    }
+    return codes;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_solver, module) {
@@ -85,4 +102,7 @@ PYBIND11_MODULE(_solver, module) {
     module.def("solve", &solve_arrays, "Returns CSR indptr, indices and values, and each row's KKT residual.",
                py::arg("matrix"), py::arg("penalty"), py::arg("nodes"), py::kw_only(), py::arg("tol"),
                py::arg("max_iter"), py::arg("n_threads"), py::arg("vector_path"), py::arg("start"));
+    module.def("code", &code_arrays, "Returns each row's non-negative lasso codes.", py::arg("gram"),
+               py::arg("projections"), py::arg("penalties"), py::kw_only(), py::arg("max_active"),
+               py::arg("n_threads"));
 }

@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
 from .attribution import bridges
+from .attribution.goals import Margin
 from .attribution.inputs import baseline_batch
 from .attribution.shares import GRAINS, METHODS, Attribution
 from .base.errors import require_choice
@@ -27,11 +28,14 @@ from .data.columns import is_columns
 from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
 from .discovery.hierarchy import outermost
+from .explain.case import cases
+from .explain.ledgers import Ledgers, ledgers
 from .explain.readouts import batch_readout, prediction_readout
 from .fitting.catalog import best_examples
 from .fitting.fit import Fit, opened, rediscover
 from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
 from .fitting.saving import load_fit, save_fit
+from .fitting.trials import Recovery
 from .graph import DependencyGraph
 from .modalities import Modality
 from .units.collection import ConceptUnit, ConceptUnits
@@ -46,7 +50,7 @@ class LayerConceptGraph(LayerAttribution):
 
     Args:
         forward_func: The model, or a function that calls it. Its inputs have one example a row.
-        layer: A module, its dotted name, or a :class:`Site`.
+        layer: A module, its dotted name, or a :class:`Site`. With None, ``fit`` chooses one and says which.
         device_ids: Accepted as in Captum. A ``DataParallel`` model runs on its first device.
         modality: How examples become inputs: :class:`Text`, :class:`Images`, ... By default they are tensors.
         discovery: How units are found. The default is ``GraphCommunities()``.
@@ -63,7 +67,7 @@ class LayerConceptGraph(LayerAttribution):
     def __init__(
         self,
         forward_func: Callable[..., Any],
-        layer: nn.Module | str | Site,
+        layer: nn.Module | str | Site | None = None,
         device_ids: list[int] | None = None,
         *,
         modality: Modality | None = None,
@@ -82,19 +86,33 @@ class LayerConceptGraph(LayerAttribution):
         if not (mask is None or callable(mask)):
             raise TypeError("mask must be a function of the model's inputs, as in mask=lambda ids: ids != 0.")
         require_choice("pool", pool, (None, *POOLS))
-        self._layer = Layer.find(Model(forward_func), layer if isinstance(layer, Site) else Site(layer))
-        super().__init__(forward_func, self._layer.module, device_ids)
+        model = Model(forward_func)
+        if layer is None and model.root is None:
+            raise ValueError(
+                "A layer can be chosen only in an nn.Module, not in a function. Pass layer=module."
+            )
+        self._named = (
+            None if layer is None else Layer.find(model, layer if isinstance(layer, Site) else Site(layer))
+        )
+        self._fit: Fit | None = None
+        super().__init__(forward_func, self._named and self._named.module, device_ids)
         self.modality, self.discovery = modality or Modality(), discovery or GraphCommunities()
         self.mask, self.pool = mask, pool
-        self._fit: Fit | None = None
 
     @property
-    def layer(self) -> nn.Module:
-        return self._layer.module
+    def _layer(self) -> Layer:
+        return self._named or self.fitted.tap.layer
+
+    @property
+    def layer(self) -> nn.Module | None:
+        """The module that is studied. None until ``fit`` has chosen one."""
+        return self._layer.module if self._named or self._fit else None
 
     @layer.setter
-    def layer(self, module: nn.Module) -> None:
-        if unwrapped(module) is not self._layer.module:  # TCAV assigns each of its layers in turn.
+    def layer(self, module: nn.Module | None) -> None:
+        if (
+            None if module is None else unwrapped(module)
+        ) is not self.layer:  # TCAV assigns each of its layers in turn.
             raise ValueError(
                 f"These concepts belong to layer {self._layer.label}. Fit others for another layer."
             )
@@ -117,6 +135,14 @@ class LayerConceptGraph(LayerAttribution):
                 "This fit has no graph. Call refit with a discovery that does not set graph=False."
             )
         return self.units.graph
+
+    @property
+    def recovery(self) -> Recovery | None:
+        """``recovered`` and ``active`` on a few of the fitted examples. ``evaluate`` measures them on others.
+
+        None without directions, and after ``refit`` and ``open``, which do not run the model.
+        """
+        return self.fitted.recovery
 
     def fit(
         self,
@@ -178,22 +204,75 @@ class LayerConceptGraph(LayerAttribution):
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
         return self.fitted.scores(feed, per)
 
+    def codes(
+        self,
+        inputs: Any,
+        *,
+        per: str = "example",
+        batch_size: int = 32,
+        show_progress: bool = False,
+        additional_forward_args: Any = None,
+    ) -> Tensor:
+        """How much of each unit the layer holds, ``(batch, units)``: the largest code over the positions.
+
+        Codes are never negative, and mostly 0. ``per="position"`` gives ``(batch, *positions, units)``, special
+        tokens included and 0 on padding. Without directions, a code is the length of the unit's neurons.
+
+        Example:
+            >>> tuple(concepts.codes(["the plot", "not bad at all"], per="position").shape[:2])
+            (2, 4)
+        """
+        require_choice("per", per, GRAINS[:2])
+        feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
+        return self.fitted.codes(feed, per)
+
+    def explain(
+        self,
+        inputs: Any,
+        target: Any = None,
+        *,
+        n_steps: int = 50,
+        batch_size: int = 16,
+        show_progress: bool = False,
+        additional_forward_args: Any = None,
+    ) -> Ledgers:
+        """For each example, a ledger: ``output`` as ``base``, the units' ``shares`` and a ``remainder``.
+
+        Args:
+            target: As in :func:`compare`. The default is the prediction's margin over the runner-up.
+            n_steps: The most points on the path from the offset to the layer. Most examples need far fewer.
+            batch_size: The most rows in one call of the model.
+
+        Example:
+            >>> (ledger,) = concepts.explain(["not bad at all"])
+            >>> ledger.to_dataframe().columns.tolist(), ledger.adds_up
+            (['name', 'share', 'code', 'where'], True)
+        """
+        feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
+        return ledgers(cases(self.fitted, feed, Margin() if target is None else target), n_steps)
+
     def prototypes(
         self,
         candidates: Any,
         k: int = 10,
         *,
         labels: Any = None,
+        firing: bool = False,
         batch_size: int = 32,
         show_progress: bool = False,
         additional_forward_args: Any = None,
     ) -> list[list[Prototype]]:
-        """For each unit, the ``k`` candidates that score highest, best first. Single words are candidates too."""
+        """For each unit, the ``k`` candidates that score highest, best first. Single words are candidates too.
+
+        With ``firing``, as for a unit's own prototypes, only those count in which its code fires.
+        """
         if k < 1:
             raise ValueError(f"k must be at least 1, not {k}.")
         fit = self.fitted
         feed = fit.feed(candidates, labels, batch_size, additional_forward_args, show_progress)
-        return best_examples(fit.units, Recording(fit.reader, feed, MEMORY_BUDGET / 4), fit.modality, k)
+        return best_examples(
+            fit.units, Recording(fit.reader, feed, MEMORY_BUDGET / 4), fit.modality, k, firing
+        )
 
     def encode(self, inputs: Any, additional_forward_args: Any = None) -> Batch:
         """The inputs as the model gets them: call it with ``model(*batch.args, **batch.kwargs)``."""
@@ -223,11 +302,12 @@ class LayerConceptGraph(LayerAttribution):
             target: The output to explain: any of Captum's forms, a ``Tag``, a ``Token`` or a ``Structured``.
             method: ``"gradient"`` and ``"conductance"`` are Captum's ``LayerGradientXActivation`` and
                 ``LayerConductance``, summed over the unit. ``"ablation"`` is the output's drop without it.
+                Those three act on the unit's neurons. ``"code"`` gives the shares of :meth:`explain`.
             per: ``"position"`` puts units where the neuron axis was. ``"neuron"`` is shaped like the layer.
-            n_steps: The steps on the path of ``"conductance"``.
+            n_steps: The steps on the path of ``"conductance"``, and the most on that of ``"code"``.
             internal_batch_size: The most rows in one call of the model.
             return_convergence_delta: With ``"conductance"``, also return ``(batch,)``: the total of all
-                neurons less the output's change from the baseline.
+                neurons less the output's change from the baseline. With ``"code"``, the ledgers' deltas.
             attribute_to_layer_input: As TCAV passes it. It must agree with the site's ``use_input``.
         """
         require_choice("method", method, METHODS)
@@ -235,13 +315,22 @@ class LayerConceptGraph(LayerAttribution):
         require_choice(
             "attribute_to_layer_input", attribute_to_layer_input, (None, self._layer.site.use_input)
         )
-        if return_convergence_delta and method != "conductance":
-            raise ValueError('Only method="conductance" has a convergence delta.')
+        if return_convergence_delta and method not in ("conductance", "code"):
+            raise ValueError('Only method="conductance" and method="code" have a convergence delta.')
+        if method == "code" and (per == "neuron" or baselines is not None):
+            raise ValueError(
+                'method="code" starts from the offset and shares among units. Drop baselines and per="neuron".'
+            )
+        target = Margin() if method == "code" and target is None else target
         fit, feed = self.fitted, self.fitted.feed(inputs, extra=additional_forward_args)
         batch, readout = feed.whole(), batch_readout(fit, feed, target)
         dictionary = SingleNeurons(fit.tap.width) if per == "neuron" else fit.units.groups
-        run = Attribution(fit.tap, dictionary, readout, per != "example", internal_batch_size, show_progress)
-        if method == "conductance":
+        run = Attribution(
+            fit.reader, dictionary, readout, per != "example", internal_batch_size, show_progress
+        )
+        if method == "code":
+            shares, delta = replace(run, dictionary=fit.units.dictionary).ledger(batch, n_steps)
+        elif method == "conductance":
             shares, delta = run.conductance(
                 batch, baseline_batch(batch, baselines, fit.modality.blank(batch)), n_steps
             )
@@ -280,7 +369,7 @@ class LayerConceptGraph(LayerAttribution):
         fit, feed = self.fitted, self.fitted.feed(inputs, extra=additional_forward_args)
         readout = prediction_readout(fit, feed) if target is None else batch_readout(fit, feed, target)
         run = Attribution(
-            fit.tap,
+            fit.reader,
             NeuronGroups.of(groups, fit.tap.width),
             readout,
             False,
@@ -324,14 +413,26 @@ class LayerConceptGraph(LayerAttribution):
 
     def __repr__(self) -> str:
         if self._fit is None:
-            return f"<LayerConceptGraph of {self._layer.label}, not fitted>"
-        counts = f"{len(self.units)} units over {self.units.n_neurons} neurons"
-        return f"<LayerConceptGraph of {self._layer.label}: {counts}, from {self._fit.n_examples:,} examples>"
+            return f"<LayerConceptGraph of {self._named.label if self._named else 'a layer to be chosen'}, not fitted>"
+        return f"<LayerConceptGraph of {self._layer.label}: {self._fit.summary()}>"
 
 
 def fit_together(graphs: Sequence[LayerConceptGraph], data: Any, labels: Any, options: Options) -> None:
     """Fit several layers of one model in one pass. All are read and divided as the first is."""
-    first, layers = graphs[0], [graph._layer for graph in graphs]
-    fits = fit_all(layers, data, labels, first.modality, first.discovery, first.mask, first.pool, options)
+    first, layers = graphs[0], [graph._named for graph in graphs]
+    fits = fit_all(
+        Model(first.forward_func),
+        layers,
+        data,
+        labels,
+        first.modality,
+        first.discovery,
+        first.mask,
+        first.pool,
+        options,
+    )
     for graph, fit in zip(graphs, fits, strict=True):
         graph._fit = fit
+    for fit in fits:
+        if fit.recovery is not None:
+            fit.recovery.warn_if_little(fit.tap.layer.label, stacklevel=3)

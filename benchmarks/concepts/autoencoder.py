@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from netinterp_captum.units.scores import unit_length
 
-STEPS, BATCH, RATE = 800, 256, 0.1
+RATE = 0.1
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,17 @@ class TopK:
         return self.codes((unit_length(rows) if self.unit_rows else rows) - self.centre).detach()
 
 
-def train_autoencoder(rows, n_units, unit_rows, seed):
+def train_autoencoder(rows, n_units, unit_rows, seed, active=None, n_steps=800, batch_size=256):
     """The encoder and the decoder's rows. `rows` are prepared and shuffled; latents start at some of them."""
     centre = rows.mean(0)
     decoder = functional.normalize(rows[:n_units] - centre).requires_grad_()
-    active = max(1, round(n_units / 10))
+    active = active or max(1, round(n_units / 10))
     model = TopK((decoder.detach() / active**0.5).requires_grad_(), centre, active, unit_rows)
     optimizer = torch.optim.Adam([model.encoder, decoder], RATE / rows.shape[1] ** 0.5, eps=1e-12, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, STEPS)
-    for batch in torch.randint(len(rows), (STEPS, BATCH), generator=torch.Generator().manual_seed(seed)):
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, n_steps)
+    for batch in torch.randint(
+        len(rows), (n_steps, batch_size), generator=torch.Generator().manual_seed(seed)
+    ):
         centred = rows[batch] - centre
         optimizer.zero_grad()
         functional.mse_loss(model.codes(centred) @ functional.normalize(decoder), centred).backward()

@@ -23,11 +23,11 @@ from .autoencoder import train_autoencoder
 class Trial:
     """One part of a site. Rivals get `n_units`: as many as the default has before it joins twins."""
 
-    def __init__(self, rows, seed, n_units=None):
+    def __init__(self, rows, seed, n_units=None, activations=None):
         self.rows, self.seed, self.n_units = rows, seed, n_units
         # Rivals get rows of length 1 where the default does, since that helps them too.
         self.wide = rows.shape[1] >= signals.WIDE
-        self._activations = None
+        self._activations = activations
 
     def activations(self, discovery):
         if self._activations is None or not self._activations.serves(discovery):

@@ -5,6 +5,7 @@
 #include <random>
 #include <stdexcept>
 
+#include "../coder.hpp"
 #include "../solver.hpp"
 
 using namespace netinterp;
@@ -103,9 +104,40 @@ void check_failures(const std::string& path) {
     }
 }
 
+// Rows are sums of two directions, among which are twins and a dead one. The last row is not finite.
+void check_codes(int n_neurons, int n_units, int max_active) {
+    constexpr int n_rows = 300;
+    const std::vector<double> gram = correlation(n_neurons, n_units, 1);
+    std::vector<float> projections(n_rows * n_units), penalties(n_rows, 0.01f), codes(projections.size());
+    for (int i = 0; i < n_rows * n_units; ++i) {
+        const int row = i / n_units, unit = i % n_units;
+        projections[i] = gram[row % n_units * n_units + unit] - 0.5 * gram[row / 7 % n_units * n_units + unit];
+    }
+    penalties.back() = std::nanf("");
+    code({gram.data(), projections.data(), penalties.data(), n_rows, n_units, max_active}, codes.data(), 3, [] {});
+    expect(n_units == 0 || std::isnan(codes.back()), "NaN goes through");
+    for (int row = 0; row + 1 < n_rows; ++row) {
+        const float* own = codes.data() + row * n_units;
+        std::vector<double> left(projections.begin() + row * n_units, projections.begin() + (row + 1) * n_units);
+        for (int i = 0; i < n_units * n_units; ++i) left[i % n_units] -= own[i / n_units] * gram[i];
+        double level = penalties[row];
+        for (const double each : left) level = std::max(level, each);
+        int active = 0;
+        for (int j = 0; j < n_units; ++j) {
+            active += own[j] > 0;
+            expect(own[j] == 0 || (own[j] > 0 && level - left[j] < 1e-4), "the codes are optimal at some penalty");
+        }
+        expect(active <= max_active, "the cap holds");
+        expect(max_active < n_units || level < penalties[row] + 1e-4, "without a cap, that is the row's own");
+    }
+}
+
 }  // namespace
 
 int main() {
+    for (const int n_units : {0, 1, 2, 5, 40})
+        for (const int max_active : {1, 10, 100})
+            for (const int n_neurons : {3, 200}) check_codes(n_neurons, n_units, max_active);
     for (const std::string& path : vector_paths()) {
         check_solutions(path);
         check_failures(path);

@@ -74,9 +74,9 @@ def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress:
 
     def totals() -> Iterator[tuple[int, Tensor, int]]:
         for _, batch, _ in feed.batches(title="Measuring effects"):
-            run = Attribution(fit.tap, groups, as_readout(target, len(batch)))
+            run = Attribution(fit.reader, groups, as_readout(target, len(batch)))
             if has_classes:
-                yield from class_shares(run, "gradient", batch, None, fit.reader)
+                yield from class_shares(run, "gradient", batch, None)
             else:
                 yield 0, run.gradient(batch).sum(0), len(batch)
 

@@ -18,9 +18,12 @@ from ..base.errors import require_choice
 from ..data.feed import Feed
 from ..evaluation.faithfulness import curve, deletion_order
 from ..explain.case import Case, cases
+from ..explain.ledgers import case_account
 from ..explain.routes import into_units, through_units
 from ..fitting.fit import Fit
 from ..units.dictionary import total_shares
+
+PARTS = ("neurons", "codes")
 
 
 def _cases(concepts: LayerConceptGraph, inputs: Any, target: Any, *options: Any) -> Iterator[Case]:
@@ -76,17 +79,19 @@ def unit_importance(
     target: Any = None,
     *,
     method: str = "shapley",
+    on: str = "neurons",
     n_samples: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
     show_progress: bool = False,
 ) -> Tensor:
-    """Shapley values or LIME weights of the units, ``(batch, units)``. A removed unit's neurons are 0.
+    """Shapley values or LIME weights of the units, ``(batch, units)``.
 
     Args:
         target: As in :func:`compare`. The default is the prediction.
         method: ``"shapley"`` or ``"lime"``.
+        on: A removed unit loses its ``"neurons"``, which become 0, or its ``"codes"``, as in ``intervene(remove=...)``.
         n_samples: For ``"shapley"``, orders of the units, each of which runs the model once a unit; 25 by
             default. For ``"lime"``, runs of the model; by default 5 a unit, and at least 300.
 
@@ -94,7 +99,9 @@ def unit_importance(
         >>> values = unit_importance(concepts, ["not bad at all"], method="lime")
     """
     require_choice("method", method, ("shapley", "lime"))
-    dictionary, explain = concepts.units.groups, getattr(surrogates, method)
+    require_choice("on", on, PARTS)
+    dictionary = concepts.units.dictionary if on == "codes" else concepts.units.groups
+    explain = getattr(surrogates, method)
     rows: list[Any] = [
         explain(case.unit_game(dictionary), case.seed(seed), n_samples) if len(dictionary) else []
         for case in _cases(concepts, inputs, target, batch_size, additional_forward_args, show_progress)
@@ -107,6 +114,7 @@ def unit_deletion(
     inputs: Any,
     target: Any = None,
     *,
+    on: str = "neurons",
     n_deleted: int = 10,
     n_random: int = 5,
     seed: int = 0,
@@ -116,7 +124,8 @@ def unit_deletion(
 ) -> pd.DataFrame:
     """Deletion curves for the units, and for ``n_random`` random partitions into groups of the same sizes.
 
-    In every partition the groups that uphold the decision most, by gradient times activation, go first.
+    In every partition the groups that uphold the decision most, by gradient times activation, go first. With
+    ``on="codes"`` the units lose their codes, as in ``intervene(remove=...)``, in the order of their ledger's shares.
 
     Returns:
         One row for each ``example``, ``grouping`` (``"units"`` or ``"random"``), ``draw`` and number of
@@ -128,14 +137,22 @@ def unit_deletion(
     """
     if n_deleted < 1 or n_random < 0:
         raise ValueError(f"n_deleted must be at least 1 and n_random 0, not {n_deleted} and {n_random}.")
+    require_choice("on", on, PARTS)
     units, rng = concepts.units, np.random.default_rng(seed)
-    partitions = [units.groups, *(units.groups.shuffled(rng) for _ in range(n_random))]
+    partitions = [
+        units.dictionary if on == "codes" else units.groups,
+        *(units.groups.shuffled(rng) for _ in range(n_random)),
+    ]
     counts, tables = np.arange(min(n_deleted, len(units)) + 1), []
     each = _cases(concepts, inputs, target, batch_size, additional_forward_args, show_progress)
     for example, case in enumerate(each):
         at_layer, direction = case.layer_gradients(), case.goal.direction
         for number, groups in enumerate(partitions):
-            order = deletion_order(total_shares(groups, *at_layer), direction)
+            if on == "codes" and not number:
+                shares = case_account(case).shares[None].flatten(0, -2).sum(0).cpu().double().numpy()
+            else:
+                shares = total_shares(groups, *at_layer)
+            order = deletion_order(shares, direction)
             values, flipped = curve(case.unit_game(groups), order, counts[1:])
             place = {
                 "example": example,
@@ -173,27 +190,31 @@ def class_importance(
         labels: Each example's class index. The default is the prediction, even if the data has labels.
         method: ``"firing"`` sums gradient times activation over the positions where the unit is in the top
             tenth of the units' scores, or the top three. ``"gradient"`` sums it over all positions, where a
-            unit's silence counts too. ``"ablation"`` runs the model once for each unit.
+            unit's silence counts too. ``"ablation"`` runs the model once for each unit. Those three act on the
+            unit's neurons. ``"code"`` takes its share in the logit's ledger, as ``explain`` gives it.
         threshold: For a model with one output, the value above which it predicts class 1. The default, 0,
             suits a logit; pass 0.5 for a probability.
 
     Example:
         >>> leading = class_importance(concepts, texts, [1] * 48 + [0] * 48)[1].nlargest(5)
     """
-    require_choice("method", method, ("firing", "gradient", "ablation"))
+    require_choice("method", method, ("firing", "gradient", "ablation", "code"))
     fit = concepts.fitted
     groups = (
         WhereFiring(fit.units.groups.members, fit.units.scorer) if method == "firing" else fit.units.groups
     )
-    run = Attribution(fit.tap, groups, as_readout(None, 1), max_rows=batch_size)
+    run = Attribution(
+        fit.reader,
+        fit.units.dictionary if method == "code" else groups,
+        as_readout(None, 1),
+        max_rows=batch_size,
+    )
     method = "gradient" if method == "firing" else method
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
     means, counts = mean_shares(
         total
         for _, batch, own in feed.batches()
-        for total in class_shares(
-            run, method, batch, None if labels is None else own, fit.reader, threshold or 0
-        )
+        for total in class_shares(run, method, batch, None if labels is None else own, threshold or 0)
     )
     if labels is None and threshold is None and list(counts) == [1] and _may_be_a_probability(fit, feed):
         warnings.warn(

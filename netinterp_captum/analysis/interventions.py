@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from ..attributor import LayerConceptGraph
 from ..capture.tap import editing
 from ..fitting.fit import Fit
 from ..units.collection import ConceptUnits
-from ..units.dictionary import without
+from ..units.dictionary import reconstruction, without
 
 
 def _direction(units: ConceptUnits, unit: int) -> Tensor:
-    """The weights of the unit's score, scaled to length 1."""
-    weights = units.scorer.weights[units[unit].index].float()
+    """The unit's direction or, if it has none, the weights of its score, at length 1."""
+    directions = units.directions
+    weights = (units.scorer.weights if directions is None else directions)[units[unit].index].float()
     return weights / weights.norm().clamp(min=1e-12)
 
 
@@ -37,10 +39,20 @@ def _by_unit(name: str, amounts: Mapping[int, float] | None) -> Mapping[int, flo
     return amounts or {}
 
 
+def _chosen(units: ConceptUnits, chosen: Any) -> Tensor:
+    marked = torch.zeros(len(units), dtype=torch.bool)
+    chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
+    for unit in chosen if isinstance(chosen, Iterable) else [chosen]:
+        marked[units[unit].index] = True
+    return marked
+
+
 @contextmanager
 def intervene(
     concepts: LayerConceptGraph,
     *,
+    remove: int | Iterable[int] = (),
+    only: int | Iterable[int] | None = None,
     ablate: int | Iterable[int] = (),
     amplify: Mapping[int, float] | None = None,
     steer: Mapping[int, float] | None = None,
@@ -48,21 +60,24 @@ def intervene(
     """Change units at every position while you run the model as usual, ``generate`` included.
 
     Args:
+        remove: Units whose parts, code times direction, are taken away. It changes nothing where they are silent.
+        only: The layer becomes its offset and these units' parts, without the other units and the remainder.
         ablate: Units whose neurons are set to 0.
         amplify: ``{unit: factor}``: the unit's neurons are multiplied. A silent unit stays silent.
         steer: ``{unit: strength}``: the unit's direction is added, which wakes a silent unit too. At strength
             1 the addition is about as long as a row of the layer. A negative strength suppresses the unit.
 
     Example:
-        >>> with intervene(language_concepts, ablate=[0], steer={1: 0.5}):
+        >>> with intervene(language_concepts, remove=[0], steer={1: 0.5}):
         ...     tokens = language_model.generate(**tokenizer("the film was", return_tensors="pt"), max_new_tokens=5)
     """
     fit = concepts.fitted
     factors, shift = torch.ones(len(fit.units)), torch.zeros(fit.tap.width)
     for unit, factor in _by_unit("amplify", amplify).items():
         factors[fit.units[unit].index] *= factor
-    for unit in ablate if isinstance(ablate, Iterable) else [ablate]:
-        factors[fit.units[unit].index] = 0
+    factors[_chosen(fit.units, ablate)] = 0
+    removed = _chosen(fit.units, remove)
+    kept = None if only is None else _chosen(fit.units, only) & ~removed
     for unit, strength in _by_unit("steer", steer).items():
         shift += strength * _direction(fit.units, unit)
 
@@ -70,6 +85,10 @@ def intervene(
 
     def edit(values: Tensor) -> Tensor:
         length = typical or torch.linalg.vector_norm(values, dim=-1, keepdim=True)
+        if kept is not None:
+            values = reconstruction(fit.units.dictionary, values, kept)
+        elif removed.any():
+            values = without(fit.units.dictionary, values, removed)
         return without(fit.units.groups, values, 1 - factors) + length * shift.to(values)
 
     with editing({fit.tap: edit}):

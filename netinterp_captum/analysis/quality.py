@@ -13,9 +13,12 @@ from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
 from ..base.shuffling import shuffle_keys
 from ..discovery.activations import Activations, Discovery
+from ..discovery.hierarchy import Inside
 from ..evaluation.coherence import unit_coherence, unit_distinctness
 from ..evaluation.probing import ProbeResult, linear_probe, probe_units
 from ..evaluation.stability import membership_agreement, unit_redundancy, unit_stability
+from ..fitting.fit import Fit
+from ..fitting.trials import Recovery, measure_recovery
 from ..units.collection import ConceptUnits
 from .evidence import Evidence
 
@@ -23,6 +26,16 @@ N_TOP = 10
 N_BACKGROUND = 500
 SEARCH_DEPTH = 2000
 MIN_GAIN = 0.1
+
+
+def _recovery(fit: Fit, evidence: Evidence, n_examples: int, seed: int) -> Recovery | None:
+    if not (fit.units.sparse_codes and n_examples):
+        return None
+    if evidence.recording is fit.recording and fit.recovery is not None:
+        return fit.recovery
+    feed = evidence.recording.feed
+    examples = np.random.default_rng(seed).permutation(feed.examples.indices)[:n_examples]
+    return measure_recovery(fit.reader, fit.units.sparse_codes, feed, examples)
 
 
 def _resampled(
@@ -84,6 +97,7 @@ def evaluate(
     target: Any = None,
     baselines: Any = None,
     n_random: int = 19,
+    n_recovered: int = 256,
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
@@ -91,9 +105,11 @@ def evaluate(
 ) -> pd.DataFrame:
     """Measure a fit's units: a table with one row a unit, and the whole layer's figures in its ``attrs``.
 
+    Those include ``recovered`` and ``active``, if the units have directions: see ``LayerConceptGraph.recovery``.
+
     Args:
         data: Examples in any form that ``fit`` takes, best ones that the fit has not seen. By default its
-            own kept activations and labels, for which the model does not run.
+            own kept activations and labels, with the fit's own ``recovered``, so that the model need not run.
         labels: For ``data``: one an example, or for tagging data a list for each. Labels add the columns
             ``label`` and ``f1`` to the units that fire most reliably for a label.
         resamples: How many refits, each on a random half of the examples, give ``stability``. 0 skips it.
@@ -102,6 +118,7 @@ def evaluate(
         ablate: A few inputs. Adds ``ablation_effect``, the mean absolute change in ``target`` with the unit's
             neurons at ``baselines`` (both as in ``ablation_effects``), and ``ablation_rank``, the share of
             ``n_random`` random groups of the same size that change it less.
+        n_recovered: The most examples on which ``recovered`` is measured, at three rows each. 0 skips it.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
@@ -111,6 +128,8 @@ def evaluate(
         ['redundancy', 'distinctness', 'stability', 'label', 'f1', 'ablation_effect', 'ablation_rank']
     """
     units = concepts.units
+    if n_recovered < 0:
+        raise ValueError(f"n_recovered must be 0 or more, not {n_recovered}.")
     if resamples < 0 or n_random < 1:
         raise ValueError(
             f"resamples must be 0 or more and n_random 1 or more; got {resamples} and {n_random}."
@@ -132,6 +151,10 @@ def evaluate(
         ),
     )
     whole: dict[str, Any] = {}
+    if (recovery := _recovery(concepts.fitted, evidence, n_recovered, seed)) is not None:
+        whole |= {"recovered": recovery.recovered, "active": recovery.active}
+        if not isinstance(concepts.fitted.discovery, Inside):  # Those units are only a part of the layer.
+            recovery.warn_if_little(concepts.fitted.tap.layer.label, stacklevel=2)
     if resamples:
         draws = trange(resamples, desc="Refitting", disable=not show_progress)
         found = [

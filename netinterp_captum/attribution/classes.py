@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..capture.reader import Reader
 from ..data.batch import Batch
 from ..units.neurons import NeuronGroups
 from ..units.scores import Scorer
@@ -54,7 +53,6 @@ def class_shares(
     method: str,
     batch: Batch,
     labels: list[Any] | None,
-    reader: Reader,
     threshold: float = 0,
 ) -> Iterator[tuple[int, Tensor, int]]:
     """For each class that occurs: its index, the units' total shares in it, and how often it occurs."""
@@ -92,7 +90,7 @@ def class_shares(
         for found in classes.unique().tolist():
             yield found, each[classes.cpu() == found].sum(0), int((classes == found).sum())
         return
-    real = reader.given_mask(batch, tuple(classes.shape[1:]))
+    real = run.reader.given_mask(batch, tuple(classes.shape[1:]))
     if real is not None and real.shape == classes.shape:
         classes = classes.masked_fill(~real.bool().to(classes.device), -1)
     for found in classes[classes >= 0].unique().tolist():

@@ -1,7 +1,7 @@
 """Targets that come with a decision, so that an explanation can be tested by flipping it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -49,6 +49,17 @@ class Intact:
                 f"{tuple(logits.shape)}. For a classifier, pass a class index."
             )
         return logits[0]
+
+    def last_place(self) -> int:
+        """Where a language model predicts the token after the text."""
+        if not isinstance(self.modality, Text):
+            return self.word_starts()[-1]
+        return self.batch.inputs.get("decoder_input_ids", self.batch.inputs[self.batch.main]).shape[1] - 1
+
+    def token_name(self, token: int) -> str:
+        return (
+            f"token {self.modality.tokenizer.decode([token]) if isinstance(self.modality, Text) else token!r}"
+        )
 
     def word_starts(self) -> list[int]:
         """Each word's first position. Outside :class:`Text`, every real position is a word."""
@@ -127,7 +138,7 @@ class Token:
         logits, inputs = intact.positions("Token"), intact.batch.inputs
         tokenizer = intact.modality.tokenizer if isinstance(intact.modality, Text) else None
         ids = inputs.get("decoder_input_ids", inputs[intact.batch.main])[0]
-        place = len(ids) - 1 if tokenizer is not None else intact.word_starts()[-1]
+        place = intact.last_place()
         token = int(logits[place].argmax())
         if self.position is not None:
             has_start = "decoder_input_ids" in inputs
@@ -142,8 +153,7 @@ class Token:
             row = output_tensor(output)[:, place]
             return at_least_float32(row).log_softmax(-1)[:, token]
 
-        label = f"token {token if tokenizer is None else tokenizer.decode([token])!r}"
-        return _choice(label, log_probability, (place,), token, intact)
+        return _choice(intact.token_name(token), log_probability, (place,), token, intact)
 
     def _id(self, tokenizer: Any) -> int:
         if not isinstance(self.token, str):
@@ -199,6 +209,45 @@ def _tag_sequence(intact: Intact) -> Goal:
     return Structured(decode, total).settle(intact)
 
 
+@dataclass(frozen=True)
+class Margin:
+    """The prediction's lead over the runner-up: of a class, of the next token, or summed over a tagger's words.
+
+    A model with one output has no runner-up, and its margin is that output.
+    """
+
+    def settle(self, intact: Intact, model: Model) -> Goal:
+        goal, logits = settle(None, intact, model), output_tensor(intact.output)
+        if logits.ndim < 2 or logits.shape[-1] == 1:
+            return replace(goal, label="the output")
+        places = [0]
+        if logits.ndim == 3:
+            places = [intact.last_place()] if _generates(model) else intact.word_starts()
+        leaders = logits.reshape(-1, logits.shape[-1])[places].topk(2).indices
+
+        def margin(output: Any, batch: Batch) -> Tensor:
+            rows = output_tensor(output).reshape(len(batch), -1, logits.shape[-1])[:, places]
+            pair = at_least_float32(rows.take_along_dim(leaders[None], -1))
+            return (pair[..., 0] - pair[..., 1]).sum(1)
+
+        if logits.ndim == 2:
+            label = " over ".join(class_name(model, index) for index in leaders[0].tolist())
+        elif _generates(model):
+            label = " over ".join(map(intact.token_name, leaders[0].tolist()))
+        else:
+            label = "each word's tag over its runner-up"
+        return Goal(label, margin, goal.decide)
+
+
+def class_name(model: Model, index: int) -> str:
+    names = getattr(getattr(model.root, "config", None), "id2label", None) or {}
+    return str(names.get(index, f"class {index}"))
+
+
+def _generates(model: Model) -> bool:
+    return getattr(model.root, "can_generate", bool)()
+
+
 def _level(label: Any, readout: Readout, threshold: float, intact: Intact) -> Goal:
     def above(output: Any, batch: Batch) -> Tensor:
         return readout(output, batch) > threshold
@@ -210,6 +259,8 @@ def settle(target: Any, intact: Intact, model: Model, threshold: float | None = 
     """The goal for one example's target. A lone value flips when it crosses ``threshold``, or else 0."""
     if isinstance(target, Tag | Token | Structured):
         return target.settle(intact)
+    if isinstance(target, Margin):
+        return target.settle(intact, model)
     if callable(target):
         return _level(
             getattr(target, "__name__", "function"), as_readout(target, 1), threshold or 0.0, intact
@@ -221,8 +272,7 @@ def settle(target: Any, intact: Intact, model: Model, threshold: float | None = 
                 f"The model returns {list(intact.output)} and no logits, so it has no prediction to explain. "
                 "Load it with a head, or pass target=function(output, batch)."
             )
-        generates = getattr(model.root, "can_generate", bool)()
-        return Token().settle(intact) if generates else _tag_sequence(intact)
+        return Token().settle(intact) if _generates(model) else _tag_sequence(intact)
     if target is None and logits.ndim == 2:
         target = int(logits.argmax())
     readout = as_readout(None if logits.ndim < 2 and target == 0 else target, 1)

@@ -14,6 +14,10 @@ from .inputs import Continuous
 from .targets import Readout
 
 
+class NoGradient(ValueError):
+    """The output is not joined to the layer by autograd."""
+
+
 @contextmanager
 def recording_gradients() -> Iterator[None]:
     """Captum's wrappers call attributions under ``no_grad``, and users under ``inference_mode``."""
@@ -21,19 +25,24 @@ def recording_gradients() -> Iterator[None]:
         yield
 
 
-def layer_gradients(tap: Tap, batch: Batch, readout: Readout) -> tuple[Tensor, Tensor]:
-    """The activations and the readout's gradient at them. The backward pass stops at the layer."""
+def layer_gradients(
+    tap: Tap, batch: Batch, readout: Readout, at: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The activations, or those put in ``at`` their place, and the readout's gradient at them.
+
+    The backward pass stops at the layer.
+    """
     leaves: list[Tensor] = []
 
     def cut(values: Tensor) -> Tensor:
-        leaves.append(values.detach().requires_grad_())
+        leaves.append((values if at is None else at.to(values, copy=True)).detach().requires_grad_())
         return leaves[0]
 
     with recording_gradients():
         total = readout(tap.run(batch, cut), batch).sum()
         gradient = torch.autograd.grad(total, leaves, allow_unused=True)[0] if total.requires_grad else None
     if gradient is None:
-        raise ValueError(
+        raise NoGradient(
             f"No gradient leads from the output to layer {tap.layer.label}. If the model uses another of the "
             "layer's outputs, such as a final state, choose it with Site(layer, output=...). If it detaches the "
             'layer or runs under no_grad, use method="ablation". Of a tuple of outputs, the first is explained.'

@@ -1,4 +1,4 @@
-"""Each unit's share in the output: by gradient, conductance or ablation."""
+"""Each unit's share in the output: by gradient, conductance, ablation or its ledger."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import stack_padded
+from ..capture.reader import Reader
 from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..units.dictionary import Dictionary
 from .ablation import ablation_drops, layer_baseline
 from .gradients import conductance, layer_gradients
+from .ledger import accounts
 from .targets import Readout
 
-METHODS = ("gradient", "conductance", "ablation")
+METHODS = ("gradient", "conductance", "ablation", "code")
 GRAINS = ("example", "position", "neuron")
 
 
@@ -26,12 +28,29 @@ class Attribution:
     The model sees at most ``max_rows`` rows a call.
     """
 
-    tap: Tap
+    reader: Reader
     dictionary: Dictionary
     readout: Readout
     by_position: bool = False
     max_rows: int = 32
     show_progress: bool = False
+
+    @property
+    def tap(self) -> Tap:
+        return self.reader.tap
+
+    def ledger(self, batch: Batch, n_steps: int = 50) -> tuple[Tensor, Tensor]:
+        """The shares of ``explain``, and its deltas."""
+        found = [
+            each
+            for part in batch.split(self.max_rows)
+            for each in accounts(self.reader, self.dictionary, part, self.readout, n_steps, self.max_rows)
+        ]
+        shares = stack_padded([self._summed(each.shares[None]) for each in found])
+        return shares, shares.new_tensor([each.delta for each in found])
+
+    def code(self, batch: Batch) -> Tensor:
+        return self.ledger(batch)[0]
 
     def gradient(self, batch: Batch) -> Tensor:
         parts = batch.split(self.max_rows)
@@ -79,5 +98,7 @@ class Attribution:
         return layer_baseline(baselines, self.tap.layout, self.tap.read(batch)[0])
 
     def _shares(self, values: Tensor, gradient: Tensor) -> Tensor:
-        shares = self.dictionary.shares(values, gradient)
+        return self._summed(self.dictionary.shares(values, gradient))
+
+    def _summed(self, shares: Tensor) -> Tensor:
         return shares if self.by_position else shares[:, None].flatten(1, -2).sum(1)

@@ -12,6 +12,10 @@ from ..data.batch import Batch
 Readout = Callable[[Any, Batch], Tensor]
 
 
+class NoOutput(TypeError):
+    """The model's output holds no tensor where one is looked for."""
+
+
 def output_tensor(output: Any) -> Tensor:
     """The logits of a ``ModelOutput``, the first item of a tuple, or the tensor itself."""
     if isinstance(output, Mapping):
@@ -19,7 +23,7 @@ def output_tensor(output: Any) -> Tensor:
     if isinstance(output, tuple | list):
         return output_tensor(output[0])
     if not isinstance(output, Tensor):
-        raise TypeError(
+        raise NoOutput(
             f"The model returns a {type(output).__name__}. Pass target=function(output, batch) to pick one "
             "value an example from it."
         )

@@ -1,5 +1,6 @@
 """Running examples through the model, batch by batch, into rows."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.roles import ORDINARY, PADDING
 from ..data.batch import Batch
 from ..data.feed import Encoder
 from .rows import Rows
@@ -18,12 +20,16 @@ CHECK_EVERY = 16
 
 @dataclass(frozen=True, eq=False)
 class Reader:
-    """Decides which positions count, and whether each example is pooled to one row."""
+    """Decides which positions count, and whether each example is pooled to one row.
+
+    With ``special``, every position but padding counts, as it does for codes.
+    """
 
     tap: Tap
     encoder: Encoder
     mask: Callable[..., Any] | None = None
     pool: str | None = None
+    special: bool = False
 
     def given_mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
         """The positions that count, by the user's function or else by the modality."""
@@ -51,23 +57,43 @@ class Reader:
             f"and returns booleans of the first shape, or correct the axes with Site(layer, neuron_axis=...)."
         )
 
+    def roles(self, batch: Batch, values: Tensor, own: Tensor | None) -> np.ndarray:
+        """Each position's role. Unless the modality knows better, all that do not count are padding."""
+        real = self._real(batch, values, own)
+        known = self.encoder.roles(batch, real.shape[1:]) if real.ndim > 1 else None
+        if known is None or known.shape != real.shape:
+            return np.where(real, ORDINARY, PADDING)
+        roles = known.cpu().numpy()
+        return np.where(real & (roles == PADDING), ORDINARY, roles)
+
     def rows(self, indices: np.ndarray, batch: Batch, values: Tensor, own: Tensor | None) -> Rows:
-        rows = Rows.gather(indices, values, self._real(batch, values, own))
+        roles = self.roles(batch, values, own)
+        rows = Rows.gather(
+            indices, values, roles != PADDING if self.special else self._real(batch, values, own), roles
+        )
         return rows if self.pool is None else rows.pooled(self.pool)
+
+    def others(self, indices: np.ndarray, batch: Batch, values: Tensor, own: Tensor | None) -> Rows:
+        """The positions that have codes but are not among :meth:`rows`: special, masked out, or pooled."""
+        roles = self.roles(batch, values, own)
+        counted = self._real(batch, values, own) & (self.pool is None or roles.ndim == 1)
+        return Rows.gather(indices, values, (roles != PADDING) & ~counted, roles)
 
 
 def stream(
-    readers: Sequence[Reader], batches: Iterable[tuple[np.ndarray, Batch, list[Any]]]
+    readers: Sequence[Reader], batches: Iterable[tuple[np.ndarray, Batch, list[Any]]], others: bool = False
 ) -> Iterator[tuple[list[Rows], list[Any]]]:
     """For each batch, the rows of every layer from one call of the model, and the labels.
 
-    NaN and infinity are refused. That check lags a few batches behind on a GPU, which would have to wait for it.
+    With ``others``, every layer's :meth:`Reader.others` follow in the same list. NaN and infinity are refused.
+    That check lags a few batches behind on a GPU, which would have to wait for it.
     """
     unchecked: list[tuple[Reader, np.ndarray, Tensor]] = []
     for indices, batch, labels in batches:
-        readings = zip(readers, read_all([reader.tap for reader in readers], batch), strict=True)
+        readings = list(zip(readers, read_all([reader.tap for reader in readers], batch), strict=True))
         layers = [reader.rows(indices, batch, *reading) for reader, reading in readings]
-        for reader, rows in zip(readers, layers, strict=True):
+        layers += [reader.others(indices, batch, *reading) for reader, reading in readings if others]
+        for reader, rows in zip(itertools.cycle(readers), layers):
             unchecked.append((reader, rows.keys()[0], (rows.values.amax(1) - rows.values.amin(1)).isfinite()))
         if len(unchecked) >= CHECK_EVERY or layers[0].values.is_cpu:
             _require_finite(unchecked)

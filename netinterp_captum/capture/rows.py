@@ -17,15 +17,20 @@ class Rows:
     """``values`` is float32 ``(rows, neurons)``, in the order of the true cells of ``mask``.
 
     ``mask`` is ``(examples, *positions)``. It stays on the CPU, so that indexing never waits for a device.
+    ``roles`` has each row's role, where a modality gives them.
     """
 
     examples: np.ndarray
     mask: np.ndarray
     values: Tensor
+    roles: np.ndarray | None = None
 
     @classmethod
-    def gather(cls, examples: np.ndarray, activations: Tensor, mask: np.ndarray) -> "Rows":
-        return cls(examples, mask, activations[_cells(activations, mask)].float())
+    def gather(
+        cls, examples: np.ndarray, activations: Tensor, mask: np.ndarray, roles: np.ndarray | None = None
+    ) -> "Rows":
+        values = activations[_cells(activations, mask)].float()
+        return cls(examples, mask, values, None if roles is None else roles[mask].reshape(-1))
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -38,8 +43,11 @@ class Rows:
 
     def only(self, examples: np.ndarray) -> "Rows":
         kept = np.isin(self.examples, examples)
-        values = self.values[on_device_of(self.values, np.flatnonzero(np.isin(self.keys()[0], examples)))]
-        return Rows(self.examples[kept], self.mask[kept], values)
+        own = np.flatnonzero(np.isin(self.keys()[0], examples))
+        values = self.values[on_device_of(self.values, own)]
+        return Rows(
+            self.examples[kept], self.mask[kept], values, None if self.roles is None else self.roles[own]
+        )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
         return Rows(self.examples, self.mask, change(self.values))
@@ -52,10 +60,17 @@ class Rows:
 
     def peaks(self) -> tuple[np.ndarray, Tensor, Tensor]:
         """The examples that have a real position; for each, every column's maximum and its flat position."""
-        flat = Rows(self.examples, self.mask.reshape(len(self.mask), -1), self.values)
-        present = flat.mask.any(1)
-        best = Rows(self.examples[present], flat.mask[present], self.values).padded(-torch.inf).max(1)
-        return self.examples[present], best.values, best.indices
+        flat = self._flat()
+        best = flat.padded(-torch.inf).max(1)
+        return flat.examples, best.values, best.indices
+
+    def at(self, positions: Tensor) -> Tensor:
+        """Each column's value at the flat positions that :meth:`peaks` gave."""
+        return self._flat().padded(0.0).gather(1, positions[:, None])[:, 0]
+
+    def _flat(self) -> "Rows":
+        mask = self.mask.reshape(len(self.mask), -1)
+        return Rows(self.examples[mask.any(1)], mask[mask.any(1)], self.values)
 
     def pooled(self, how: str) -> "Rows":
         """One row an example."""

@@ -1,6 +1,6 @@
 """The protocol behind every way of discovering units, and what it is given."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from ..base.processes import ALONE, Processes
 from ..graph import DependencyGraph, Moments, learn_graph, require_width
 from ..units.collection import ConceptUnits
-from .sample import RowSample
+from .sample import RowSample, draw_together
+
+OTHERS_SHARE = 0.25
 
 
 @runtime_checkable
@@ -26,40 +28,61 @@ class Discovery(Protocol):
 class Activations:
     """What discovery sees of a layer, in memory that does not grow with the rows.
 
-    ``moments`` covers every row, after ``discovery.prepare``. ``sample`` draws raw rows.
+    ``moments`` covers every row, after ``discovery.prepare``. ``sample`` draws raw rows. Codes also learn
+    from the *other* positions, which scores leave out, and from the output's ``gradients`` on a few examples.
     """
 
     def __init__(self, discovery: Discovery, processes: Processes = ALONE) -> None:
         self.discovery, self.processes = discovery, processes
         self.moments = Moments()
+        self.gradients: Sequence[Tensor] = ()
         self._sample: RowSample | None = None
+        self._others: RowSample | None = None
 
-    def add(self, rows: Tensor, keys: np.ndarray) -> None:
+    def emptied(self, discovery: Discovery) -> "Activations":
+        """A summary to fill anew for ``discovery``, with the same gradients and other positions."""
+        empty = Activations(discovery)
+        empty.gradients, empty._others = self.gradients, self._others
+        return empty
+
+    def add(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None = None) -> None:
         """Take in float32 rows, each with its key from :func:`shuffle_keys`."""
-        self._offer(rows, keys)
+        self._offer(rows, keys, roles)
         self.moments.update(self.discovery.prepare(rows))
 
-    def _offer(self, rows: Tensor, keys: np.ndarray) -> None:
+    def add_others(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None) -> None:
+        if len(rows):
+            self._others = self._others or RowSample(rows, OTHERS_SHARE)
+            self._others.offer(rows, keys, roles)
+
+    def _offer(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None) -> None:
         if self._sample is None:
             require_width(rows.shape[1])
             self._sample = RowSample(rows)
-        self._sample.offer(rows, keys)
+        self._sample.offer(rows, keys, roles)
 
     def state(self) -> dict[str, np.ndarray]:
-        return {} if self._sample is None else self.moments.state() | self._sample.state()
+        others = (
+            {} if self._others is None else {f"other_{name}": x for name, x in self._others.state().items()}
+        )
+        return {} if self._sample is None else self.moments.state() | self._sample.state() | others
 
     def absorb(self, state: Mapping[str, np.ndarray]) -> None:
         """Take in the rows behind another's :meth:`state`."""
         if state:
-            self._offer(torch.from_numpy(state["rows"]), state["tickets"])
+            self._offer(torch.from_numpy(state["rows"]), state["tickets"], state.get("roles"))
             self.moments.merge(Moments.from_state(state))
+        if "other_rows" in state:
+            self.add_others(
+                torch.from_numpy(state["other_rows"]), state["other_tickets"], state["other_roles"]
+            )
 
     def merge_processes(self) -> None:
         """Afterwards every rank holds the same summary, of all the ranks' rows."""
         if self.processes.size > 1:
             self.processes.fold(self.state, self.absorb)
             state = self.processes.from_first(self.state)
-            self.moments, self._sample = Moments(), None
+            self.moments, self._sample, self._others = Moments(), None, None
             self.absorb(state)
 
     def graph(self, **options: Any) -> DependencyGraph:
@@ -75,6 +98,10 @@ class Activations:
     def sample(self, n_rows: int | None = None) -> Tensor:
         """Up to ``n_rows`` raw float32 rows, shuffled, as a new tensor on the device that they came from."""
         return torch.empty(0, 0) if self._sample is None else self._sample.draw(n_rows)
+
+    def mixed_sample(self, n_rows: int) -> tuple[Tensor, Tensor]:
+        """As :meth:`sample` on the CPU, with the other positions in their true proportion. Also each row's role."""
+        return draw_together([each for each in (self._sample, self._others) if each is not None], n_rows)
 
     def serves(self, discovery: Discovery) -> bool:
         """Whether these moments are the ones that ``discovery`` would gather."""

@@ -57,7 +57,7 @@ def find_units(activations: Any, discovery: Discovery | None = None, *, labels: 
         labels: One label a row, for the units' label counts.
 
     Returns:
-        The units. Their prototypes are rows, and their ``transform`` gives scores ``(rows, units)``.
+        The units. Their prototypes are rows, and their ``transform`` and ``codes`` give ``(rows, units)``.
 
     Example:
         >>> rng = np.random.default_rng(0)
@@ -88,6 +88,7 @@ def find_units(activations: Any, discovery: Discovery | None = None, *, labels: 
 
     found = TopExamples(DEPTH)
     for index in blocks:
-        scores = units.transform(_floats(rows[index[0] : index[-1] + 1]))
-        found.add(index, scores, torch.zeros_like(scores, dtype=torch.long))
+        block = _floats(rows[index[0] : index[-1] + 1])
+        scores, firing = units.transform(block), units.codes(block) > 0 if units.sparse_codes else None
+        found.add(index, scores, torch.zeros_like(scores, dtype=torch.long), firing)
     return describe(units, found, _RowCatalog(rows, None if labels is None else np.asarray(labels).tolist()))

@@ -1,7 +1,7 @@
 """Units as communities of the neurons' dependency graph."""
 
 import warnings
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..units.collection import ConceptUnits
 from ..units.scores import Scorer
 from .activations import Activations
 from .decomposition import require_unit_count
+from .directions import learned_dictionary
 from .members import merge_duplicates, self_contained
 from .partition import METHODS, among, at_most, communities, count_units, renumbered, search
 from .signals import Statistics, contrast_scorer, prepared, refined_units, without_twins
@@ -25,8 +26,9 @@ SUBDIVIDED = 64  # Narrower layers keep the communities that plain modularity gi
 class GraphCommunities:
     """Learn the lasso graph of the neurons and take its communities as units. This is the default.
 
-    Each community's common signal is then refined, on a sample of the rows, into a direction that picks out
-    one kind of row. A unit's score is the row's position along that direction, in standard deviations.
+    Each community's common signal is then refined, on a sample of the rows, into a score that picks out one
+    kind of row, in standard deviations. From the rows that score highest, each unit learns a direction, so that
+    a row is an offset plus a few units' codes times their directions, and a remainder.
 
     Args:
         n_units: How many units to aim for. By default about ``1.5 * sqrt(neurons)``, or as many as there are
@@ -37,9 +39,10 @@ class GraphCommunities:
         standardize: Learn the graph on neurons of variance 1, not at their own scales.
         partition: ``"leiden"``, ``"louvain"`` or connected ``"components"``.
         resolution: The partition's resolution, in place of ``n_units``. Higher gives more units.
-        refine: If false, rows are used as they are and a unit's score is the mean activation inside it minus
-            the mean outside.
+        refine: If false, rows are used as they are, a unit's score is the mean activation inside it minus
+            the mean outside, and there are no directions.
         seed: The same seed and rows give the same units in any process.
+        directions: If false, no directions are learned, and a unit's part of the layer is its neurons.
 
     Example:
         >>> from netinterp_captum import find_units
@@ -59,6 +62,7 @@ class GraphCommunities:
     resolution: float | None = None
     refine: bool = True
     seed: int = 0
+    directions: bool = field(default=True, repr=False)  # A checkpoint, known by the repr, serves either.
 
     def __post_init__(self) -> None:
         if self.n_units is not None:
@@ -114,7 +118,9 @@ class GraphCommunities:
     def discover(self, activations: Activations) -> ConceptUnits:
         graph = self.learn_graph(activations)
         membership, scorer = self.divide(activations, graph.adjacency)
-        return ConceptUnits.from_membership(membership, scorer, graph)
+        has_directions = self.directions and self.refine and scorer.n_units
+        codes = learned_dictionary(activations, scorer) if has_directions else None
+        return ConceptUnits.from_membership(membership, scorer, graph, codes)
 
     def divide(
         self, activations: Activations, adjacency: csr_array, parent: Scorer | None = None

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..units.collection import ConceptUnits
 from ..units.scores import Scorer, unit_length
 from .activations import Activations
+from .directions import fixed_dictionary
 
 
 def require_unit_count(n_units: Any) -> None:
@@ -33,10 +34,17 @@ def _positively_skewed(scorer: Scorer, rows: Tensor) -> Scorer:
 
 
 def _units(loadings: np.ndarray, scorer: Scorer, activations: Activations) -> ConceptUnits:
-    """Give each live neuron to the component on which it loads most, so that units can be ablated."""
+    """Give each live neuron to the component on which it loads most, so that units can be ablated.
+
+    The loadings are the directions too, turned the way in which their scores rise.
+    """
     shares = np.abs(loadings) / np.maximum(np.linalg.norm(loadings, axis=1, keepdims=True), 1e-30)
     live = (activations.moments.std > 0) & shares.any(axis=0)
-    return ConceptUnits.from_membership(np.where(live, shares.argmax(axis=0), -1), scorer)
+    directions = _tensor(loadings)
+    if scorer.link == "linear":
+        directions *= torch.where((directions * scorer.weights).sum(1, keepdim=True) < 0, -1, 1)
+    codes = fixed_dictionary(activations, directions, from_zero=scorer.link == "nonnegative")
+    return ConceptUnits.from_membership(np.where(live, shares.argmax(axis=0), -1), scorer, None, codes)
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class SVD:
     """Units as the leading singular directions of the centred activations, over all the rows.
 
     A unit's score is the row's coordinate along its direction. Its neurons are those that load more on it
-    than on any other unit; there may be none.
+    than on any other unit; there may be none. Codes are never negative, so they cover one side of each direction.
 
     Args:
         n_units: How many directions, at most the number of neurons.
@@ -88,6 +96,7 @@ class Decomposition:
     one. Scores are the estimator's own: non-negative codes for NMF (which sees negative activations as
     zeros), minus the distance from the centre for a clustering, and otherwise its ``transform``, which must
     be linear. A unit's neurons are those that load more on it than on any other unit; there may be none.
+    The units' directions are the estimator's components, or its centres less the mean.
 
     Args:
         estimator: An unfitted estimator that will have ``components_`` or ``cluster_centers_``.

@@ -8,8 +8,10 @@ from torch import Tensor
 from ..graph import DependencyGraph
 from ..units.collection import ConceptUnits
 from ..units.scores import Scorer
+from ..units.sparse import SparseCodes
 from .activations import Activations, Discovery
 from .communities import GraphCommunities
+from .directions import inner_dictionary
 from .partition import among
 
 
@@ -18,13 +20,16 @@ class Inside:
     """Finds the communities among one unit's ``neurons``, scored to tell apart the rows on which it fires.
 
     The result spans the same layer, with every other neuron at -1, and can be opened in turn. ``whole`` is the
-    discovery that divided the layer, and ``scorer`` gives the opened unit's score.
+    discovery that divided the layer, and ``scorer`` gives the opened unit's score. ``outer`` is the dictionary
+    that holds that ``unit``, if there is one.
     """
 
     whole: GraphCommunities
     n_units: int
     neurons: np.ndarray = field(repr=False)
     scorer: Scorer = field(repr=False)
+    unit: int
+    outer: SparseCodes | None = field(repr=False)
 
     @classmethod
     def of(
@@ -45,7 +50,9 @@ class Inside:
                 "divide. Open a larger unit, or refit with a smaller n_units."
             )
         count = max(2, round(len(unit.neurons) ** 0.5 / 2)) if n_units is None else n_units
-        return cls(whole, count, unit.neurons, units.scorer.select([unit.index]))
+        return cls(
+            whole, count, unit.neurons, units.scorer.select([unit.index]), unit.index, units.sparse_codes
+        )
 
     def prepare(self, rows: Tensor) -> Tensor:
         return self.whole.prepare(rows)
@@ -56,7 +63,13 @@ class Inside:
         inner = among(graph.adjacency, np.isin(np.arange(activations.moments.n_neurons), self.neurons))
         partition = "louvain" if self.whole.partition == "louvain" else "leiden"
         finer = replace(self.whole, n_units=self.n_units, resolution=None, partition=partition)
-        return ConceptUnits.from_membership(*finer.divide(activations, inner, self.scorer), graph)
+        membership, scorer = finer.divide(activations, inner, self.scorer)
+        codes = (
+            inner_dictionary(activations, scorer, self.outer, self.unit)
+            if self.outer and scorer.n_units
+            else None
+        )
+        return ConceptUnits.from_membership(membership, scorer, graph, codes)
 
 
 def outermost(discovery: Discovery) -> Discovery:

@@ -1,9 +1,12 @@
 """A bounded, uniform sample of rows that does not depend on the order in which they arrive."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.roles import ORDINARY
 from ..base.tensors import on_device_of
 from ..graph.dense import buffer
 
@@ -12,16 +15,17 @@ MAX_BYTES = 768 * 2**20
 
 
 class RowSample:
-    """Keeps the rows with the lowest keys in one buffer on the rows' device."""
+    """Keeps the rows with the lowest keys, and their roles, in one buffer on the rows' device."""
 
-    def __init__(self, like: Tensor) -> None:
-        capacity = min(MAX_ROWS, MAX_BYTES // (4 * like.shape[1]))
+    def __init__(self, like: Tensor, share: float = 1.0) -> None:
+        capacity = max(1, int(share * min(MAX_ROWS, MAX_BYTES // (4 * like.shape[1]))))
         self._rows = buffer(capacity, like.shape[1], like)
         self._keys = np.full(capacity, np.iinfo(np.uint64).max)
+        self._roles = np.full(capacity, ORDINARY)
         self._bar = self._keys[0]
         self._size = 0
 
-    def offer(self, rows: Tensor, keys: np.ndarray) -> None:
+    def offer(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None = None) -> None:
         capacity = len(self._keys)
         entering = np.flatnonzero(keys < self._bar)
         if self._size + len(entering) <= capacity:
@@ -34,16 +38,40 @@ class RowSample:
             entering = entering[winners[winners >= capacity] - capacity]
             slots = losers[losers < capacity]
         self._keys[slots] = keys[entering]
+        self._roles[slots] = ORDINARY if roles is None else roles[entering]
         self._rows.index_copy_(
             0, on_device_of(self._rows, slots), rows[on_device_of(rows, entering)].to(self._rows.device)
         )
         self._size = min(capacity, self._size + len(entering))
 
     def state(self) -> dict[str, np.ndarray]:
-        return {"rows": self._rows[: self._size].cpu().numpy(), "tickets": self._keys[: self._size]}
+        held = slice(self._size)
+        return {
+            "rows": self._rows[held].cpu().numpy(),
+            "tickets": self._keys[held],
+            "roles": self._roles[held],
+        }
+
+    def _order(self, n_rows: int | None) -> np.ndarray:
+        return np.argsort(self._keys[: self._size], kind="stable")[:n_rows]
 
     def draw(self, n_rows: int | None = None) -> Tensor:
         """A copy of up to ``n_rows`` rows in key order, so that every prefix is a uniform sample too."""
-        order = np.argsort(self._keys[: self._size], kind="stable")[:n_rows]
+        order = self._order(n_rows)
         drawn = buffer(len(order), self._rows.shape[1], self._rows)
         return torch.index_select(self._rows, 0, on_device_of(drawn, order), out=drawn)
+
+
+def draw_together(samples: Sequence[RowSample], n_rows: int) -> tuple[Tensor, Tensor]:
+    """One uniform sample of all that the samples were offered, in key order on the CPU, and its roles."""
+    bar = min(each._keys.max() for each in samples)  # Above it, a full sample has let rows go.
+    keys = np.concatenate([each._keys[: each._size] for each in samples])
+    count, slots = min(n_rows, int((keys <= bar).sum())), keys.argsort(kind="stable").argsort()
+    rows, roles = buffer(count, samples[0]._rows.shape[1], samples[0]._rows[:0].cpu()), np.empty(count, int)
+    for sample in samples:
+        own, slots = slots[: sample._size], slots[sample._size :]
+        held = np.flatnonzero(own < count)
+        for block in np.array_split(held, 1 + len(held) // 256):
+            rows[own[block]] = sample._rows[on_device_of(sample._rows, block)].cpu()
+        roles[own[held]] = sample._roles[held]
+    return rows, torch.from_numpy(roles)

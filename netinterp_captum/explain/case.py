@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..attribution.games import Game, Meter
-from ..attribution.goals import Goal, Intact, one_each, settle
+from ..attribution.goals import Goal, Intact, class_name, one_each, settle
 from ..attribution.gradients import layer_gradients
 from ..attribution.inputs import Continuous
 from ..capture.reader import Reader
@@ -58,6 +58,11 @@ class Case:
     @property
     def n_features(self) -> int:
         return len(self.features.names)
+
+    @property
+    def target_in_words(self) -> str:
+        label = self.goal.label
+        return class_name(self.tap.model, label) if isinstance(label, int) else str(label)
 
     def metered(self) -> "Case":
         return replace(self, meter=Meter())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attribution.goals import Intact, Structured, Tag, Token
+from ..attribution.goals import Intact, Margin, Structured, Tag, Token
 from ..attribution.targets import Readout, as_readout, output_tensor
 from ..data.batch import Batch
 from ..data.feed import Feed
@@ -19,7 +19,9 @@ def batch_readout(fit: Fitted, feed: Feed, target: Any) -> Readout:
         whole = feed.whole()
         with torch.no_grad():
             return target.settle(Intact(None, whole, fit.reader.tap.model(whole), fit.modality)).readout
-    if not any(isinstance(own, Tag | Token) for own in (target if isinstance(target, list) else [target])):
+    if not any(
+        isinstance(own, Tag | Token | Margin) for own in (target if isinstance(target, list) else [target])
+    ):
         return as_readout(target, len(feed.examples))
     return _each_goal(fit, feed, target)
 

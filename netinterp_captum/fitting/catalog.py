@@ -1,13 +1,15 @@
 """Leading from ranked activations back to the user's examples."""
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..base.processes import ALONE, Processes
 from ..capture.recording import Recording
@@ -21,6 +23,7 @@ from ..units.prototypes import DEPTH, describe
 from ..units.top_examples import TopExamples
 
 N_ORDINARY = 1000
+CODED_TOGETHER = 8192
 
 
 class ExampleCatalog:
@@ -71,10 +74,29 @@ class ExampleCatalog:
         return self.modality.fingerprint(self.examples[example])
 
 
-def _top_examples(units: ConceptUnits, stream: Iterable[Rows], depth: int) -> TopExamples:
+def _coded(units: ConceptUnits, stream: Iterable[Rows]) -> Iterator[tuple[Rows, Tensor]]:
+    """Codes are found on the CPU. Batches on a GPU go there together, so that it is seldom waited for."""
+    waiting: list[Rows] = []
+    for rows in chain(stream, [None]):
+        waiting += [] if rows is None else [rows]
+        sizes = [len(each.values) for each in waiting]
+        if waiting and (rows is None or rows.values.is_cpu or sum(sizes) >= CODED_TOGETHER):
+            codes = units.codes(torch.cat([each.values for each in waiting]))
+            yield from zip(waiting, codes.split(sizes), strict=True)
+            waiting = []
+
+
+def _top_examples(units: ConceptUnits, stream: Iterable[Rows], depth: int, firing: bool) -> TopExamples:
+    """With ``firing``, an example counts only if the unit's code fires where its score peaks."""
     found = TopExamples(depth)
-    for rows in stream:
-        found.add(*rows.map(units.transform).peaks())
+    for rows, codes in _coded(units, stream) if firing and units.sparse_codes else zip(stream, repeat(None)):
+        examples, scores, positions = rows.map(units.transform).peaks()
+        found.add(
+            examples,
+            scores,
+            positions,
+            None if codes is None else replace(rows, values=codes).at(positions) > 0,
+        )
     return found
 
 
@@ -122,7 +144,7 @@ def with_prototypes(
     """The units, described by the recording's examples or by those ``among`` them."""
     if not units:
         return units
-    found = _top_examples(units, processes.paced(recording.replay(among)), DEPTH)
+    found = _top_examples(units, processes.paced(recording.replay(among)), DEPTH, firing=True)
     units = describe(units, found, ExampleCatalog(recording, modality), processes)
     locate = _locator(
         units, recording, [sum(unit.quantiles.values(), unit.prototypes) for unit in units], processes
@@ -141,10 +163,10 @@ def with_prototypes(
 
 
 def best_examples(
-    units: ConceptUnits, recording: Recording, modality: Modality, k: int
+    units: ConceptUnits, recording: Recording, modality: Modality, k: int, firing: bool
 ) -> list[list[Prototype]]:
     """Each unit's top ``k`` examples, exactly."""
-    top, _ = _top_examples(units, recording.replay(), k).finish()
+    top, _ = _top_examples(units, recording.replay(), k, firing).finish()
     catalog = ExampleCatalog(recording, modality)
     best = [[catalog.prototype(*hit) for hit in top.of(unit.index)] for unit in units]
     locate = _locator(units, recording, best)

@@ -25,11 +25,15 @@ from ..discovery.hierarchy import Inside
 from ..modalities import Modality
 from ..units.collection import ConceptUnits
 from .catalog import with_prototypes
+from .trials import Recovery
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """``discovery`` found these units. ``trial_batch`` has two examples, on which a loaded fit checks its model."""
+    """``discovery`` found these units. ``trial_batch`` has two examples, on which a loaded fit checks its model.
+
+    ``reason`` says why the fit chose this layer, if it did.
+    """
 
     reader: Reader
     modality: Modality
@@ -39,6 +43,8 @@ class Fit:
     checksums: dict[str, int]
     n_examples: int
     n_rows: int
+    recovery: Recovery | None = None
+    reason: str | None = None
     recording: Recording | None = None
     activations: Activations | None = None
 
@@ -67,18 +73,31 @@ class Fit:
 
     def scores(self, feed: Feed, per: str) -> Tensor:
         reader = self.reader if per == "example" else replace(self.reader, pool=None)
+        scores = self._read(reader, self.units.transform, feed, per)
+        return scores if per == "example" else self.tap.layout.for_user(scores)
+
+    def codes(self, feed: Feed, per: str) -> Tensor:
+        return self._read(replace(self.reader, pool=None, special=True), self.units.codes, feed, per)
+
+    def _read(self, reader: Reader, read: Callable[[Tensor], Tensor], feed: Feed, per: str) -> Tensor:
         parts, order = [], []
         for (rows,), _ in stream([reader], feed.batches()):
-            scores = rows.map(self.units.transform)
+            values = rows.map(read)
             if per == "example":
-                present, peaks, _ = scores.peaks()
+                present, peaks, _ = values.peaks()
                 parts.append(peaks.new_zeros(len(rows.examples), len(self.units)))
                 parts[-1][on_device_of(peaks, np.flatnonzero(np.isin(rows.examples, present)))] = peaks
             else:
-                parts.append(scores.padded(0.0))
+                parts.append(values.padded(0.0))
             order.append(rows.examples)
-        joined = stack_padded(parts)[torch.from_numpy(np.concatenate(order).argsort())]
-        return joined if per == "example" else self.tap.layout.for_user(joined)
+        return stack_padded(parts)[torch.from_numpy(np.concatenate(order).argsort())]
+
+    def summary(self) -> str:
+        parts = [
+            f"{len(self.units)} units over {self.units.n_neurons} neurons, from {self.n_examples:,} examples"
+        ]
+        parts += [str(self.recovery)] if self.recovery else []
+        return "; ".join(parts + [f"chosen as {self.reason}"] * bool(self.reason))
 
 
 def checksums(layer: Layer) -> dict[str, int]:
@@ -112,15 +131,15 @@ def _with_units(fit: Fit, discovery: Discovery, units: ConceptUnits) -> Fit:
         )
     among = kept if len(kept) < fit.n_examples else None
     units = with_prototypes(with_a_graph(units, discovery, activations), recording, fit.modality, among)
-    return replace(fit, discovery=discovery, units=units)
+    return replace(fit, discovery=discovery, units=units, recovery=None)
 
 
 def rediscover(fit: Fit, discovery: Discovery) -> Fit:
     recording, activations = fit.kept()
     if not activations.serves(discovery):
-        activations = Activations(discovery)
+        activations = activations.emptied(discovery)
         for rows in recording.kept:
-            activations.add(rows.values, shuffle_keys(*rows.keys()))
+            activations.add(rows.values, shuffle_keys(*rows.keys()), rows.roles)
     return _with_units(replace(fit, activations=activations), discovery, activations.units(discovery))
 
 

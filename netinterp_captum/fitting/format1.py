@@ -1,6 +1,6 @@
 """The reader of format 1. It is frozen: it names every field, so that the classes are free to change."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from scipy.sparse import csr_array
@@ -18,11 +18,13 @@ from ..units.scores import Scorer
 from .stored import StoredFit, UnsavedDiscovery
 
 Record = Mapping[str, Any]
+ExcerptReader = Callable[[Record, Any], Excerpt]
 
 
-def _prototype(record: Record, examples: Mapping[int, Any]) -> Prototype:
-    shown, example = record["excerpt"], examples[record["index"]]
-    excerpt = Excerpt(
+def excerpt(record: Record, example: Any) -> Excerpt:
+    """From a prototype's record."""
+    shown = record["excerpt"]
+    plain = Excerpt(
         text=shown["text"],
         word=shown["word"],
         span=shown["span"],
@@ -30,20 +32,25 @@ def _prototype(record: Record, examples: Mapping[int, Any]) -> Prototype:
         token_spans=shown["token_spans"],
         box=shown["box"],
     )
+    return with_kind(plain, example, isinstance(record["position"], int))
+
+
+def _prototype(record: Record, examples: Mapping[int, Any], excerpt: ExcerptReader) -> Prototype:
+    example = examples[record["index"]]
     return Prototype(
         index=record["index"],
         score=record["score"],
         example=example,
         position=record["position"],
         label=record["label"],
-        excerpt=with_kind(excerpt, example, isinstance(record["position"], int)),
+        excerpt=excerpt(record, example),
         profile=record["profile"],
     )
 
 
-def _unit(record: Record, examples: Mapping[int, Any]) -> ConceptUnit:
+def _unit(record: Record, examples: Mapping[int, Any], excerpt: ExcerptReader) -> ConceptUnit:
     def prototypes(records: list[Record]) -> tuple[Prototype, ...]:
-        return tuple(_prototype(each, examples) for each in records)
+        return tuple(_prototype(each, examples, excerpt) for each in records)
 
     return ConceptUnit(
         index=record["index"],
@@ -96,13 +103,13 @@ def _discovery(record: Record) -> Discovery:
     )
 
 
-def read(content: Record, examples: Mapping[int, Any]) -> StoredFit:
+def read(content: Record, examples: Mapping[int, Any], excerpt: ExcerptReader = excerpt) -> StoredFit:
     """``examples`` are the prototypes' own, by their index."""
     settings, width = content["settings"], content["n_neurons"]
     site, layout, trial = settings["site"], settings["layout"], settings["probe"]
     return StoredFit(
         units=ConceptUnits(
-            units=tuple(_unit(record, examples) for record in content["units"]),
+            units=tuple(_unit(record, examples, excerpt) for record in content["units"]),
             n_neurons=width,
             scorer=scorer(content["scorer"]),
             graph=content["graph"] and _graph(content["graph"], width),

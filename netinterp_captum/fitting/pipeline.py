@@ -1,5 +1,6 @@
 """From data to fits: one pass of the model for all the layers, then discovery, then prototypes."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -12,7 +13,9 @@ import numpy as np
 from ..base.files import PathLike
 from ..base.processes import ALONE, Processes, all_processes
 from ..base.shuffling import shuffle_keys
+from ..capture.choice import choose_layer
 from ..capture.layer import Layer
+from ..capture.model import Model
 from ..capture.reader import stream
 from ..capture.recording import Recording
 from ..capture.tap import Tap
@@ -24,6 +27,7 @@ from ..modalities import Modality
 from .catalog import with_prototypes
 from .checkpoint import Checkpoint
 from .fit import Fit, attach, checksums, with_a_graph
+from .trials import drawn_examples, measure_recovery, sample_gradients
 
 MEMORY_BUDGET = 2 * 2**30
 
@@ -84,10 +88,13 @@ def _record(
 ) -> None:
     feed = recordings[0].feed
     todo = None if checkpoint is None else np.setdiff1d(feed.examples.indices, checkpoint.resume(summaries))
-    for layers, labels in processes.paced(stream([each.reader for each in recordings], feed.batches(todo))):
-        for rows, recording, summary in zip(layers, recordings, summaries, strict=True):
+    readers = [each.reader for each in recordings]
+    for layers, labels in processes.paced(stream(readers, feed.batches(todo), others=True)):
+        pairs = zip(layers[: len(readers)], layers[len(readers) :], strict=True)
+        for (rows, others), recording, summary in zip(pairs, recordings, summaries, strict=True):
             recording.add(rows, labels)
-            summary.add(rows.values, shuffle_keys(*rows.keys()))
+            summary.add(rows.values, shuffle_keys(*rows.keys()), rows.roles)
+            summary.add_others(others.values, shuffle_keys(*others.keys()), others.roles)
         if checkpoint is not None:
             checkpoint.note(layers[0].examples, summaries)
     if checkpoint is not None:
@@ -108,8 +115,16 @@ def _trial_batch(feed: Feed, processes: Processes) -> Batch:
     return next(batch for batches in processes.exchange(own) for batch in batches)
 
 
+def _chosen(model: Model, trial_batch: Batch) -> tuple[Layer, str]:
+    layer, reason = choose_layer(model, trial_batch.split(2)[0])
+    side = "the input of " * layer.site.use_input
+    logging.getLogger("netinterp_captum").warning("Fitting %slayer %s: %s.", side, layer.label, reason)
+    return layer, reason
+
+
 def fit_all(
-    layers: Sequence[Layer],
+    model: Model,
+    named: Sequence[Layer | None],
     data: Any,
     labels: Any,
     modality: Modality,
@@ -119,12 +134,15 @@ def fit_all(
     options: Options,
 ) -> list[Fit]:
     with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
-        modality = modality.bind(layers[0].model)
+        modality = modality.bind(model)
         examples = Examples.shard(data, labels, processes, options.last_is_label, options.batched)
         feed = Feed(
             examples, modality, options.batch_size, options.additional_forward_args, options.show_progress
         )
         trial_batch = _trial_batch(feed, processes)
+        layers, reasons = zip(
+            *((layer, None) if layer else _chosen(model, trial_batch) for layer in named), strict=True
+        )
         readers, modalities = zip(
             *(attach(Tap.calibrate(layer, trial_batch), modality, mask, pool) for layer in layers),
             strict=True,
@@ -145,12 +163,15 @@ def fit_all(
         _record(recordings, summaries, checkpoint, processes)
 
         fits, n_examples = [], sum(processes.exchange(len(examples)))
-        for recording, summary, aligned, own_weights in zip(
-            recordings, summaries, modalities, weights, strict=True
+        for_gradients, for_checks = drawn_examples(feed, processes)
+        for recording, summary, aligned, own_weights, reason in zip(
+            recordings, summaries, modalities, weights, reasons, strict=True
         ):
             summary.merge_processes()
+            summary.gradients = sample_gradients(recording.reader, feed, for_gradients, processes)
             units = with_a_graph(summary.units(discovery), discovery, summary)
             units = with_prototypes(units, recording, aligned, processes=processes)
+            codes = units.sparse_codes
             fit = Fit(
                 recording.reader,
                 aligned,
@@ -160,6 +181,8 @@ def fit_all(
                 own_weights,
                 n_examples,
                 summary.moments.count,
+                measure_recovery(recording.reader, codes, feed, for_checks, processes) if codes else None,
+                reason,
             )
             fits.append(fit if processes.size > 1 else replace(fit, recording=recording, activations=summary))
         if checkpoint is not None:

@@ -5,15 +5,16 @@ from typing import Any
 from ..discovery.activations import Discovery
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
-from ..discovery.hierarchy import outermost
+from ..discovery.hierarchy import Inside, outermost
 from ..graph import DependencyGraph
 from ..units.collection import ConceptUnit
 from ..units.excerpts import Prototype
+from ..units.sparse import SparseCodes
 from .stored import StoredFit
 
 SETTINGS = {
-    GraphCommunities: "n_units alpha min_penalty rule standardize partition resolution refine seed",
-    SVD: "n_units unit_rows",
+    GraphCommunities: "n_units alpha min_penalty rule standardize partition resolution refine seed directions",
+    SVD: "n_units unit_rows graph",
 }
 SCORER = "weights bias unit_rows link compress"
 
@@ -23,7 +24,7 @@ def _named(instance: Any, names: str) -> dict[str, Any]:
 
 
 def _prototype(prototype: Prototype) -> dict[str, Any]:
-    excerpt = _named(prototype.excerpt, "text word span word_index token_spans box")
+    excerpt = _named(prototype.excerpt, "text word span word_index token_spans box kind fields")
     return _named(prototype, "index score position label profile") | {"excerpt": excerpt}
 
 
@@ -50,19 +51,36 @@ def _discovery(discovery: Discovery) -> dict[str, Any]:
     }
 
 
+def _sparse_codes(codes: SparseCodes | None) -> dict[str, Any] | None:
+    if codes is None:
+        return None
+    offsets = _named(codes.offsets, "means origins weights bias")
+    return _named(codes, "directions emphasis penalty min_length max_active n_hidden") | {"offsets": offsets}
+
+
+def _inside(discovery: Discovery) -> dict[str, Any] | None:
+    if not isinstance(discovery, Inside):
+        return None
+    parts = {"scorer": _named(discovery.scorer, SCORER), "outer": _sparse_codes(discovery.outer)}
+    return _named(discovery, "n_units neurons unit") | parts
+
+
 def as_records(fit: StoredFit) -> dict[str, Any]:
     units = fit.units
     return {
-        "settings": _named(fit, "n_calls ndim modality pool checksums n_examples n_rows")
+        "settings": _named(fit, "n_calls ndim modality pool checksums n_examples n_rows reason")
         | {
             "site": fit.site | {"layer": fit.layer},
             "layout": _named(fit.layout, "batch_axis neuron_axis folded"),
             "mask": fit.has_mask,
             "discovery": _discovery(outermost(fit.discovery)),
+            "inside": _inside(fit.discovery),
             "probe": fit.trial_batch and _named(fit.trial_batch, "inputs extra"),
         },
         "n_neurons": units.n_neurons,
         "scorer": _named(units.scorer, SCORER),
+        "codes": _sparse_codes(units.sparse_codes),
+        "recovery": fit.recovery and _named(fit.recovery, "recovered active n_examples"),
         "graph": units.graph and _graph(units.graph),
         "units": list(map(_unit, units)),
     }

@@ -40,6 +40,8 @@ def save_fit(path: PathLike, fit: Fit) -> None:
         checksums=fit.checksums,
         n_examples=fit.n_examples,
         n_rows=fit.n_rows,
+        recovery=fit.recovery,
+        reason=fit.reason,
     )
     write_fit(path, stored)
 
@@ -67,6 +69,7 @@ def _reproduces_a_prototype(fit: Fit) -> bool:
     """True too where that cannot be tried, as when the example's file has moved."""
     if (
         not fit.units
+        or not fit.units[0].prototypes
         or fit.trial_batch is None
         or fit.trial_batch.extra
         or fit.units[0].prototypes[0].example is None
@@ -119,6 +122,8 @@ def load_fit(
         stored.checksums,
         stored.n_examples,
         stored.n_rows,
+        stored.recovery,
+        stored.reason,
     )
     if same_weights and same_modality and not _reproduces_a_prototype(fit):
         warnings.warn(

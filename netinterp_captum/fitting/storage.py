@@ -1,8 +1,9 @@
 """The file format of a saved fit. docs/file-format.md describes it."""
 
+import hashlib
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +11,23 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ..base.files import PathLike, write_atomically
-from . import format1
+from . import format1, format2
 from .packing import Packer, Unpackable
 from .records import as_records
 from .stored import StoredFit
 
 FORMAT = "netinterp_captum"
-VERSION = 1
+VERSION = 2
+READERS: dict[str, Callable[[Any, Any], StoredFit]] = {"1": format1.read, "2": format2.read}
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    """SHA-256 of every tensor's name, type, shape and bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")
+    return digest.hexdigest()
 
 
 def write_fit(path: PathLike, fit: StoredFit) -> None:
@@ -37,7 +48,10 @@ def write_fit(path: PathLike, fit: StoredFit) -> None:
             f"A label or setting of type {error} cannot be saved. Use strings or numbers."
         ) from error
     tensors = packer.tensors | {"manifest": torch.frombuffer(bytearray(manifest, "ascii"), dtype=torch.uint8)}
-    write_atomically(path, save(tensors, {"format": FORMAT, "format_version": str(VERSION)}))
+    write_atomically(
+        path,
+        save(tensors, {"format": FORMAT, "format_version": str(VERSION), "checksum": _checksum(tensors)}),
+    )
     if lost:
         warnings.warn(
             f"Examples of type {', '.join(sorted(lost))} cannot be saved without pickle. Their prototypes keep "
@@ -49,7 +63,7 @@ def write_fit(path: PathLike, fit: StoredFit) -> None:
 def _require_version(path: PathLike, metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not a fit written by LayerConceptGraph.save.")
-    if metadata.get("format_version") != str(VERSION):
+    if metadata.get("format_version") not in READERS:
         raise ValueError(
             f"{path} has format version {metadata.get('format_version')}, newer than version {VERSION}, which "
             "this release reads. Upgrade netinterp_captum."
@@ -59,11 +73,17 @@ def _require_version(path: PathLike, metadata: Mapping[str, str]) -> None:
 def read_fit(path: PathLike) -> StoredFit:
     try:
         with safe_open(path, "pt") as file:
-            _require_version(path, file.metadata() or {})
+            _require_version(path, metadata := file.metadata() or {})
             # Copies: the file is memory-mapped, and may be overwritten later.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        has_none = metadata["format_version"] == "1" and "checksum" not in metadata
+        if not has_none and metadata["checksum"] != _checksum(tensors):
+            raise ValueError(
+                f"{path} is damaged: its content does not match its checksum. Copy it again, or fit and save anew."
+            )
         packer, manifest = Packer(tensors), json.loads(tensors["manifest"].numpy().tobytes())
-        return format1.read(packer.unpack(manifest["fit"]), dict(packer.unpack(manifest["examples"])))
+        read = READERS[metadata["format_version"]]
+        return read(packer.unpack(manifest["fit"]), dict(packer.unpack(manifest["examples"])))
     except (SafetensorError, KeyError, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a saved fit ({error}). Copy it again, or fit and save anew."

@@ -7,6 +7,7 @@ from ..capture.layout import Layout
 from ..data.batch import Batch
 from ..discovery.activations import Discovery
 from ..units.collection import ConceptUnits
+from .trials import Recovery
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -27,6 +28,8 @@ class StoredFit:
     checksums: dict[str, int]
     n_examples: int
     n_rows: int
+    recovery: Recovery | None = None
+    reason: str | None = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,3 +12,6 @@ def solve(
     vector_path: str,
     start: tuple[np.ndarray, np.ndarray, np.ndarray] | None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
+def code(
+    gram: np.ndarray, projections: np.ndarray, penalties: np.ndarray, *, max_active: int, n_threads: int
+) -> np.ndarray: ...

@@ -127,6 +127,20 @@ def solve(
     return csr_array((values, indices, indptr), shape=(p, p)), residuals
 
 
+def nonnegative_lasso(
+    gram: np.ndarray, projections: np.ndarray, penalties: np.ndarray, max_active: int, n_threads: int
+) -> np.ndarray:
+    """For each row ``p`` of ``projections``, the ``c >= 0`` that minimises ``c @ gram @ c / 2 - p @ c + t * sum(c)``.
+
+    ``t`` is the row's penalty or, where that would let in more than ``max_active`` units, the penalty at which
+    one more is first about to enter. ``gram`` is that of directions of length 1. A row with NaN gets NaN.
+
+    >>> nonnegative_lasso(np.eye(3), np.array([[3.0, 2.0, -5.0]]), np.array([0.5]), 2, 1).tolist()
+    [[2.5, 1.5, 0.0]]
+    """
+    return _solver.code(gram, projections, penalties, max_active=max_active, n_threads=n_threads)
+
+
 def _as_matrix(correlation: ArrayLike) -> np.ndarray:
     matrix = np.asarray(correlation)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.dtype.kind not in "fiu":

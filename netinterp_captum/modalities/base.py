@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,12 @@ class Modality:
         """
         return batch.kwargs.get("attention_mask")
 
+    def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
+        """Integers ``(examples, *grid)``: -1 for padding, 0 for ordinary positions, and a positive number of its
+        own for each kind of special token. With None, all that :meth:`mask` leaves out is padding.
+        """
+        return None
+
     def features(self, example: Any) -> Features:
         """The example's features. By default, each cell of the main input."""
         batch = Batch.of(self.encode([example]))
@@ -67,6 +74,11 @@ class Modality:
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         """The example as text, with the layer's flat ``position`` located in it."""
         return Excerpt(example if isinstance(example, str) else "")
+
+    def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
+        """A short name for the layer's flat ``position`` in the example, such as its word."""
+        cell = ", ".join(map(str, np.unravel_index(position, grid)))
+        return self.show(example, position, grid).word or f"position {cell}"
 
     def outline(self, example: Any, features: Features) -> Excerpt:
         """The example as a whole, on which its features' scores are drawn. A ``"record"`` lists their names."""

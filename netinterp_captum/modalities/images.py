@@ -94,6 +94,10 @@ class Images(Modality):
             None if not cells or not cells[2] else (torch.arange(grid[0]) >= cells[2]).expand(len(batch), -1)
         )
 
+    def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
+        real = self.mask(batch, grid)
+        return None if real is None else torch.arange(1, grid[0] + 1) * ~real
+
     def _view(self, source: Image.Image | Tensor) -> tuple[Box, int, int]:
         """The part of the original that the model sees, and the height and width at which it sees it."""
         if isinstance(source, Tensor):
@@ -158,6 +162,19 @@ class Images(Modality):
         across, down = (right - left) / cells[1], (bottom - top) / cells[0]
         x, y = left + column * across, top + row * down
         return Excerpt(caption, box=(x, y, x + across, y + down), kind="picture")
+
+    def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
+        """The name of the region that holds the cell's centre."""
+        _, height, width = self._view(self._source(example))
+        if (cells := patch_grid(grid, height, width)) is None:
+            return super().place(example, position, grid)
+        if position < cells[2]:
+            return f"extra token {position}" if position else "class token"
+        row, column = divmod(position - cells[2], cells[1])
+        features = self.features(example)
+        return features.names[
+            int(features.index[int((row + 0.5) * height / cells[0]), int((column + 0.5) * width / cells[1])])
+        ]
 
     def outline(self, example: Any, features: Features) -> Excerpt:
         return Excerpt(box=self._view(self._source(example))[0], kind="picture")

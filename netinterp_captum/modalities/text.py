@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.roles import FIRST, ORDINARY, PADDING
 from ..capture.model import Model
 from ..data.batch import Batch
 from ..data.columns import is_array
@@ -76,6 +77,11 @@ class Text(Modality):
         return int(self.max_length or min(self.tokenizer.model_max_length, self._rules.positions))
 
     @property
+    def _pad_id(self) -> int:
+        choices = (self._rules.pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        return next(choice for choice in choices if choice is not None)
+
+    @property
     def _has_targets(self) -> bool:
         return self._rules.decoder_start is not None and not self._rules.mirrored
 
@@ -140,12 +146,10 @@ class Text(Modality):
                 "texts to keep their ends.",
                 stacklevel=2,
             )
-        choices = (self._rules.pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
-        pad_id = next(choice for choice in choices if choice is not None)
         inputs = {}
         for key in rows[0]:
             # Always on the right, so that a token's position does not depend on its batch.
-            length, fill = max(1, *(len(row[key]) for row in rows)), pad_id if "input_ids" in key else 0
+            length, fill = max(1, *(len(row[key]) for row in rows)), self._pad_id if "input_ids" in key else 0
             inputs[key] = torch.tensor([row[key] + [fill] * (length - len(row[key])) for row in rows])
         if not self._rules.sees_padding and not inputs["attention_mask"].all():
             warnings.warn(
@@ -186,6 +190,20 @@ class Text(Modality):
             )
         real[:, 0] = attended.sum(1) == 1  # Without a target, the start token is all that the decoder has.
         return real
+
+    def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
+        if self._rules.on_decoder:
+            ids, attended = batch.inputs["decoder_input_ids"], batch.inputs["decoder_attention_mask"]
+        else:
+            ids, attended = (
+                batch.inputs[batch.main],
+                batch.inputs.get(self._rules.mask_key or "attention_mask"),
+            )
+        roles = torch.where(self._real(ids, None), ORDINARY, ids + 1)
+        roles[:, 0] = roles[:, 0].masked_fill(roles[:, 0] == ORDINARY, FIRST)
+        if attended is None:
+            return roles.masked_fill(ids == self._pad_id, PADDING)
+        return roles.masked_fill(attended == 0, PADDING)
 
     def blank(self, batch: Batch) -> Tensor:
         choices = (self.tokenizer.mask_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id, 0)
@@ -251,6 +269,12 @@ class Text(Modality):
         word = words.token_words[position]
         start, end = words.spans[word]
         return replace(excerpt, word=words.text[start:end], span=(start, end), word_index=word)
+
+    def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
+        ids = self._tokens(example)[0]["decoder_input_ids" if self._rules.on_decoder else "input_ids"]
+        if grid != (len(ids),):
+            return Modality().place(example, position, grid)
+        return self.show(example, position, grid).word or self.tokenizer.convert_ids_to_tokens(ids[position])
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
         return self._lowercase_words

@@ -12,9 +12,11 @@ from scipy import sparse
 from torch import Tensor
 
 from ..graph import DependencyGraph
+from .dictionary import Dictionary
 from .excerpts import Prototype
 from .neurons import NeuronGroups
 from .scores import Scorer
+from .sparse import SparseCodes
 
 N_NEIGHBORS = 5
 
@@ -79,10 +81,15 @@ class ConceptUnits(Sequence[ConceptUnit]):
     n_neurons: int
     scorer: Scorer
     graph: DependencyGraph | None = None
+    sparse_codes: SparseCodes | None = None
 
     @classmethod
     def from_membership(
-        cls, membership: np.ndarray, scorer: Scorer, graph: DependencyGraph | None = None
+        cls,
+        membership: np.ndarray,
+        scorer: Scorer,
+        graph: DependencyGraph | None = None,
+        sparse_codes: SparseCodes | None = None,
     ) -> "ConceptUnits":
         """Number the scorer's units by size. ``membership`` gives each neuron's unit, or -1."""
         groups = [np.flatnonzero(membership == unit) for unit in range(scorer.n_units)]
@@ -90,7 +97,9 @@ class ConceptUnits(Sequence[ConceptUnit]):
         units = tuple(
             ConceptUnit(rank, groups[unit], placeholder_name(rank)) for rank, unit in enumerate(order)
         )
-        found = cls(units, len(membership), scorer.select(order))
+        found = cls(
+            units, len(membership), scorer.select(order), None, sparse_codes and sparse_codes.select(order)
+        )
         return found if graph is None else found.with_graph(graph)
 
     def with_graph(self, graph: DependencyGraph) -> "ConceptUnits":
@@ -144,8 +153,28 @@ class ConceptUnits(Sequence[ConceptUnit]):
         """The dictionary in which each unit's part is its neurons."""
         return NeuronGroups.of([unit.neurons for unit in self], self.n_neurons)
 
+    @property
+    def dictionary(self) -> Dictionary:
+        """The units as parts of the layer: codes times directions or, without directions, their neurons."""
+        return self.groups if self.sparse_codes is None else self.sparse_codes
+
+    @property
+    def directions(self) -> Tensor | None:
+        """``(units, neurons)``, each of length 1: a unit adds its code times its direction to a row.
+
+        None for the paper's method, with ``directions=False``, and in a file of format 1.
+        """
+        return None if self.sparse_codes is None else self.sparse_codes.directions[: len(self)].clone()
+
     def transform(self, activations: Any) -> Any:
         """Scores ``(rows, units)`` of activations ``(rows, neurons)``: a tensor for a tensor, else an array."""
+        return self._read(self.scorer, activations)
+
+    def codes(self, activations: Any) -> Any:
+        """As :meth:`transform`, the codes. Without directions, a code is the length of the unit's neurons."""
+        return self._read(self.dictionary.codes, activations)
+
+    def _read(self, read: Callable[[Tensor], Tensor], activations: Any) -> Any:
         is_tensor = isinstance(activations, Tensor)
         rows = activations if is_tensor else torch.from_numpy(np.array(activations, dtype=np.float32))
         if rows.shape[-1:] != (self.n_neurons,):
@@ -153,8 +182,8 @@ class ConceptUnits(Sequence[ConceptUnit]):
                 f"These units span {self.n_neurons} neurons, but the activations have shape "
                 f"{tuple(rows.shape)}. Pass an array (rows, {self.n_neurons})."
             )
-        scores = self.scorer(rows.float().reshape(-1, self.n_neurons)).reshape(*rows.shape[:-1], len(self))
-        return scores if is_tensor else scores.numpy()
+        values = read(rows.float().reshape(-1, self.n_neurons)).reshape(*rows.shape[:-1], len(self))
+        return values if is_tensor else values.numpy()
 
     def renamed(self, names: Mapping[int, str] | Callable[[ConceptUnit], str]) -> "ConceptUnits":
         """A copy with other names: ``{unit: name}``, or a function from a unit to its name."""

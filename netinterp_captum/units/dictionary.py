@@ -46,3 +46,10 @@ def without(dictionary: Dictionary, rows: Tensor, removed: Tensor, baseline: Ten
 def total_shares(dictionary: Dictionary, rows: Tensor, gradient: Tensor) -> np.ndarray:
     """``(units,)``: the shares, summed over all the rows."""
     return dictionary.shares(rows, gradient).flatten(0, -2).sum(0).cpu().double().numpy()
+
+
+def reconstruction(dictionary: Dictionary, rows: Tensor, kept: Tensor | None = None) -> Tensor:
+    """The offset and the parts of the ``kept`` units, or of all, without the remainder."""
+    precise = at_least_float32(rows)
+    weights = precise.new_ones(len(dictionary)) if kept is None else kept.to(precise)
+    return (dictionary.offset(precise) + dictionary.part(precise, weights)).to(rows.dtype)

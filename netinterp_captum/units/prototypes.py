@@ -82,7 +82,7 @@ def describe(
         chosen = distinct(best, lambda hits: ask(lambda _, example, __: fingerprint(example), hits))
         prototypes = tuple(ask(catalog.prototype, chosen))
         labels = ask(lambda _, *place: catalog.label(*place), best[:n_counted])
-        if prototypes[0].excerpt.word is None:
+        if ask(catalog.prototype, spread[:1])[0].excerpt.word is None:
             words = words_of_examples()[unit.index]
         else:
             words = commonest_words(

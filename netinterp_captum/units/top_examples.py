@@ -41,7 +41,8 @@ class Hits:
         return ordered.take(ordered.scores.argsort(dim=0, descending=True, stable=True)[:k])
 
     def of(self, unit: int) -> list[tuple[float, int, int]]:
-        return list(zip(*(column[:, unit].tolist() for column in vars(self).values()), strict=True))
+        hits = zip(*(column[:, unit].tolist() for column in vars(self).values()), strict=True)
+        return [hit for hit in hits if hit[0] > -torch.inf]
 
 
 class TopExamples:
@@ -55,16 +56,21 @@ class TopExamples:
         self._top: list[Hits] = []
         self._sample: list[tuple[np.ndarray, Hits]] = []
 
-    def add(self, examples: np.ndarray, scores: Tensor, positions: Tensor) -> None:
-        """``scores`` and ``positions`` are ``(examples, units)``."""
+    def add(
+        self, examples: np.ndarray, scores: Tensor, positions: Tensor, firing: Tensor | None = None
+    ) -> None:
+        """All but ``examples`` are ``(examples, units)``. A hit that is not ``firing`` stays out of the top."""
         owners = on_device_of(scores, examples)[:, None].expand_as(scores)
         self._pending.append((shuffle_keys(examples), Hits(scores, owners, positions)))
+        self._top.append(
+            Hits(scores if firing is None else scores.where(firing, -torch.inf), owners, positions)
+        )
         self.n_examples += len(examples)
         if self.n_examples - self._n_merged >= MERGE_EVERY:
             self._merge()
 
     def _merge(self) -> None:
-        self._top = [Hits.join(self._top + [hits for _, hits in self._pending]).best(self.depth)]
+        self._top = [Hits.join(self._top).best(self.depth)]
         parts = self._sample + self._pending
         keys = np.concatenate([keys for keys, _ in parts])
         kept = np.argsort(keys)[:SAMPLE_SIZE]

@@ -143,7 +143,7 @@ def test_pairs_tags_empty_texts_and_truncation(pretrained):
         ["", "a cat", "two dogs"]
     )
     assert concepts.modality.features(("A cat", "sleeps")).index.tolist() == [-1, 0, 1, -1, 2, -1]
-    assert {each.index for each in concepts.units[0].prototypes} == {1, 2}
+    assert {each.index for unit in concepts.units for each in unit.prototypes} == {1, 2}
     assert not concepts.transform([""]).any()
     with pytest.warns(UserWarning, match="longer than 12 tokens"):
         assert concepts.transform(["word " * 20], per="position").shape == (1, 12, 4)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,8 @@ def test_a_saved_fit_gives_what_it_gave(release, name, tmp_path):
 )
 def test_a_new_fit_gives_what_the_first_release_gave(name):
     problem = PROBLEMS[name]()
+    if name not in ("paper", "svd"):
+        problem.discovery = replace(problem.discovery or nc.GraphCommunities(), directions=False)
     concepts = problem.fit()
     assert_close(description(concepts) | results(concepts, problem), recorded(RELEASES[0], name), name)
 

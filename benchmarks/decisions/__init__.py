@@ -1,0 +1,1 @@
+"""How much of a model's output the units account for, beside other dictionaries."""

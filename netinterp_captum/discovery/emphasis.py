@@ -1,0 +1,41 @@
+"""The axes of a layer to which the output listens, where an error of the codes should cost more."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+N_AXES = 16
+ROWS_OF_AN_EXAMPLE = 32
+ENERGY = 0.3  # What the axes add to a row's squared length, on average.
+SHARED = 0.2
+
+
+def strongest_rows(gradient: Tensor) -> Tensor:
+    """The longest rows of one example's gradient, at a total length of 1."""
+    rows = gradient.flatten(0, -2).float().nan_to_num(0, 0, 0).cpu()
+    rows = rows[rows.norm(dim=1).argsort(descending=True, stable=True)[:ROWS_OF_AN_EXAMPLE]]
+    return rows / rows.norm().clamp(min=1e-30)
+
+
+def _axes(gradients: Sequence[Tensor]) -> Tensor:
+    """The leading right singular vectors, each times its singular value."""
+    rows = torch.cat(list(gradients))
+    return torch.linalg.eigh((rows @ rows.T).double()).eigenvectors[:, -N_AXES:].float().T @ rows
+
+
+def find_emphasis(gradients: Sequence[Tensor], deviations: Tensor) -> Tensor:
+    """``(axes, neurons)``, from several examples' :func:`strongest_rows` and a sample of centred rows.
+
+    Where one half of the examples says little about the other, as with a thousand classes, the axes are an
+    accident of the draw, and count for less.
+    """
+    if len(gradients) < 2:
+        return torch.zeros(0, deviations.shape[1])
+    known, unseen = torch.nn.functional.normalize(_axes(gradients[::2])), torch.cat(list(gradients[1::2]))
+    shared = (unseen @ known.T).square().sum() / unseen.square().sum().clamp(min=1e-30)
+    axes = _axes(gradients)
+    along = (deviations @ axes.T).square().sum()
+    if not along > 1e-9 * deviations.square().sum():
+        return axes[:0]
+    return axes * (ENERGY * (shared / SHARED).clamp(max=1) * deviations.square().sum() / along).sqrt()

@@ -1,0 +1,108 @@
+"""The dictionary in which a unit's part of a row is its code times its direction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base.tensors import on_device_of
+from ..graph.dense import inner
+from ..graph.lasso import nonnegative_lasso
+from .offsets import Offsets
+
+MAX_ACTIVE = 10
+TINY = 1e-30
+
+
+def stressed_length(vectors: Tensor, emphasis: Tensor) -> Tensor:
+    """``(rows, 1)``: the length in which the ``emphasis`` axes count a second time."""
+    plain = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return torch.linalg.vector_norm(torch.cat([plain, vectors @ emphasis.T], -1), dim=-1, keepdim=True)
+
+
+@dataclass(frozen=True, eq=False)
+class SparseCodes:
+    """A row's codes are a non-negative lasso of its deviation from the offset, on the directions.
+
+    The penalty is a share of the deviation's length, so codes grow in step with it. The lasso shrinks them,
+    and one factor a row undoes that. Unlike a refit on the support, it does not jump when a unit enters.
+
+    Attributes:
+        directions: ``(units, neurons)``, each of length 1.
+        emphasis: ``(axes, neurons)``. An error ``e`` costs ``|e|² + |emphasis @ e|²``.
+        min_length: A shorter deviation has the penalty of this length, so that rounding error fires nothing.
+        n_hidden: The last so many directions compete for a row but are not units: their parts are remainder.
+    """
+
+    directions: Tensor
+    offsets: Offsets
+    emphasis: Tensor
+    penalty: float
+    min_length: float
+    max_active: int = MAX_ACTIVE
+    n_hidden: int = 0
+
+    def __len__(self) -> int:
+        return len(self.directions) - self.n_hidden
+
+    def select(self, units: Sequence[int]) -> "SparseCodes":
+        return replace(self, directions=self.directions[[*units, *range(len(self), len(self.directions))]])
+
+    @cached_property
+    def _geometry(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Under the emphasis: the directions' lengths and, at length 1, their projector and Gram matrix."""
+        directions, emphasis = self.directions.double(), self.emphasis.double()
+        lengths = stressed_length(directions, emphasis).clamp(min=TINY)
+        scaled = directions / lengths
+        projector = scaled + scaled @ emphasis.T @ emphasis
+        return lengths[:, 0].float().numpy(), projector.float().numpy(), (projector @ scaled.T).numpy()
+
+    def code_deviations(self, deviations: Tensor) -> Tensor:
+        """Codes of ``(rows, neurons)`` that have lost their offset already, hidden directions included."""
+        lengths, projector, exact_gram = self._geometry
+        gram = on_device_of(deviations, exact_gram.astype(np.float32)).to(deviations)
+        size = stressed_length(deviations, self.emphasis.to(deviations)).clamp(min=self.min_length)
+        projections = inner(deviations, on_device_of(deviations, projector).to(deviations)) / size
+        found = nonnegative_lasso(
+            exact_gram,
+            projections.detach().cpu().numpy(),
+            np.full(len(size), self.penalty),
+            self.max_active,
+            torch.get_num_threads(),
+        )
+        codes = on_device_of(deviations, found).to(deviations)
+        if projections.requires_grad:
+            codes = _differentiable(codes, projections, gram, self.max_active)
+        fitted = (codes @ gram * codes).sum(-1, keepdim=True)
+        gain = (codes * projections).sum(-1, keepdim=True) / torch.where(fitted > 0, fitted, 1.0)
+        return codes * (gain * size) / on_device_of(deviations, lengths)
+
+    def codes(self, rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            flat = rows.reshape(-1, rows.shape[-1])
+            codes = self.code_deviations(flat - self.offset(flat))
+        return codes[:, : len(self)].reshape(*rows.shape[:-1], len(self))
+
+    def offset(self, rows: Tensor) -> Tensor:
+        return self.offsets.origin_of(rows)
+
+    def part(self, rows: Tensor, weights: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            return (self.codes(rows) * weights) @ self.directions[: len(self)].to(rows)
+
+    def shares(self, rows: Tensor, gradient: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            return self.codes(rows) * (gradient @ self.directions[: len(self)].to(rows).T)
+
+
+def _differentiable(codes: Tensor, projections: Tensor, gram: Tensor, max_active: int) -> Tensor:
+    """The same codes, with the derivative that they have while their support and penalty stay as they are."""
+    values, support = codes.topk(min(max_active, codes.shape[1]))
+    active = values > 0
+    block = gram[support[:, :, None], support[:, None]] * (active[:, :, None] & active[:, None])
+    inverse = torch.linalg.inv_ex(block + torch.diag_embed(~active)).inverse
+    change = (projections - projections.detach()).gather(1, support) * active
+    return codes.scatter_add(1, support, (inverse @ change[..., None])[..., 0])
