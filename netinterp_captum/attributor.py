@@ -389,6 +389,8 @@ class LayerConceptGraph(LayerAttribution):
     def concept(self, unit: int, *, id: int | None = None, examples: Any = None) -> Concept:
         """A unit as a TCAV ``Concept``, made of its prototypes or other ``examples``. ``id`` defaults to ``unit``."""
         chosen = [each.example for each in self.units[unit].prototypes] if examples is None else examples
+        if examples is None and not chosen:
+            raise ValueError(f"Unit {unit} has no prototypes, as its code never fired. Pass examples=.")
         return bridges.concept(self.units[unit], self.encode(chosen), unit if id is None else id)
 
     def save(self, path: PathLike) -> None:

@@ -60,9 +60,16 @@ class Trial:
 
 def default(trial):
     with mock.patch.object(communities, "without_twins", wraps=signals.without_twins) as joining:
-        fit = trial.run(GraphCommunities(seed=trial.seed))
+        fit = trial.run(GraphCommunities(seed=trial.seed, directions=False))
     trial.n_units = joining.call_args.args[2].n_units
     return fit
+
+
+def default_codes(trial):
+    """The same units, read by their codes. These rows come with no gradients, so nothing is emphasised."""
+    discovery = GraphCommunities(seed=trial.seed)
+    units = trial.activations(discovery).units(discovery)
+    return units.membership, units.sparse_codes.codes
 
 
 def unrefined(trial):
@@ -139,7 +146,7 @@ def paper(trial):
 METHODS = {
     method.__name__: method
     for method in (
-        *(default, unrefined, unsharpened, ward, random_groups, refined_random_groups, sharpened_kmeans),
-        *(kmeans, svd, ica, nmf, autoencoder, paper),
+        *(default, default_codes, unrefined, unsharpened, ward, random_groups, refined_random_groups),
+        *(sharpened_kmeans, kmeans, svd, ica, nmf, autoencoder, paper),
     )
 }

@@ -80,6 +80,7 @@ def fit(options: Namespace) -> None:
         say(f"wrote {options.save}")
     if options.report is not None:
         say(f"wrote {write_report(concepts, options.report, show_progress=True)}")
+    say(concepts.fitted.summary())
     print(concepts.units)
 
 

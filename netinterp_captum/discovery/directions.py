@@ -16,8 +16,8 @@ from .kinds import find_offsets
 SAMPLE_VALUES, STARTING_ROWS, BATCH_ROWS = 2**26, 8192, 2048
 WARMING_ROUNDS, FORGETTING_ROUNDS, ROUNDS, TUNING_ROUNDS = 12, 16, 24, 4
 ANCHOR = 0.1  # The pull of a direction's start, beside that of the rows in which it fires.
-ACTIVE, ACTIVE_SHARE = 9.3, 0.45
-MIN_PENALTY, FIRST_PENALTY, MAX_PENALTY = 0.02, 0.2, 0.7
+ACTIVE, ACTIVE_SHARE = 9.7, 0.45
+MIN_PENALTY, FIRST_PENALTY, MAX_PENALTY = 0.01, 0.2, 0.7
 SHORT_ROW = 0.05  # of the median length
 FEW_UNITS, WORTH_MOVING = 32, 0.75
 
@@ -96,7 +96,7 @@ def _learn(material: Material, dictionary: SparseCodes, moves_offset: bool) -> S
     products, targets = torch.zeros(count + 1, count + 1).double(), torch.zeros_like(anchors)
     for done, (batch, ordinary) in zip(range(ROUNDS), material.batches(), strict=False):
         deviations = batch - ordinary * _shift(dictionary) if moves_offset else batch
-        codes = dictionary.code_deviations(deviations)
+        codes = dictionary.code_deviations(deviations, smooth=True)
         lengths = stressed_length(deviations, dictionary.emphasis).clamp(min=dictionary.min_length)
         # The offset's shift is one more direction, whose code is the same in every ordinary row.
         scale = moves_offset * dictionary.min_length / SHORT_ROW
@@ -154,7 +154,7 @@ def inner_dictionary(activations: Activations, scorer: Scorer, outer: SparseCode
 def fixed_dictionary(activations: Activations, directions: Tensor, from_zero: bool = False) -> SparseCodes:
     """Codes on a decomposition's own directions, from the mean or from zero. Only the penalty is learned."""
     material = Material.of(activations, emphasised=False)
-    dictionary = replace(material.blank, directions=normalize(directions, eps=1e-30), penalty=2 * MIN_PENALTY)
+    dictionary = replace(material.blank, directions=normalize(directions, eps=1e-30), penalty=4 * MIN_PENALTY)
     if from_zero:
         dictionary = _shifted(dictionary, -dictionary.offsets.means[0])
     for _, (batch, ordinary) in zip(range(TUNING_ROUNDS), material.batches(), strict=False):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-N_AXES = 16
+N_AXES = 48
 ROWS_OF_AN_EXAMPLE = 32
 ENERGY = 0.3  # What the axes add to a row's squared length, on average.
 SHARED = 0.2
@@ -19,9 +19,10 @@ def strongest_rows(gradient: Tensor) -> Tensor:
 
 
 def _axes(gradients: Sequence[Tensor]) -> Tensor:
-    """The leading right singular vectors, each times its singular value."""
+    """The leading right singular vectors, each times the root of its singular value."""
     rows = torch.cat(list(gradients))
-    return torch.linalg.eigh((rows @ rows.T).double()).eigenvectors[:, -N_AXES:].float().T @ rows
+    axes = torch.linalg.eigh((rows @ rows.T).double()).eigenvectors[:, -N_AXES:].float().T @ rows
+    return axes / axes.norm(dim=1, keepdim=True).clamp(min=1e-20).sqrt()
 
 
 def find_emphasis(gradients: Sequence[Tensor], deviations: Tensor) -> Tensor:

@@ -67,17 +67,12 @@ def _tap(path: PathLike, layer: Layer, stored: StoredFit) -> Tap:
 
 def _reproduces_a_prototype(fit: Fit) -> bool:
     """True too where that cannot be tried, as when the example's file has moved."""
-    if (
-        not fit.units
-        or not fit.units[0].prototypes
-        or fit.trial_batch is None
-        or fit.trial_batch.extra
-        or fit.units[0].prototypes[0].example is None
-    ):
+    unit = next((unit for unit in fit.units if unit.prototypes), None)
+    if unit is None or fit.trial_batch is None or fit.trial_batch.extra or unit.prototypes[0].example is None:
         return True
-    best = fit.units[0].prototypes[0]
+    best = unit.prototypes[0]
     try:
-        score = fit.scores(fit.feed([best.example] * 2), "example")[0, 0]
+        score = fit.scores(fit.feed([best.example] * 2), "example")[0, unit.index]
     except OSError:
         return True
     except (IndexError, RuntimeError, ValueError):

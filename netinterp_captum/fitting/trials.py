@@ -24,8 +24,8 @@ from ..discovery.emphasis import strongest_rows
 from ..units.dictionary import reconstruction
 from ..units.sparse import SparseCodes
 
-N_GRADIENTS, N_CHECKS = 16, 24
-EXAMPLES_A_TRIAL, MAX_SCALE = 1500, 4  # Larger data pays for up to four times as many.
+N_GRADIENTS, N_CHECKS = 32, 24
+EXAMPLES_A_TRIAL, MAX_SCALE = 3000, 4  # Larger data pays for up to four times as many.
 LITTLE = 0.5
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class Recovery:
 
     def __str__(self) -> str:
         recovered = "not measurable" if math.isnan(self.recovered) else f"{self.recovered:.2f}"
-        return f"recovered {recovered}, with {self.active:.1f} units active at a position"
+        return f"recovered {recovered} on {self.n_examples} of them, with {self.active:.1f} units active at a position"
 
     def warn_if_little(self, label: str, stacklevel: int) -> None:
         if self.recovered < LITTLE:

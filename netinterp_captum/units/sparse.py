@@ -15,6 +15,7 @@ from .offsets import Offsets
 
 MAX_ACTIVE = 10
 TINY = 1e-30
+NO_PENALTY, BARRED = 1e-6, -1e6  # Projections are at most 1.
 
 
 def stressed_length(vectors: Tensor, emphasis: Tensor) -> Tensor:
@@ -25,10 +26,9 @@ def stressed_length(vectors: Tensor, emphasis: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class SparseCodes:
-    """A row's codes are a non-negative lasso of its deviation from the offset, on the directions.
+    """A non-negative lasso of a row's deviation from the offset chooses its units, and least squares their codes.
 
-    The penalty is a share of the deviation's length, so codes grow in step with it. The lasso shrinks them,
-    and one factor a row undoes that. Unlike a refit on the support, it does not jump when a unit enters.
+    The penalty is a share of the deviation's length, so codes grow in step with it.
 
     Attributes:
         directions: ``(units, neurons)``, each of length 1.
@@ -60,25 +60,34 @@ class SparseCodes:
         projector = scaled + scaled @ emphasis.T @ emphasis
         return lengths[:, 0].float().numpy(), projector.float().numpy(), (projector @ scaled.T).numpy()
 
-    def code_deviations(self, deviations: Tensor) -> Tensor:
-        """Codes of ``(rows, neurons)`` that have lost their offset already, hidden directions included."""
-        lengths, projector, exact_gram = self._geometry
-        gram = on_device_of(deviations, exact_gram.astype(np.float32)).to(deviations)
-        size = stressed_length(deviations, self.emphasis.to(deviations)).clamp(min=self.min_length)
-        projections = inner(deviations, on_device_of(deviations, projector).to(deviations)) / size
-        found = nonnegative_lasso(
-            exact_gram,
-            projections.detach().cpu().numpy(),
-            np.full(len(size), self.penalty),
-            self.max_active,
-            torch.get_num_threads(),
+    def _solve(self, projections: np.ndarray, penalty: float) -> np.ndarray:
+        penalties = np.full(len(projections), penalty)
+        return nonnegative_lasso(
+            self._geometry[2], projections, penalties, self.max_active, torch.get_num_threads()
         )
+
+    def code_deviations(self, deviations: Tensor, smooth: bool = False) -> Tensor:
+        """Codes of ``(rows, neurons)`` that have lost their offset already, hidden directions included.
+
+        ``smooth`` codes are the lasso's own, times one factor a row that undoes its shrinkage. They fit less
+        well, but do not jump when a unit enters, so directions that are learned from them repeat better.
+        """
+        lengths, projector, gram = (
+            on_device_of(deviations, each.astype(np.float32, copy=False)) for each in self._geometry
+        )
+        size = stressed_length(deviations, self.emphasis.to(deviations)).clamp(min=self.min_length)
+        projections = inner(deviations, projector.to(deviations)) / size
+        wanted = projections.detach().cpu().numpy()
+        found = self._solve(wanted, self.penalty)
+        if not smooth:
+            found = self._solve(np.where(found == 0, BARRED, wanted), NO_PENALTY)
         codes = on_device_of(deviations, found).to(deviations)
-        if projections.requires_grad:
-            codes = _differentiable(codes, projections, gram, self.max_active)
-        fitted = (codes @ gram * codes).sum(-1, keepdim=True)
-        gain = (codes * projections).sum(-1, keepdim=True) / torch.where(fitted > 0, fitted, 1.0)
-        return codes * (gain * size) / on_device_of(deviations, lengths)
+        if smooth:
+            fitted = (codes @ gram * codes).sum(-1, keepdim=True)
+            codes = codes * (codes * projections).sum(-1, keepdim=True) / fitted.clamp(min=TINY)
+        elif projections.requires_grad:
+            codes = _differentiable(codes, projections, gram.to(deviations), self.max_active)
+        return codes * size / lengths
 
     def codes(self, rows: Tensor) -> Tensor:
         with torch.autocast(rows.device.type, enabled=False):
@@ -99,7 +108,7 @@ class SparseCodes:
 
 
 def _differentiable(codes: Tensor, projections: Tensor, gram: Tensor, max_active: int) -> Tensor:
-    """The same codes, with the derivative that they have while their support and penalty stay as they are."""
+    """The same codes, with the derivative that they have while their support stays as it is."""
     values, support = codes.topk(min(max_active, codes.shape[1]))
     active = values > 0
     block = gram[support[:, :, None], support[:, None]] * (active[:, :, None] & active[:, None])

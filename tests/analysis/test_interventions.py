@@ -58,3 +58,40 @@ def test_no_hook_stays_behind_after_an_error(concepts, network):
 def test_bad_units_and_amounts_are_named(options, error, message, concepts):
     with pytest.raises(error, match=message), intervene(concepts, **options):
         pass
+
+
+def test_remove_subtracts_parts_and_only_keeps_them(network):
+    model, inputs, _ = network
+    concepts = LayerConceptGraph(model, "1").fit(inputs)
+    hidden, parts = model[:2](inputs), concepts.codes(inputs)[..., None] * concepts.units.directions
+    with intervene(concepts, remove=[0, 2]):
+        torch.testing.assert_close(model(inputs), model[2:](hidden - parts[:, [0, 2]].sum(1)))
+    with intervene(concepts, only=1):
+        torch.testing.assert_close(model[:2](inputs), concepts.units.dictionary.offset(hidden) + parts[:, 1])
+    with intervene(concepts, only=[]):
+        assert model(inputs)[0, 0].item() == pytest.approx(concepts.explain(inputs[:1], 0)[0].base, abs=1e-6)
+
+
+def test_a_removed_unit_is_gone_from_its_prototypes(network):
+    concepts = LayerConceptGraph(network[0], "1").fit(network[1])
+    for unit in concepts.units:
+        examples = [each.example for each in unit.prototypes]
+        before = concepts.codes(examples)[:, unit.index].sum()
+        with intervene(concepts, remove=unit.index):
+            assert concepts.codes(examples)[:, unit.index].sum() < 0.1 * before
+
+
+@pytest.mark.parametrize("edit", [{"remove": [0, 1, 2]}, {"only": [0, 1]}])
+def test_generation_is_edited_alike_with_and_without_a_cache(edit, example_names):
+    model, concepts = example_names["language_model"], example_names["language_concepts"]
+    prompt = example_names["tokenizer"]("the film was", return_tensors="pt").input_ids
+
+    def logits(**options):
+        options |= {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(prompt, **options).logits)
+
+    plain = logits()
+    with intervene(concepts, **edit):
+        cached, uncached = logits(), logits(use_cache=False)
+    torch.testing.assert_close(cached, uncached, atol=1e-4, rtol=1e-4)
+    assert (cached - plain).abs().max() > 1e-3

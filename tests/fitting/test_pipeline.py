@@ -19,6 +19,7 @@ from tests.zoo import build
 def assert_same(units, expected):
     np.testing.assert_allclose(units.graph.adjacency.toarray(), expected.graph.adjacency.toarray(), atol=1e-3)
     assert units.membership.tolist() == expected.membership.tolist()
+    torch.testing.assert_close(units.directions, expected.directions, atol=5e-3, rtol=0)
     for unit, other in zip(units, expected, strict=True):
         assert (unit.name, unit.label_counts) == (other.name, other.label_counts)
         for one, two in zip(unit.prototypes, other.prototypes, strict=True):

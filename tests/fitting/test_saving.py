@@ -39,6 +39,7 @@ def assert_same(one, other, inputs):
             torch.testing.assert_close(x.example, y.example, rtol=0, atol=0)
             np.testing.assert_equal(x.profile, y.profile)
     assert torch.equal(one.transform(inputs), other.transform(inputs))
+    assert torch.equal(one.codes(inputs), other.codes(inputs))
 
 
 @pytest.mark.parametrize(
@@ -187,3 +188,12 @@ def test_a_fit_may_have_no_graph(network, tmp_path):
     assert evaluate(concepts).attrs == evaluate(with_one).attrs
     with pytest.raises(ValueError, match="no graph"):
         _ = loaded.graph
+
+
+@pytest.mark.parametrize("from_the_end", [1, 700, 5000])
+def test_one_changed_bit_is_noticed(saved, network, from_the_end):
+    content = bytearray(saved.read_bytes())
+    content[-from_the_end] ^= 1
+    saved.write_bytes(content)
+    with pytest.raises(ValueError, match="checksum"):
+        LayerConceptGraph.load(saved, network[0])

@@ -5,10 +5,20 @@ import torch
 
 from netinterp_captum.units.dictionary import without
 from netinterp_captum.units.neurons import NeuronGroups, SingleNeurons
+from netinterp_captum.units.offsets import Offsets
+from netinterp_captum.units.sparse import SparseCodes
 
 DICTIONARIES = {
     "groups": lambda: NeuronGroups.of([[0, 3], [1], [4, 5, 7]], 8),
     "single neurons": lambda: SingleNeurons(8),
+    "sparse codes": lambda: SparseCodes(
+        torch.nn.functional.normalize(torch.randn(5, 8)),
+        Offsets.single(torch.rand(8)),
+        torch.randn(2, 8),
+        0.1,
+        0.01,
+        3,
+    ),
 }
 
 
@@ -46,3 +56,10 @@ def test_the_offset_holds_no_unit(dictionary, rows):
 
 def test_rows_do_not_depend_on_each_other(dictionary, rows):
     torch.testing.assert_close(dictionary.codes(rows)[2, 3], dictionary.codes(rows[2, 3]))
+
+
+def test_the_gradient_of_a_part_is_its_finite_difference(dictionary):
+    row, step, weights = torch.randn(1, 8), torch.randn(1, 8), torch.rand(len(dictionary))
+    slope = torch.autograd.functional.jvp(lambda x: dictionary.part(x, weights), row, step)[1]
+    ahead, behind = (dictionary.part(row + size * step, weights) for size in (1e-3, -1e-3))
+    torch.testing.assert_close(slope, (ahead - behind) / 2e-3, atol=2e-3, rtol=2e-3)
