@@ -1,6 +1,7 @@
 """The public names. Each is a promise to programs outside the project."""
 
 from .analysis.comparison import compare
+from .analysis.counterfactuals import minimal_flip
 from .analysis.history import GraphHistory
 from .analysis.influence import class_importance, unit_deletion, unit_features, unit_importance
 from .analysis.interventions import intervene
@@ -53,6 +54,7 @@ __all__ = [
     "isomorphic",
     "list_layers",
     "match_units",
+    "minimal_flip",
     "neighborhood_lasso",
     "probe",
     "synthetic_graph",

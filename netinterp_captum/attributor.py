@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from captum.attr import LayerAttribution
 from captum.concept import Concept
 from captum.log import log_usage
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from .attribution import bridges
 from .attribution.goals import Margin
-from .attribution.inputs import baseline_batch
+from .attribution.inputs import baseline_batch, default_blanks
 from .attribution.shares import GRAINS, METHODS, Attribution
 from .base.errors import require_choice
 from .base.files import PathLike
@@ -331,9 +332,11 @@ class LayerConceptGraph(LayerAttribution):
         if method == "code":
             shares, delta = replace(run, dictionary=fit.units.dictionary).ledger(batch, n_steps)
         elif method == "conductance":
-            shares, delta = run.conductance(
-                batch, baseline_batch(batch, baselines, fit.modality.blank(batch)), n_steps
-            )
+            blanks = default_blanks(fit.modality, feed, batch) if baselines is None else [None]
+            paths = [
+                run.conductance(batch, baseline_batch(batch, baselines, each), n_steps) for each in blanks
+            ]
+            shares, delta = (torch.stack(parts).mean(0) for parts in zip(*paths, strict=True))
         elif method == "ablation":
             shares = run.ablation(batch, baselines)
             if shares.numel() and shares.abs().max() < 1e-7:

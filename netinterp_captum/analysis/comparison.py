@@ -7,33 +7,64 @@ from typing import Any
 
 import numpy as np
 
+from ..attribution.games import Game
 from ..attributor import LayerConceptGraph
 from ..evaluation.faithfulness import (
+    adds_up,
     curve,
     degeneracy,
     deletion_order,
     even_counts,
+    is_behind_chance,
     switching_point,
 )
 from ..explain.case import Case, cases
-from ..explain.findings import LeadingUnit
-from ..explain.methods import BUILT_IN, Method, named_methods
-from ..explain.substitutes import Substitutes
+from ..explain.findings import Finding
+from ..explain.methods import Method, named_methods
+from ..explain.substitutes import Substitutes, with_removal
 from .results import Comparison, ExampleComparison
 
-METHODS = tuple(BUILT_IN)
+METHODS = ("concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission", "random")
+MIN_JUDGED = 5  # With fewer features, chance too often gives the best order.
+
+
+def _doubts(
+    case: Case, game: Game, method: Method, found: Finding, order: np.ndarray, counts: np.ndarray
+) -> list[str]:
+    """Why the explanation should not be trusted. But for a pair's two blanks, the curves have run all its rows."""
+    if flag := degeneracy(found.scores):
+        return [flag]
+    doubts, sizes = list(found.flags), [side.n_features for side in case.sides()]
+    sides = np.repeat(np.arange(len(sizes)), sizes) == np.arange(len(sizes))[:, None]
+    if found.is_complete and not all(
+        adds_up(found.scores[side], case.output - blank)
+        for side, blank in zip(sides, game.play(~sides)[0], strict=True)
+    ):
+        doubts.append("does not add up")
+    if method.is_judged and case.n_features >= MIN_JUDGED:
+        drops = (
+            case.goal.direction * (case.output - curve(game, order, counts, insert)[0])
+            for insert in (False, True)
+        )
+        if is_behind_chance(
+            counts / case.n_features, *(each if method.signed else abs(each) for each in drops)
+        ):
+            doubts.append("no better than random")
+    return doubts
 
 
 def _compare(case: Case, methods: Mapping[str, Method], seed: int, curve_steps: int) -> ExampleComparison:
-    scores, rankings, meters, seconds = {}, {}, {}, {}
-    units: tuple[LeadingUnit, ...] = ()
+    game, counts = case.feature_game(), even_counts(case.n_features, curve_steps)
+    scores, rankings, flags, meters, seconds = {}, {}, {}, {}, {}
+    through_units = Finding(np.zeros(0))
     for name, method in methods.items():
         own, started = case.metered(), time.perf_counter()
         found = method.run(own, seed)
         meters[name], seconds[name] = own.meter, time.perf_counter() - started
-        scores[name], units = found.scores, units or found.units
+        scores[name], through_units = found.scores, through_units if through_units.units else found
         rankings[name] = deletion_order(scores[name], case.goal.direction if method.signed else 1)
-    game, counts = case.feature_game(), even_counts(case.n_features, curve_steps)
+        if doubts := _doubts(case, game, method, found, rankings[name], counts):
+            flags[name] = "; ".join(doubts)
     class_names = getattr(getattr(case.tap.model.root, "config", None), "id2label", None) or {}
     return ExampleComparison(
         example=case.example,
@@ -48,11 +79,12 @@ def _compare(case: Case, methods: Mapping[str, Method], seed: int, curve_steps: 
         fractions=counts / max(1, case.n_features),
         deletion={name: curve(game, order, counts)[0] for name, order in rankings.items()},
         insertion={name: curve(game, order, counts, insert=True)[0] for name, order in rankings.items()},
-        flags={name: flag for name, values in scores.items() if (flag := degeneracy(values))},
+        flags=flags,
         calls={name: meter.forward for name, meter in meters.items()},
         backward_passes={name: meter.backward for name, meter in meters.items()},
         seconds=seconds,
-        units=units,
+        units=through_units.units,
+        remainder=through_units.remainder,
         target_name=class_names.get(case.goal.label),
         excerpt=case.fit.modality.outline(case.example, case.features),
     )
@@ -86,8 +118,9 @@ def compare(
         target: One for all examples, or a list. A class index or another of Captum's forms, a :class:`Tag`, a
             :class:`Token`, a :class:`Structured`, or a function ``(output, batch)``. The default is the
             prediction: the top class, a tagger's tags, or a language model's next token.
-        methods: A list, or a mapping from names of your choice. A method is ``"concepts"``, ``"saliency"``,
-            ``"gradient_x_input"``, ``"integrated_gradients"``, ``"lime"``, ``"omission"``, ``"random"``, a
+        methods: A list, or a mapping from names of your choice. A method is ``"concepts"``, ``"balanced"``,
+            ``"saliency"``, ``"gradient_x_input"``,
+            ``"integrated_gradients"``, ``"lime"``, ``"omission"``, ``"random"``, a
             Captum class or instance, or a ``function(predict, features)``. Options go with it in a pair,
             as in ``("lime", {"n_samples": 5000, "n_features": 10})``. By default LIME draws 5 samples a
             feature, and at least 300.
@@ -106,15 +139,12 @@ def compare(
         (['not', 'bad', 'at', 'all'], (4,))
         >>> leading_unit, share_deleted = results[0].units[0], results[0].switching_points["concepts"]
     """
-    if not isinstance(removal, Substitutes | None):
-        raise TypeError(f"removal must be Substitutes(masked_language_model), not {removal!r:.60}.")
     if curve_steps < 1:
         raise ValueError(f"curve_steps must be at least 1, not {curve_steps}.")
     fit = concepts.fitted
     chosen = named_methods(methods)
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-    each = cases(fit, feed, target, threshold)
-    each = each if removal is None else map(removal.applied, each)
+    each = with_removal(cases(fit, feed, target, threshold), removal)
     results = Comparison(tuple(_compare(case, chosen, case.seed(seed), curve_steps) for case in each))
     if threshold is None and all(map(_is_stuck_between_0_and_1, results)):
         warnings.warn(

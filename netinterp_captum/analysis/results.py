@@ -7,6 +7,7 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
+from ..evaluation.faithfulness import DEGENERATE
 from ..explain.findings import LeadingUnit
 from ..units.excerpts import Excerpt
 
@@ -31,11 +32,14 @@ class ExampleComparison:
         fractions: ``(points,)``: the shares of the features at which the curves are measured, from 0 to 1.
         deletion: ``(points,)``: the target without that share of the best-ranked features.
         insertion: ``(points,)``: the target with only those features.
-        flags: Why an explanation is degenerate, such as ``"all zeros"``. Sound ones have no entry.
+        flags: Why not to trust an explanation, such as ``"all zeros"`` or ``"does not add up"``. Those that
+            pass every check have no entry.
         calls: Rows that the method ran forward through the model.
         backward_passes: Rows that it ran backward.
         seconds: The time it took, without the measures.
         units: The leading units, largest absolute contribution first. Empty without ``"concepts"``.
+        remainder: ``(features,)``: what each feature adds by any other way than those units. It is in no
+            ranking. None without ``"concepts"``, and for a fit without directions.
     """
 
     example: Any
@@ -57,6 +61,7 @@ class ExampleComparison:
     units: tuple[LeadingUnit, ...] = ()
     target_name: str | None = None
     excerpt: Excerpt = field(default_factory=Excerpt)
+    remainder: np.ndarray | None = None
 
     @property
     def methods(self) -> list[str]:
@@ -65,6 +70,14 @@ class ExampleComparison:
     def to_dataframe(self) -> pd.DataFrame:
         """The scores: one row a feature, one column a method."""
         return pd.DataFrame(dict(self.scores), index=pd.Index(self.features, name="feature"))
+
+    def by_unit(self) -> pd.DataFrame:
+        """The scores of ``"concepts"``: one row a feature, one column a leading unit, and then any remainder."""
+        columns: dict[int | str, np.ndarray] = {unit.index: unit.scores for unit in self.units}
+        columns |= {} if self.remainder is None else {"remainder": self.remainder}
+        return pd.DataFrame(columns, index=pd.Index(self.features, name="feature")).rename_axis(
+            columns="unit"
+        )
 
     def agreement(self) -> pd.DataFrame:
         """Spearman's correlation between the methods' scores; NaN for a degenerate explanation."""
@@ -94,8 +107,20 @@ class ExampleComparison:
             ", ".join(self.features[i] for i in self.rankings[name][:3]) for name in self.scores
         ]
         title = f"Target {self.target_name or self.target} = {self.output:.3g}, {len(self.features)} features"
-        units = [f"Unit {unit.index} {unit.name!r}: {unit.contribution:+.3g}" for unit in self.units[:3]]
-        return "\n".join([title, table.round(3).to_string(), *units])
+        units = [
+            f"Unit {unit.index} {unit.name!r}: {unit.contribution:+.3g}{self._strongest(unit.scores)}"
+            for unit in self.units[:3]
+        ]
+        rest = (
+            [] if self.remainder is None else [f"Outside the leading units{self._strongest(self.remainder)}"]
+        )
+        return "\n".join([title, table.round(3).to_string(), *units, *rest])
+
+    def _strongest(self, scores: np.ndarray) -> str:
+        best = [
+            i for i in np.argsort(-abs(scores), kind="stable")[:3] if abs(scores[i]) > 0.2 * abs(scores).max()
+        ]
+        return ", from " * bool(best) + ", ".join(f"{self.features[i]} ({scores[i]:+.2g})" for i in best)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,10 +152,13 @@ class Comparison(Sequence[ExampleComparison]):
         table = table.assign(
             never_flipped=table.switching_point.isna(),
             switching_point=table.switching_point.fillna(1.0),
-            degenerate=table.flag != "",
+            degenerate=table.flag.isin(DEGENERATE),
+            flagged=table.flag != "",
         )
         means = dict.fromkeys(["switching_point", "deletion_area", "insertion_area"], "mean")
-        totals = dict.fromkeys(["never_flipped", "degenerate", "calls", "backward_passes", "seconds"], "sum")
+        totals = dict.fromkeys(
+            ["never_flipped", "degenerate", "flagged", "calls", "backward_passes", "seconds"], "sum"
+        )
         return table.groupby("method", sort=False).agg(means | totals)
 
     def agreement(self) -> pd.DataFrame:

@@ -13,6 +13,8 @@ from ..capture.embedding import embedding_table, looked_up_as
 from ..capture.model import Model
 from ..data.batch import Batch, Key
 from ..data.columns import as_tensor, is_array
+from ..data.feed import Feed
+from ..modalities import Modality
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,7 @@ class Continuous:
             return run(batch.with_inputs(changes))
 
 
-def baseline_batch(batch: Batch, baselines: Any, blank: Tensor) -> Batch:
+def baseline_batch(batch: Batch, baselines: Any, blank: Tensor | None) -> Batch:
     """The batch at Captum-style ``baselines``. Without them the main input is ``blank`` and other floats 0."""
     if baselines is None:
         floats = (key for key, x in batch.inputs.items() if isinstance(x, Tensor) and x.is_floating_point())
@@ -75,3 +77,20 @@ def baseline_batch(batch: Batch, baselines: Any, blank: Tensor) -> Batch:
                 f"A baseline of shape {tuple(baseline.shape)} does not fit an input of shape {tuple(value.shape)}."
             ) from error
     return batch.with_inputs(changes)
+
+
+def default_blanks(modality: Modality, feed: Feed, batch: Batch) -> list[Tensor | None]:
+    """The main input of ``feed.whole()`` with its features removed. Pairs give two, each with one side removed."""
+    blank, main = modality.blank(batch), batch.inputs[batch.main]
+    if type(modality) is Modality:
+        return [blank]
+    first, second = (torch.ones_like(main, dtype=torch.bool) for _ in range(2))
+    for row, number in enumerate(feed.examples.indices):
+        features = modality.features(feed.examples[number])
+        if features.n_first is not None and 0 < features.n_first < len(features.names):
+            cells = (row, *map(slice, features.index.shape))
+            first[cells], second[cells] = (
+                features.index < features.n_first,
+                features.index >= features.n_first,
+            )
+    return [blank] if first.all() else [blank.where(side, main) for side in (first, second)]

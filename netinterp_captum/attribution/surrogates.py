@@ -67,11 +67,18 @@ class _Surrogate:
         return torch.from_numpy(self.weights)
 
 
-def lime(game: Game, seed: int, n_samples: int | None = None, n_features: int | None = None) -> np.ndarray:
+def lime(
+    game: Game,
+    seed: int,
+    n_samples: int | None = None,
+    n_features: int | None = None,
+    n_first: int | None = None,
+) -> np.ndarray:
     """LIME as Ribeiro et al. (2016) run it on text. ``n_features`` is the K of the K-sparse form.
 
     The first sample is the intact example. Each other one lacks a uniformly drawn number of players, and
-    weighs ``exp(-d**2 / 2 / KERNEL_WIDTH**2)`` at cosine distance ``d`` from it.
+    weighs ``exp(-d**2 / 2 / KERNEL_WIDTH**2)`` at cosine distance ``d`` from it. If the first ``n_first`` players
+    are one side of a pair, each sample draws from one side alone.
     """
     n = game.n_players
     require_few_players(n)
@@ -79,9 +86,16 @@ def lime(game: Game, seed: int, n_samples: int | None = None, n_features: int | 
     if n_samples < 2 or (n_features is not None and n_features < 1):
         raise ValueError(f"LIME needs at least 2 samples and 1 feature, not {n_samples} and {n_features}.")
     rng = np.random.default_rng(seed)
-    n_removed = np.r_[0, rng.integers(1, n + 1, n_samples - 1)]
-    keep = rng.permuted(np.arange(n) >= n_removed[:, None], axis=1)
-    distances = 1 - np.sqrt(keep.mean(1))
+    keep, distances = np.ones((n_samples, n), bool), np.zeros(n_samples)
+    border = n if n_first is None else n_first
+    first_rows = 1 + round((n_samples - 1) * (1 if border == n else 0.5))
+    for rows, side in ((slice(0, first_rows), slice(0, border)), (slice(first_rows, None), slice(border, n))):
+        count, size = keep[rows, side].shape
+        if count and size:
+            is_first = rows.start == 0
+            n_removed = np.r_[[0] * is_first, rng.integers(1, size + 1, count - is_first)]
+            keep[rows, side] = rng.permuted(np.arange(size) >= n_removed[:, None], axis=1)
+            distances[rows] = 1 - np.sqrt(keep[rows, side].mean(1))
     samples = iter(torch.from_numpy(keep).float().split(1))
     similarities = iter(torch.from_numpy(np.exp(-(distances**2) / 2 / KERNEL_WIDTH**2)).split(1))
     method = LimeBase(

@@ -94,9 +94,9 @@ def parser() -> argparse.ArgumentParser:
         "--methods",
         metavar="NAME",
         nargs="+",
-        choices=METHODS,
+        choices=(*METHODS, "balanced"),
         default=METHODS,
-        help=f"of: {', '.join(METHODS)}",
+        help=f"of: {', '.join(METHODS)}, balanced",
     )
     explain.add_argument("--report", metavar="FILE", type=Path, help="also write an HTML report here")
     return top

@@ -6,6 +6,7 @@ import numpy as np
 
 MAX_SCAN = 5_000
 FIRST_ROUND = 4
+DEGENERATE = ("no features", "not finite", "all zeros", "all equal")
 
 
 class Playable(Protocol):
@@ -59,3 +60,17 @@ def switching_point(game: Playable, order: np.ndarray) -> float:
             return float(counts[flipped.argmax()] / game.n_players)
         counts, size = counts[size:], min(size + size // 2, max(FIRST_ROUND, game.batch_size))
     return float("nan")
+
+
+def adds_up(scores: np.ndarray, change: float) -> bool:
+    """Whether the scores sum to the target's ``change``, near enough for a ranking."""
+    return bool(abs(scores.sum() - change) <= 0.2 * abs(change) + 0.02 * abs(scores).sum())
+
+
+def is_behind_chance(fractions: np.ndarray, best_first: np.ndarray, worst_first: np.ndarray) -> bool:
+    """From the target's drops as features are deleted from either end of a ranking.
+
+    A random ranking is as likely as its reverse, so on average the two areas are equal.
+    """
+    lead = best_first - worst_first
+    return bool(np.diff(fractions) @ (lead[1:] + lead[:-1]) / 2 < -1e-4 * abs(best_first).max())

@@ -50,6 +50,7 @@ class Case:
     removal: Modality
     batch_size: int
     meter: Meter = field(default_factory=Meter)
+    is_one_side: bool = False
 
     @property
     def tap(self) -> Tap:
@@ -71,10 +72,27 @@ class Case:
         """A seed of the example's own, so that its draws differ from the next one's, whatever the batch."""
         return zlib.crc32(self.batch.inputs[self.batch.main].detach().cpu().double().numpy().tobytes(), seed)
 
+    def sides(self) -> list["Case"]:
+        """A pair as two cases, each with one side's features and the other side left as it is.
+
+        Two blank texts are alike, so to a model that compares them they are no neutral baseline.
+        """
+        count = self.features.n_first
+        if count is None or not 0 < count < self.n_features:
+            return [self]
+        names, index = self.features.names, self.features.index
+        first = Features(names[:count], index.where(index < count, -1))
+        second = Features(names[count:], (index - count).clamp(min=-1))
+        return [replace(self, features=each, is_one_side=True) for each in (first, second)]
+
+    def variants(self, keep: Tensor) -> Batch:
+        """Copies with only the features that ``keep``, ``(copies, features)``, marks."""
+        copies = self.removal.remove(self.batch, self.features, keep)
+        return replace(copies, origin=self.batch.origin.expand(len(keep)))
+
     def feature_game(self) -> Game:
         def run(keep: Tensor) -> tuple[Any, Batch]:
-            variants = self.removal.remove(self.batch, self.features, keep)
-            variants = replace(variants, origin=self.batch.origin.expand(len(keep)))
+            variants = self.variants(keep)
             self.meter.forward += len(keep)
             return self.tap.model(variants), variants
 
@@ -99,11 +117,24 @@ class Case:
         self.meter.backward += 1
         return layer_gradients(self.tap, self.batch, self.goal.readout)
 
+    def layer_and_target(self, rows: Batch) -> tuple[Tensor, Tensor]:
+        """The activations, still joined to both the input and the target, and the target."""
+        kept: list[Tensor] = []
+
+        def keep(values: Tensor) -> Tensor:
+            kept.append(values)
+            return values
+
+        target = self.goal.readout(self.tap.run(rows, keep), rows)
+        return kept[0], target
+
     @cached_property
     def continuous(self) -> Continuous:
         return replace(Continuous.of(self.tap.model, self.batch), keys=(self.batch.main,))
 
     def blank(self) -> Batch:
+        if self.is_one_side:
+            return self.variants(torch.zeros(1, self.n_features, dtype=torch.bool))
         return self.batch.with_inputs({self.batch.main: self.removal.blank(self.batch)})
 
     def ends(self) -> tuple[Tensor, Tensor]:

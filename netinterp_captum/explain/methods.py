@@ -16,9 +16,11 @@ from ..attribution import surrogates
 from ..attribution.gradients import recording_gradients
 from .case import Case
 from .concepts import by_concepts
+from .copies import by_balanced
 from .findings import Finding
 
 IG_STEPS = 32
+COMPLETE = (attr.IntegratedGradients, attr.DeepLift, attr.ShapleyValueSampling, attr.KernelShap)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,7 @@ class Method:
 
     run: Callable[[Case, int], Finding]
     signed: bool = True
+    is_judged: bool = True
 
 
 def _from_scores(function: Callable[..., Any], case: Case, seed: int, /, **options: Any) -> Finding:
@@ -109,25 +112,34 @@ def _is_signed(method: Any, options: Mapping[str, Any]) -> bool:
     return not ((inner is attr.Saliency or isinstance(inner, attr.Saliency)) and options.get("abs", True))
 
 
-def _captum(method: Any, **options: Any) -> Callable[..., Finding]:
-    return partial(_from_scores, partial(captum_scores, method), **options)
+def _captum(method: Any, case: Case, seed: int, /, **options: Any) -> Finding:
+    inner = getattr(method, "attribution_method", method)
+    from_blank = "baselines" in inspect.signature(inner.attribute).parameters and "baselines" not in options
+    kind = method if isinstance(method, type) else type(method)
+    sides = case.sides() if from_blank and kind is not attr.FeatureAblation else [case]
+    scores = [_from_scores(partial(captum_scores, method), side, seed, **options).scores for side in sides]
+    return Finding(np.concatenate(scores), is_complete=from_blank and issubclass(kind, COMPLETE))
+
+
+def _lime(case: Case, seed: int, n_samples: int | None = None, n_features: int | None = None) -> np.ndarray:
+    return surrogates.lime(case.feature_game(), seed, n_samples, n_features, case.sides()[0].n_features)
 
 
 BUILT_IN: dict[str, Callable[..., Finding]] = {
     "concepts": by_concepts,
-    "saliency": _captum(attr.Saliency),
-    "gradient_x_input": _captum(attr.InputXGradient),
-    "integrated_gradients": _captum(attr.IntegratedGradients, n_steps=IG_STEPS),
-    "lime": partial(
-        _from_scores, lambda case, seed, **options: surrogates.lime(case.feature_game(), seed, **options)
-    ),
+    "balanced": by_balanced,
+    "saliency": partial(_captum, attr.Saliency),
+    "gradient_x_input": partial(_captum, attr.InputXGradient),
+    "integrated_gradients": partial(_captum, attr.IntegratedGradients, n_steps=IG_STEPS),
+    "lime": partial(_from_scores, _lime),
     "omission": partial(_from_scores, lambda case, seed: surrogates.omission(case.feature_game())),
     "random": partial(
         _from_scores, lambda case, seed: np.random.default_rng([seed, 1]).random(case.n_features)
     ),
 }
 OPTIONS = {
-    "concepts": ("n_units", "n_steps", "maps"),
+    "concepts": ("n_units", "n_steps", "maps", "n_samples"),
+    "balanced": ("n_samples",),
     "lime": ("n_samples", "n_features"),
     "omission": (),
     "random": (),
@@ -145,9 +157,9 @@ def as_method(method: Any, options: Mapping[str, Any]) -> Method:
         if method in OPTIONS:
             require_options(method, options, OPTIONS[method])
         signed = method != "random" and (method != "saliency" or _is_signed(attr.Saliency, options))
-        return Method(partial(BUILT_IN[method], **options), signed)
+        return Method(partial(BUILT_IN[method], **options), signed, is_judged=method != "random")
     if hasattr(method, "attribute"):
-        return Method(_captum(method, **options), _is_signed(method, options))
+        return Method(partial(_captum, method, **options), _is_signed(method, options))
     if not callable(method):
         raise ValueError(
             f"There is no method {method!r}. Choose among {', '.join(map(repr, BUILT_IN))}, "

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,22 +12,10 @@ from ..attribution.gradients import recording_gradients
 from ..attribution.surrogates import require_few_players
 from ..base.tensors import at_least_float32
 from ..capture.rows import Rows
-from ..data.batch import Batch
 from ..modalities import Images
 from ..units.dictionary import Dictionary
 from .case import Case
-
-
-def _layer_and_target(case: Case, rows: Batch) -> tuple[Tensor, Tensor]:
-    """The activations, still joined to both the input and the target, and the target."""
-    kept: list[Tensor] = []
-
-    def keep(values: Tensor) -> Tensor:
-        kept.append(values)
-        return values
-
-    target = case.goal.readout(case.tap.run(rows, keep), rows)
-    return kept[0], target
+from .copies import pull
 
 
 def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_steps: int) -> np.ndarray:
@@ -40,13 +27,14 @@ def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_st
     """
     if n_steps < 1:
         raise ValueError(f"n_steps must be at least 1, not {n_steps}.")
+    if len(sides := case.sides()) > 1:
+        return np.concatenate([through_units(side, dictionary, units, n_steps) for side in sides], 1)
     maps = np.zeros((len(units), case.n_features))
-    pull = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
     with recording_gradients():
         start, end = case.ends()
         for alphas in ((torch.arange(n_steps) + 0.5) / n_steps).split(case.batch_size):
             points = torch.cat([start + alpha * (end - start) for alpha in alphas.tolist()]).requires_grad_()
-            values, target = case.at(points, partial(_layer_and_target, case))
+            values, target = case.at(points, case.layer_and_target)
             if not values.requires_grad:  # The layer reads only the model's other inputs.
                 break
             case.meter.backward += len(points)
@@ -61,7 +49,7 @@ def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_st
 
 
 def where_units_act(case: Case, dictionary: Dictionary, units: Sequence[int]) -> np.ndarray:
-    """``(units, features)`` for a convolutional layer: each unit's share at the cells over each region.
+    """``(units + 1, features)`` for a convolutional layer: each unit's share over each region, then the layer's.
 
     The share is the gradient at the layer times the change in the unit's part from the blank picture's. Deep
     in a network this is far less noisy than gradients at the pixels.
@@ -70,11 +58,12 @@ def where_units_act(case: Case, dictionary: Dictionary, units: Sequence[int]) ->
     case.meter.forward += 1
     blank = case.tap.read(case.blank())[0].to(values)
     change = dictionary.shares(values, gradient) - dictionary.shares(blank, gradient)
-    cells = change[..., list(units)].movedim(-1, 1)
+    whole = ((values - blank) * gradient).sum(-1, keepdim=True)
+    cells = torch.cat([change[..., list(units)], whole], -1).movedim(-1, 1)
     picture = case.batch.inputs[case.batch.main][0]
     stretched = interpolate(cells, picture.shape[1:])[0] * cells.shape[2:].numel() / picture.numel()
     maps = [case.per_feature(plane.expand_as(picture)) for plane in stretched]
-    return np.reshape(maps, (len(units), case.n_features))
+    return np.array(maps)
 
 
 def has_fine_grid(case: Case) -> bool:

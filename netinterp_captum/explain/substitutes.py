@@ -1,5 +1,6 @@
 """Removing a word by putting a masked language model's substitute in its place."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -99,3 +100,9 @@ def _prompt(words: Words, word: int, found: list[str], mask: str) -> str:
     start, end = words.spans[word]
     before, after = words.text[words.spans[first][0] : start], words.text[end : words.spans[last][1]]
     return before.replace(mask, "") + " ".join([*found, mask]) + after
+
+
+def with_removal(cases: Iterable[Case], removal: Substitutes | None) -> Iterable[Case]:
+    if not isinstance(removal, Substitutes | None):
+        raise TypeError(f"removal must be Substitutes(masked_language_model), not {removal!r:.60}.")
+    return cases if removal is None else map(removal.applied, cases)

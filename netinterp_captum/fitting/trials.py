@@ -46,7 +46,8 @@ class Recovery:
 
     def __str__(self) -> str:
         recovered = "not measurable" if math.isnan(self.recovered) else f"{self.recovered:.2f}"
-        return f"recovered {recovered} on {self.n_examples} of them, with {self.active:.1f} units active at a position"
+        active = f"{self.active:.1f} units active at a position"
+        return f"recovered {recovered} on {self.n_examples} of the examples, with {active}"
 
     def warn_if_little(self, label: str, stacklevel: int) -> None:
         if self.recovered < LITTLE:

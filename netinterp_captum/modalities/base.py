@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,12 @@ class Features:
         names: One name a feature.
         index: For each cell of the example's main input (without the batch axis, and broadcast against it),
             the feature that it belongs to; -1 for cells that are never removed, such as special tokens.
+        n_first: For a pair, how many features its first part has. Baselines then blank one part at a time.
     """
 
     names: Sequence[str]
     index: Tensor
+    n_first: int | None = field(default=None, kw_only=True)
 
 
 class Modality:
@@ -70,6 +72,10 @@ class Modality:
         kept = torch.cat([keep, keep.new_ones(len(keep), 1)], 1)[:, features.index.expand(main.shape[1:])]
         variants = torch.where(kept.to(main.device), main, self.blank(batch))
         return batch.repeat(len(keep)).with_inputs({batch.main: variants})
+
+    def changed(self, example: Any, removed: Sequence[int], variant: Batch) -> Any:
+        """The example without the ``removed`` features, given the ``variant`` that :meth:`remove` made of it."""
+        return variant.inputs[variant.main][0]
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         """The example as text, with the layer's flat ``position`` located in it."""

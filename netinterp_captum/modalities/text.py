@@ -259,7 +259,32 @@ class Text(Modality):
 
     def features(self, example: Any) -> Features:
         words = self.words(example)
-        return Features(words.names, torch.tensor(words.token_words or [-1]))
+        return Features(
+            words.names, torch.tensor(words.token_words or [-1]), n_first=self._n_first(example, words)
+        )
+
+    def _n_first(self, example: Any, words: Words) -> int | None:
+        parts = self._parts(example)
+        if self._has_targets:
+            return None
+        if not isinstance(parts, dict):
+            return sum(start < len(parts[0]) for start, _ in words.spans) if len(parts) == 2 else None
+        if self.tokenizer.sep_token_id not in parts["input_ids"]:
+            return None
+        return 1 + max(words.token_words[: parts["input_ids"].index(self.tokenizer.sep_token_id)], default=-1)
+
+    def changed(self, example: Any, removed: Sequence[int], variant: Batch) -> Any:
+        words, parts = self.words(example), self._parts(example)
+        ids = list(zip(variant.inputs[variant.main][0].tolist(), words.token_words, strict=False))
+        text, border = words.text, len(words.text) if isinstance(parts, dict) else len(parts[0])
+        for word in sorted(removed, reverse=True):
+            (start, end), size = words.spans[word], len(text)
+            blank = self.tokenizer.decode([token for token, owner in ids if owner == word]).strip()
+            text = text[:start] + blank + text[end:]
+            border += (len(text) - size) * (start < border)
+        if isinstance(parts, dict) or len(parts) == 1:
+            return text
+        return text[:border], parts[1] if self._has_targets else text[border + len(SEPARATOR) :]
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         words = self.words(example, self._rules.on_decoder)

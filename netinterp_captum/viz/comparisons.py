@@ -6,6 +6,7 @@ from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.ticker import PercentFormatter
 
 from ..analysis.results import Comparison, ExampleComparison
+from ..evaluation.faithfulness import DEGENERATE
 from .canvas import LITERAL, MUTED, axes_for, draw_word, extent, notice, titled
 from .explanations import Backdrop, Pen, mean_curves, pens, relative, results_of, switching_text
 from .labels import AGAINST, FOR, ClassNames, Legend, shorten
@@ -15,8 +16,20 @@ from .sheets import composite
 MAX_COLUMNS = 40
 
 
-def _side_by_side(ax: Axes | None, backdrop: Backdrop, methods: list[Pen]) -> Axes:
-    result, n = backdrop.result, len(methods) + 1
+def _notes(result: ExampleComparison, method: str, flips: str) -> list[str]:
+    """When the decision flips, unless there is no ranking, and the first reason for doubt."""
+    flag = result.flags.get(method)
+    return (
+        [flips]
+        if flag is None
+        else [flag]
+        if flag in DEGENERATE
+        else [flips, shorten(flag.split(";")[0], 28)]
+    )
+
+
+def _side_by_side(ax: Axes | None, result: ExampleComparison, backdrop: Backdrop, methods: list[Pen]) -> Axes:
+    n = len(methods) + 1
     ax = axes_for(ax, max(4.5, 1.6 * n), 2.5)
     size = min(9, extent(ax)[0] / n / 11.5)
     assert backdrop.original is not None
@@ -27,10 +40,11 @@ def _side_by_side(ax: Axes | None, backdrop: Backdrop, methods: list[Pen]) -> Ax
         assert isinstance(picture, Picture)
         ax.imshow(composite(picture), extent=(x, x + 0.96, 0.96, 0))
         flips = switching_text(result.switching_points[pen.method])
-        note = result.flags.get(pen.method) or ("never flips" if flips == "never" else f"flips at {flips}")
+        note = "never flips" if flips == "never" else f"flips at {flips}"
         draw_word(ax, (shorten(pen.title, 20), 0), (x, 1.1), 0, fontsize=size)
-        draw_word(ax, (note, 0), (x, 1.23), 0, fontsize=size, color=MUTED)
-    ax.set(xlim=(0, n), ylim=(1.28, 0))
+        for line, text in enumerate(_notes(result, pen.method, note)):
+            draw_word(ax, (shorten(text, 22), 0), (x, 1.23 + 0.13 * line), 0, fontsize=size, color=MUTED)
+    ax.set(xlim=(0, n), ylim=(1.41, 0))
     ax.set_axis_off()
     return ax
 
@@ -51,7 +65,8 @@ def _matrix(ax: Axes | None, result: ExampleComparison, methods: list[Pen]) -> A
     )
     ax.set_yticks(range(len(methods)), [shorten(pen.title, 24) for pen in methods], fontsize=9, **LITERAL)
     notes = [
-        result.flags.get(pen.method) or switching_text(result.switching_points[pen.method]) for pen in methods
+        ", ".join(_notes(result, pen.method, switching_text(result.switching_points[pen.method])))
+        for pen in methods
     ]
     right = ax.secondary_yaxis("right")
     right.set_yticks(range(len(methods)), notes, fontsize=9, **LITERAL)
@@ -98,7 +113,11 @@ def plot_comparison(
     if not result.features:
         return notice(ax, "This example has no features.")
     backdrop, methods = Backdrop.of(result), pens(result.methods)
-    ax = _matrix(ax, result, methods) if backdrop.image is None else _side_by_side(ax, backdrop, methods)
+    ax = (
+        _matrix(ax, result, methods)
+        if backdrop.image is None
+        else _side_by_side(ax, result, backdrop, methods)
+    )
     titled(ax, f"Explaining {Legend.of((), class_names).target_name(result)} = {result.output:.3g}")
     return ax
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..analysis.counterfactuals import Flip
 from ..analysis.results import Comparison, ExampleComparison
+from ..evaluation.faithfulness import DEGENERATE
 from .labels import COLOURS, GREY
 from .passages import Passage, Run, levels_of, occurrences, passage
 from .pictures import Picture, fitted, picture_of, tint
@@ -91,13 +93,13 @@ def _spans_in_order(text: str, words: Sequence[str]) -> list[list[tuple[int, int
 class Backdrop:
     """What scores are drawn on: a picture, a text with each feature's spans, or only the features' names."""
 
-    result: ExampleComparison
+    result: ExampleComparison | Flip
     image: Image.Image | None = None
     text: str = ""
     spans: Sequence[Sequence[tuple[int, int]]] | None = None
 
     @classmethod
-    def of(cls, result: ExampleComparison) -> "Backdrop":
+    def of(cls, result: ExampleComparison | Flip) -> "Backdrop":
         excerpt, index = result.excerpt, result.feature_index.squeeze()
         if excerpt.kind == "text":
             spans = _spans_in_order(excerpt.text, result.features)
@@ -131,6 +133,16 @@ class Backdrop:
         if self.image is not None:
             return Picture(self.faded, tint(self._cells(scores)), sharp=True)
         return self.whole(scores) if self.is_short_text else self.strongest(scores)
+
+    def without(self, removed: Sequence[int]) -> Picture | Passage:
+        """The picture with these features greyed out, or the text with them marked."""
+        marked = np.isin(np.arange(len(self.result.features)), removed).astype(float)
+        if self.image is None:
+            return self.strongest(marked) if self.spans is None else self.whole(marked)
+        gone = Image.fromarray(self._cells(marked) > 0).resize(self.image.size, Image.Resampling.NEAREST)
+        return Picture(
+            Image.composite(Image.new("RGB", self.image.size, "grey"), self.image.convert("RGB"), gone)
+        )
 
     def _cells(self, scores: np.ndarray) -> np.ndarray:
         assert self.image is not None
@@ -167,12 +179,21 @@ def _mean_switching_points(results: Sequence[ExampleComparison]) -> list[tuple[P
     return sorted(((pen, points[pen.method]) for pen in pens(list(points.index))), key=lambda pair: pair[1])
 
 
+def _outside(result: ExampleComparison) -> float:
+    """The remainder's part in the absolute scores of the leading units and the remainder."""
+    table = result.by_unit()
+    inside, outside = table.iloc[:, :-1].sum(axis=1).abs().sum(), table.remainder.abs().sum()
+    return float(outside / ((inside + outside) or 1))
+
+
 def comparison_context(results: Sequence[ExampleComparison], limit: int) -> dict[str, Any]:
     """What comparisons.html needs, to show ``limit`` examples."""
     return {
         "comparisons": results,
         "backdrops": [Backdrop.of(result) for result in results[:limit]],
         "pens": pens,
+        "degenerate": DEGENERATE,
+        "outside": _outside,
         "mean_curves": mean_curves,
         "mean_switching_points": _mean_switching_points,
         "switching_text": switching_text,

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 from sklearn.exceptions import NotFittedError
 
+from ..analysis.counterfactuals import Flip, Flips
 from ..analysis.results import Comparison, ExampleComparison
 from ..attributor import LayerConceptGraph
 from ..units.collection import ConceptUnit, ConceptUnits
 from .cards import Card
-from .explanations import comparison_context, results_of
+from .explanations import Backdrop, comparison_context, results_of
 from .labels import Legend
 from .pages import counted, render
 from .pictures import Album
 
 N_UNITS = 100
-N_EXAMPLES = 5
+N_EXAMPLES, N_FLIPS = 5, 10
 MAX_PICTURES = 150
 
 
@@ -41,7 +42,11 @@ def _concepts_html(concepts: LayerConceptGraph) -> str | None:
     return _listing(
         fit.units,
         Legend.of(concepts),
-        [f"layer {fit.tap.layer.name or fit.tap.layer.label}", counted(fit.n_examples, "example")],
+        [
+            f"layer {fit.tap.layer.name or fit.tap.layer.label}",
+            counted(fit.n_examples, "example"),
+            *[str(fit.recovery)] * bool(fit.recovery),
+        ],
     )
 
 
@@ -57,6 +62,13 @@ def _comparison_html(comparison: Comparison | ExampleComparison) -> str | None:
     return render("notebook.html", view="comparison", legend=Legend.of(()), names=None, **context)
 
 
+def _flips_html(flips: Flips | Flip) -> str:
+    flips = Flips([flips]) if isinstance(flips, Flip) else flips
+    return render(
+        "notebook.html", view="flips", backdrops=list(map(Backdrop.of, flips[:N_FLIPS])), total=len(flips)
+    )
+
+
 def register() -> None:
     """Give the results their views from here, since their own modules lie below this one.
 
@@ -69,6 +81,8 @@ def register() -> None:
         ConceptUnit: _unit_html,
         Comparison: _comparison_html,
         ExampleComparison: _comparison_html,
+        Flips: _flips_html,
+        Flip: _flips_html,
     }
     for kind, view in views.items():
         kind._repr_html_ = view  # type: ignore[attr-defined]
