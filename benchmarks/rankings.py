@@ -53,21 +53,21 @@ def snli():
         table = table[(table.premise + " " + table.hypothesis).str.split().str.len().between(12, 30)]
         return list(table.sample(count, random_state=0)[["premise", "hypothesis"]].itertuples(False, None))
 
-    return text_fit("cross-encoder/nli-MiniLM2-L6-H768", pairs("train", 1200)), pairs("test", 50)
+    return text_fit("cross-encoder/nli-MiniLM2-L6-H768", pairs("train", 1200)), pairs("test", 40)
 
 
 def imdb():
     fitted, tested = (
         load_table("imdb", split).text.str.replace("<br />", " ") for split in ("train", "test")
     )
-    return text_fit(DISTILBERT, of_length(fitted, 100, 160, 200)), of_length(tested, 100, 160, 12)
+    return text_fit(DISTILBERT, of_length(fitted, 100, 160, 200)), of_length(tested, 100, 160, 8)
 
 
 def vit():
     name, pictures = "google/vit-base-patch16-224", load_images()[0]
     model = transformers.AutoModelForImageClassification.from_pretrained(name)
     modality = Images(transformers.AutoImageProcessor.from_pretrained(name))
-    return LayerConceptGraph(model, modality=modality).fit(pictures[::6]), pictures[1::126]
+    return LayerConceptGraph(model, modality=modality).fit(pictures[::6]), pictures[1::168]
 
 
 def measures(concepts, example):

@@ -10,6 +10,7 @@ import numpy as np
 from ..attribution.games import Game
 from ..attributor import LayerConceptGraph
 from ..evaluation.faithfulness import (
+    MIN_JUDGED,
     adds_up,
     curve,
     degeneracy,
@@ -25,7 +26,6 @@ from ..explain.substitutes import Substitutes, with_removal
 from .results import Comparison, ExampleComparison
 
 METHODS = ("concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission", "random")
-MIN_JUDGED = 5  # With fewer features, chance too often gives the best order.
 
 
 def _doubts(

@@ -5,15 +5,28 @@ it. So a norm or an attention that a model writes out by hand is seen for what i
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .rules import GATES, LINEAR, LINEAR_FAMILIES, PRODUCTS, READOUTS, RULES, Rule
+
+IN_PLACE = re.compile(r"[a-z0-9_]*[a-z0-9]_|__i(mul|truediv|pow)__")
+NO_ARITHMETIC = (
+    "copy_",
+    "detach_",
+    "requires_grad_",
+    "squeeze_",
+    "unsqueeze_",
+    "t_",
+    "transpose_",
+    "as_strided_",
+)
 
 Gradients = Sequence[Tensor | None]
 
@@ -105,6 +118,21 @@ def _is_balanced(step: _Step) -> bool:
     if step.name in RULES:
         return set(step.inputs) == {0}
     return step.name in LINEAR or step.name in PRODUCTS or step.name.startswith(LINEAR_FAMILIES)
+
+
+class InPlaceInSight(TorchFunctionMode):
+    """For the forward pass. Autograd hides which operation changed a view in place, so it runs on a copy instead."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        in_place = kwargs.get("inplace") is True or (IN_PLACE.fullmatch(name) and name not in NO_ARITHMETIC)
+        if in_place and args and isinstance(x := args[0], Tensor) and x._base is not None and x.requires_grad:
+            return x.copy_(
+                func(x.clone(), *(each.clone() if each is x else each for each in args[1:]), **kwargs)
+            )
+        return func(*args, **kwargs)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 
 MAX_SCAN = 5_000
 FIRST_ROUND = 4
+MIN_JUDGED = 5  # With fewer features, chance too often gives the best order.
 DEGENERATE = ("no features", "not finite", "all zeros", "all equal")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..base.errors import require_choice
 from ..base.tensors import at_least_float32
-from ..evaluation.faithfulness import deletion_order
+from ..evaluation.faithfulness import MIN_JUDGED, deletion_order
 from ..units.dictionary import total_shares
 from .case import Case
 from .copies import Pass, averaged, pull
@@ -16,7 +16,6 @@ from .findings import Finding, LeadingUnit
 from .routes import has_fine_grid, through_units, where_units_act
 
 MAX_UNITS = 10
-N_SAMPLES = 3
 LITTLE = 0.5  # of what passes outside the leading units
 
 
@@ -38,7 +37,11 @@ def _finding(
         for i, own in zip(chosen, maps, strict=True)
     )
     remainder = None if total is None else total - scores
-    if remainder is not None and abs(scores).sum() < LITTLE * abs(remainder).sum():
+    if (
+        remainder is not None
+        and len(scores) >= MIN_JUDGED
+        and abs(scores).sum() < LITTLE * abs(remainder).sum()
+    ):
         flags += ("mostly outside the units",)
     return Finding(scores, tuple(leading), remainder, flags)
 
@@ -93,7 +96,7 @@ def by_concepts(
     n_units: int = MAX_UNITS,
     n_steps: int = 4,
     maps: str = "auto",
-    n_samples: int = N_SAMPLES,
+    n_samples: int = 1,
 ) -> Finding:
     if not 1 <= n_units <= MAX_UNITS:
         raise ValueError(f"n_units must be from 1 to {MAX_UNITS}, not {n_units}.")

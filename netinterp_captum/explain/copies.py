@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.balanced import balanced
+from ..attribution.balanced import InPlaceInSight, balanced
 from ..attribution.gradients import NoGradient, recording_gradients
 from .case import Case
 from .findings import Finding
 
-MOST_BLANKED = 0.7
+MOST_BLANKED = 0.5
 
 pull: Callable[..., tuple[Tensor, ...]] = partial(
     torch.autograd.grad, retain_graph=True, materialize_grads=True
@@ -46,7 +46,8 @@ def balanced_pass(case: Case, keep: np.ndarray) -> Iterator[Pass]:
         points = case.continuous.values(copies)[0]
         points = points.to(torch.promote_types(points.dtype, torch.float32), copy=True).requires_grad_()
         case.meter.forward += len(keep)
-        layer, targets = case.continuous.call(case.layer_and_target, copies, (points,))
+        with InPlaceInSight():
+            layer, targets = case.continuous.call(case.layer_and_target, copies, (points,))
         with balanced(target := targets.sum(), points) as unknown:
             if unknown is None:
                 raise NoGradient(

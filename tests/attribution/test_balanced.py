@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, compare
-from netinterp_captum.attribution.balanced import balanced
+from netinterp_captum.attribution.balanced import InPlaceInSight, balanced
 from tests.zoo import Net
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
@@ -44,7 +44,8 @@ def without_biases(model):
 
 def scores_and_output(run, inputs):
     inputs = inputs.clone().requires_grad_()
-    output = run(inputs)
+    with InPlaceInSight():
+        output = run(inputs)
     with balanced(output, inputs) as unknown:
         return torch.autograd.grad(output, inputs)[0] * inputs.detach(), output.detach(), unknown
 

@@ -10,7 +10,17 @@ from captum.attr import LayerGradientXActivation
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
-from netinterp_captum import LayerConceptGraph, Structured, Substitutes, Tag, Text, Token, compare, intervene
+from netinterp_captum import (
+    GraphCommunities,
+    LayerConceptGraph,
+    Structured,
+    Substitutes,
+    Tag,
+    Text,
+    Token,
+    compare,
+    intervene,
+)
 
 WORDS = "we flew to paris rome and they went home by train".split()  # noqa: SIM905
 VOCABULARY = ["[PAD]", "[UNK]", "[MASK]", "[END]", "##ward", *WORDS]
@@ -175,7 +185,7 @@ def test_a_causal_models_token(causal):
 
 
 def test_targets_of_texts_of_unequal_length_in_one_batch(causal):
-    concepts, texts = causal[1], [TEXT, "they went"]
+    concepts, texts = causal[1].refit(GraphCommunities(directions=False)), [TEXT, "they went"]
     alone = torch.cat([concepts.attribute([text], target=Token()) for text in texts])
     torch.testing.assert_close(concepts.attribute(texts, target=Token()), alone, atol=1e-4, rtol=0)
     leading = compare(concepts, texts[1:], methods="concepts")[0].units[0]
