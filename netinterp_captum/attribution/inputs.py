@@ -88,7 +88,7 @@ def default_blanks(modality: Modality, feed: Feed, batch: Batch) -> list[Tensor 
     for row, number in enumerate(feed.examples.indices):
         features = modality.features(feed.examples[number])
         if features.n_first is not None and 0 < features.n_first < len(features.names):
-            cells = (row, *map(slice, features.index.shape))
+            cells: Any = (row, *map(slice, features.index.shape))
             first[cells], second[cells] = (
                 features.index < features.n_first,
                 features.index >= features.n_first,

@@ -64,7 +64,8 @@ def _codes_on_a_grid(case: Case, n_units: int) -> Finding:
 
 
 def _through_codes(case: Case, seed: int, n_units: int, n_samples: int) -> Finding:
-    dictionary, intact = case.fit.units.dictionary, []
+    dictionary = case.fit.units.dictionary
+    intact: list[np.ndarray] = []
 
     def gradients(run: Pass) -> list[Tensor]:
         """By way of each leading unit's code, and then by all ways."""
@@ -77,7 +78,7 @@ def _through_codes(case: Case, seed: int, n_units: int, n_samples: int) -> Findi
         shares = dictionary.shares(rows, at_least_float32(at_layer))
         if not intact:  # The first copy is the example itself.
             intact.append(shares[:1].detach().flatten(0, -2).sum(0).cpu().double().numpy())
-        found = []
+        found: list[Tensor] = []
         for unit in firing_leaders():
             case.meter.backward += len(run.points)
             found += pull(run.layer, run.points, pull(shares[..., unit].sum(), rows)[0].to(run.layer))
