@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from benchmarks.explanations_cache import kept, measured, paired_ratio, summary
-from netinterp_captum import BagOfWords, LayerConceptGraph, compare
+from netinterp_captum import BagOfWords, GraphCommunities, LayerConceptGraph, compare
 from netinterp_captum.data.batch import Batch
 from tutorials.corpora import load_table
 from tutorials.models import train_bag_of_words
@@ -128,9 +128,12 @@ def main():
                 mlp.accuracy(test.text, test.label),
             ),
         ):
-            concepts = LayerConceptGraph(model, layer, modality=SparseVariants(vectorizer)).fit(
-                train.text[:5000]
-            )
+            concepts = LayerConceptGraph(
+                model,
+                layer,
+                modality=SparseVariants(vectorizer),
+                discovery=GraphCommunities(directions=False),
+            ).fit(train.text[:5000])
             table = measured(f"{name}-{kind}", concepts, texts, methods, batch_size=1000)
             if kind == "MLP":
                 options = {

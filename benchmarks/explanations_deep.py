@@ -1,4 +1,4 @@
-"""Explanations of DistilBERT and ResNet-50: ``python -m benchmarks.explanations_deep [PART ...]``.
+"""Units' neurons in DistilBERT and ResNet-50: ``python -m benchmarks.explanations_deep [PART ...]``.
 
 Results are kept under ``~/.cache/netinterp/explanations``. docs/benchmarks.md and docs/interventions.md give
 the method.
@@ -11,28 +11,22 @@ import numpy as np
 import pandas as pd
 import transformers
 
-from benchmarks.explanations_cache import CACHE, kept, measured, paired_ratio, summary, units_checksum
-from netinterp_captum import Images, LayerConceptGraph, Text, compare, unit_deletion
+from benchmarks.explanations_cache import CACHE, kept, units_checksum
+from netinterp_captum import GraphCommunities, Images, LayerConceptGraph, Text, compare, unit_deletion
 from tutorials.corpora import load_images, load_table
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "microsoft/resnet-50"
-TOKENS, LIME = 32, "LIME-200"
-METHODS = {
-    "random": "random",
-    "saliency": "saliency",
-    "gradient_x_input": "gradient_x_input",
-    "omission": "omission",
-    LIME: ("lime", {"n_samples": 200}),
-    "concepts": "concepts",
-}
+TOKENS = 32
 
 
 def fitted(name, model, layer, modality, examples):
     path = CACHE / f"{name}.safetensors"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        LayerConceptGraph(model, layer, modality=modality).fit(examples).save(path)
+        LayerConceptGraph(model, layer, modality=modality, discovery=GraphCommunities(directions=False)).fit(
+            examples
+        ).save(path)
     return LayerConceptGraph.load(path, model, modality=modality)
 
 
@@ -54,13 +48,6 @@ def resnet():
     images = Images(transformers.AutoImageProcessor.from_pretrained(RESNET))
     pictures, _ = load_images()
     return fitted("resnet", model, "resnet.encoder.stages.3", images, pictures[::3]), pictures[1::33][:30]
-
-
-def switching_points():
-    concepts, texts = distilbert()
-    table = measured("distilbert", concepts, texts, METHODS, batch_size=32)
-    print(f"{concepts}, {table.features.mean():.1f} words a review\n{summary(table).round(3).to_string()}")
-    print(f"concepts / {LIME}: {paired_ratio(table, 'concepts', LIME)}\n")
 
 
 def ablation(name, concepts, examples):
@@ -135,7 +122,6 @@ def image():
 
 
 PARTS = {
-    "switching": switching_points,
     "distilbert-ablation": lambda: [ablation("distilbert", *distilbert(block, 1000)) for block in (3, 4)],
     "resnet-ablation": resnet_ablation,
     "maps": maps,

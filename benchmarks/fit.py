@@ -49,12 +49,10 @@ def forward(n_texts: int = 2400) -> None:
     baseline = seconds(plain, texts)
     print(f"| {n_texts:,} SST sentences | Seconds | Ratio |\n|---|--:|--:|")
     print(f"| One plain forward pass | {baseline:.1f} | 1.00 |")
-    for depth in (3, 5):
-        concepts = LayerConceptGraph(model, LAYER.format(depth), modality=Text(tokenizer))
+    for layer in ("distilbert.transformer.layer.3", LAYER.format(3), LAYER.format(5)):
+        concepts = LayerConceptGraph(model, layer, modality=Text(tokenizer))
         taken = seconds(concepts.fit, table.text, table.label)
-        print(
-            f"| Fit of layer {depth} ({len(concepts.units)} units) | {taken:.1f} | {taken / baseline:.2f} |"
-        )
+        print(f"| Fit of {layer} ({len(concepts.units)} units) | {taken:.1f} | {taken / baseline:.2f} |")
 
 
 class Sequences(torch.utils.data.Dataset):

@@ -104,7 +104,7 @@ def report(name, concepts, examples):
             f"{own.seconds.sum() / table[table.method == LIME].seconds.sum():.2f}",
             (own.flag != "").sum(),
         ]
-        print("", method, *cells, "", sep=" | ", flush=True)
+        print(f"| {' | '.join(map(str, [method, *cells]))} |", flush=True)
     ratio = interval(lambda each: each.balanced.mean() / each.omission.mean(), points)
     words = points.mul(table.groupby("example").features.first(), axis=0)
     print(f"\nbalanced over omission: {ratio}")
