@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from scipy import linalg
 from torch import Tensor
 
 N_AXES = 48
@@ -21,7 +22,10 @@ def strongest_rows(gradient: Tensor) -> Tensor:
 def _axes(gradients: Sequence[Tensor]) -> Tensor:
     """The leading right singular vectors, each times the root of its singular value."""
     rows = torch.cat(list(gradients))
-    axes = torch.linalg.eigh((rows @ rows.T).double()).eigenvectors[:, -N_AXES:].float().T @ rows
+    # Most rows may be zero or alike, as above a pooling. The default driver can fail on so many equal eigenvalues.
+    leading = (max(0, len(rows) - N_AXES), len(rows) - 1)
+    vectors = linalg.eigh((rows @ rows.T).double().numpy(), subset_by_index=leading, driver="evx")[1]
+    axes = torch.from_numpy(vectors).float().T @ rows
     return axes / axes.norm(dim=1, keepdim=True).clamp(min=1e-20).sqrt()
 
 

@@ -17,6 +17,7 @@ from netinterp_captum import (
     Site,
     find_units,
 )
+from netinterp_captum.discovery.emphasis import find_emphasis, strongest_rows
 from netinterp_captum.units.dictionary import reconstruction
 
 
@@ -111,3 +112,11 @@ def test_a_prototype_fires_its_units_code(network):
     concepts = LayerConceptGraph(model, "1").fit(inputs)
     for unit in concepts.units:
         assert concepts.codes([each.example for each in unit.prototypes])[:, unit.index].min() > 0
+
+
+@pytest.mark.parametrize("n_heard", [1, 32])
+def test_gradients_that_are_mostly_zero_or_all_alike_emphasise_their_one_axis(n_heard):
+    axis, gradient = torch.eye(300)[7], torch.zeros(32, 300)
+    gradient[:n_heard] = axis
+    emphasis = find_emphasis([strongest_rows(gradient)] * 32, torch.randn(500, 300))
+    assert (emphasis @ axis).square().sum() > 0.999 * emphasis.square().sum() > 0
