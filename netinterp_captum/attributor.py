@@ -14,11 +14,13 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
 from .attribution import bridges
-from .attribution.goals import Margin
 from .attribution.inputs import baseline_batch, default_blanks
 from .attribution.shares import GRAINS, METHODS, Attribution
+from .attribution.targets import Readout
+from .attribution.tasks import Margin
 from .base.errors import require_choice
 from .base.files import PathLike
+from .capture.facts import ModelFacts, checked_overrides
 from .capture.layer import Layer
 from .capture.model import Model, unwrapped
 from .capture.recording import Recording
@@ -26,12 +28,13 @@ from .capture.rows import POOLS
 from .capture.site import Site
 from .data.batch import Batch
 from .data.columns import is_columns
+from .data.feed import Feed
 from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
 from .discovery.hierarchy import outermost
 from .explain.case import cases
 from .explain.ledgers import Ledgers, ledgers
-from .explain.readouts import batch_readout, prediction_readout
+from .explain.readouts import PREDICTION, by_batch
 from .fitting.catalog import best_examples
 from .fitting.fit import Fit, opened, rediscover
 from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
@@ -40,6 +43,7 @@ from .fitting.trials import Recovery
 from .graph import DependencyGraph
 from .modalities import Modality
 from .units.collection import ConceptUnit, ConceptUnits
+from .units.dictionary import Dictionary
 from .units.excerpts import Prototype
 from .units.neurons import NeuronGroups, SingleNeurons
 
@@ -58,6 +62,7 @@ class LayerConceptGraph(LayerAttribution):
         mask: A function from the model's inputs to booleans ``(batch, *positions)``, true at the positions
             that count. It takes the place of the modality's.
         pool: ``"mean"``, ``"max"``, ``"first"`` or ``"last"``: reduce each example's real positions to one row.
+        facts: Overrides for fields of :attr:`facts`, as in ``{"task": "labels"}``.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))
@@ -75,6 +80,7 @@ class LayerConceptGraph(LayerAttribution):
         discovery: Discovery | None = None,
         mask: Callable[..., Any] | None = None,
         pool: str | None = None,
+        facts: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(modality, Modality | None):
             raise TypeError(
@@ -98,7 +104,7 @@ class LayerConceptGraph(LayerAttribution):
         self._fit: Fit | None = None
         super().__init__(forward_func, self._named and self._named.module, device_ids)
         self.modality, self.discovery = modality or Modality(), discovery or GraphCommunities()
-        self.mask, self.pool = mask, pool
+        self.mask, self.pool, self._overrides = mask, pool, checked_overrides(facts)
 
     @property
     def _layer(self) -> Layer:
@@ -136,6 +142,16 @@ class LayerConceptGraph(LayerAttribution):
                 "This fit has no graph. Call refit with a discovery that does not set graph=False."
             )
         return self.units.graph
+
+    @property
+    def facts(self) -> ModelFacts:
+        """What the fit found out about the model: its task, padding, blank token, length limit and more.
+
+        Example:
+            >>> concepts.facts.task, concepts.facts.padding_side
+            ('classes', 'right')
+        """
+        return self.fitted.tap.model.facts
 
     @property
     def recovery(self) -> Recovery | None:
@@ -323,32 +339,33 @@ class LayerConceptGraph(LayerAttribution):
                 'method="code" starts from the offset and shares among units. Drop baselines and per="neuron".'
             )
         target = Margin() if method == "code" and target is None else target
-        fit, feed = self.fitted, self.fitted.feed(inputs, extra=additional_forward_args)
-        batch, readout = feed.whole(), batch_readout(fit, feed, target)
-        dictionary = SingleNeurons(fit.tap.width) if per == "neuron" else fit.units.groups
-        run = Attribution(
-            fit.reader, dictionary, readout, per != "example", internal_batch_size, show_progress
-        )
-        if method == "code":
-            shares, delta = replace(run, dictionary=fit.units.dictionary).ledger(batch, n_steps)
-        elif method == "conductance":
-            blanks = default_blanks(fit.modality, feed, batch) if baselines is None else [None]
+        fit, feed = self.fitted, self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
+        dictionary: Dictionary = SingleNeurons(fit.tap.width) if per == "neuron" else fit.units.groups
+        dictionary = fit.units.dictionary if method == "code" else dictionary
+        if method == "gradient" and baselines is not None:
+            warnings.warn('method="gradient" uses no baselines; "conductance" does.', stacklevel=3)
+
+        def measure(part: Feed, batch: Batch, readout: Readout) -> tuple[Tensor, ...]:
+            run = Attribution(
+                fit.reader, dictionary, readout, per != "example", internal_batch_size, show_progress
+            )
+            if method == "code":
+                return run.ledger(batch, n_steps)
+            if method != "conductance":
+                return (run.ablation(batch, baselines) if method == "ablation" else run.gradient(batch),)
+            blanks = default_blanks(fit.modality, part, batch) if baselines is None else [None]
             paths = [
                 run.conductance(batch, baseline_batch(batch, baselines, each), n_steps) for each in blanks
             ]
-            shares, delta = (torch.stack(parts).mean(0) for parts in zip(*paths, strict=True))
-        elif method == "ablation":
-            shares = run.ablation(batch, baselines)
-            if shares.numel() and shares.abs().max() < 1e-7:
-                hint = "If the model uses another of the layer's outputs, choose it with Site(layer, output=...)."
-                warnings.warn(f"No ablation changed the output. {hint}", stacklevel=3)
-        else:
-            if baselines is not None:
-                warnings.warn('method="gradient" uses no baselines; "conductance" does.', stacklevel=3)
-            shares = run.gradient(batch)
+            return tuple(torch.stack(parts).mean(0) for parts in zip(*paths, strict=True))
+
+        shares, *deltas = by_batch(measure, fit, feed, target, baselines)
+        if method == "ablation" and shares.numel() and shares.abs().max() < 1e-7:
+            hint = "If the model uses another of the layer's outputs, choose it with Site(layer, output=...)."
+            warnings.warn(f"No ablation changed the output. {hint}", stacklevel=3)
         shares = shares if per == "example" else fit.tap.layout.for_user(shares)
         result = (shares,) if isinstance(inputs, tuple) and is_columns(inputs) else shares
-        return (result, delta) if return_convergence_delta else result
+        return (result, deltas[0]) if return_convergence_delta else result
 
     def has_convergence_delta(self) -> bool:
         return True
@@ -369,17 +386,14 @@ class LayerConceptGraph(LayerAttribution):
         show_progress: bool = False,
     ) -> Tensor:
         """The output's drop ``(batch, groups)`` without each group of neurons. The default target is the prediction."""
-        fit, feed = self.fitted, self.fitted.feed(inputs, extra=additional_forward_args)
-        readout = prediction_readout(fit, feed) if target is None else batch_readout(fit, feed, target)
-        run = Attribution(
-            fit.reader,
-            NeuronGroups.of(groups, fit.tap.width),
-            readout,
-            False,
-            internal_batch_size,
-            show_progress,
-        )
-        return run.ablation(feed.whole(), baselines)
+        fit, feed = self.fitted, self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
+        dictionary = NeuronGroups.of(groups, fit.tap.width)
+
+        def measure(_: Feed, batch: Batch, readout: Readout) -> tuple[Tensor]:
+            run = Attribution(fit.reader, dictionary, readout, False, internal_batch_size, show_progress)
+            return (run.ablation(batch, baselines),)
+
+        return by_batch(measure, fit, feed, PREDICTION if target is None else target, baselines)[0]
 
     def layer_mask(self) -> Tensor:
         """The units as ``LayerFeatureAblation``'s ``layer_mask``. Neurons in no unit form one last group."""
@@ -394,7 +408,9 @@ class LayerConceptGraph(LayerAttribution):
         chosen = [each.example for each in self.units[unit].prototypes] if examples is None else examples
         if examples is None and not chosen:
             raise ValueError(f"Unit {unit} has no prototypes, as its code never fired. Pass examples=.")
-        return bridges.concept(self.units[unit], self.encode(chosen), unit if id is None else id)
+        return bridges.concept(
+            self.fitted.tap.model, self.units[unit], self.encode(chosen), unit if id is None else id
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the graph, units, prototypes and settings to one safetensors file, atomically."""
@@ -409,11 +425,19 @@ class LayerConceptGraph(LayerAttribution):
         modality: Modality | None = None,
         layer: nn.Module | str | Site | None = None,
         mask: Callable[..., Any] | None = None,
+        facts: Mapping[str, Any] | None = None,
     ) -> "LayerConceptGraph":
         """Read a saved fit. Pass the ``modality`` and ``mask`` again, and the ``layer`` if it has no name."""
-        fit = load_fit(path, Model(forward_func), modality or Modality(), layer, mask)
+        fit = load_fit(
+            path, Model(forward_func, checked_overrides(facts)), modality or Modality(), layer, mask
+        )
         return cls(
-            forward_func, fit.tap.layer.site, modality=modality, mask=mask, pool=fit.reader.pool
+            forward_func,
+            fit.tap.layer.site,
+            modality=modality,
+            mask=mask,
+            pool=fit.reader.pool,
+            facts=fit.tap.model.overrides,
         )._holding(fit)
 
     def __repr__(self) -> str:
@@ -426,7 +450,7 @@ def fit_together(graphs: Sequence[LayerConceptGraph], data: Any, labels: Any, op
     """Fit several layers of one model in one pass. All are read and divided as the first is."""
     first, layers = graphs[0], [graph._named for graph in graphs]
     fits = fit_all(
-        Model(first.forward_func),
+        Model(first.forward_func, first._overrides),
         layers,
         data,
         labels,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..attribution.goals import Margin
+from ..attribution.tasks import Margin
 from ..attributor import LayerConceptGraph
 from ..explain.case import cases
 from ..explain.flips import PROPOSALS, Flip, Flips, find_flip

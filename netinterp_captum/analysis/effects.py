@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.classes import WhereFiring, class_shares, mean_shares
+from ..attribution.classes import NO_CLASSES, WhereFiring, class_shares, mean_shares
 from ..attribution.shares import Attribution
-from ..attribution.targets import as_readout, output_tensor
+from ..attribution.targets import as_readout
+from ..capture.outputs import output_tensor
 from ..data.feed import Feed
 from ..fitting.fit import Fit
 
@@ -58,6 +59,8 @@ def _kind_of_output(fit: Fit, feed: Feed) -> str:
         shape = output_tensor(fit.tap.model(feed.first())).shape[1:]
     if shape.numel() == 1:
         return "number"
+    if fit.tap.model.facts.task in NO_CLASSES:
+        raise NoClasses(f"the model's task is {fit.tap.model.facts.task!r}, which has no classes")
     if len(shape) == 1 or (len(shape) == 2 and shape[1] <= MAX_TAGS):
         return "classes"
     raise NoClasses(f"the output has shape {tuple(shape)} an example, which is not one score a class")

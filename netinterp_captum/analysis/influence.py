@@ -12,9 +12,10 @@ from torch import Tensor
 from ..attribution import surrogates
 from ..attribution.classes import WhereFiring, class_shares, mean_shares
 from ..attribution.shares import Attribution
-from ..attribution.targets import as_readout, output_tensor
+from ..attribution.targets import as_readout
 from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
+from ..capture.outputs import output_tensor
 from ..data.feed import Feed
 from ..evaluation.faithfulness import curve, deletion_order
 from ..explain.case import Case, cases

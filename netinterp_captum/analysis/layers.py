@@ -1,6 +1,6 @@
 """Working with several layers: listing them, and fitting many in one pass over the data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -26,8 +26,9 @@ def list_layers(
         >>> list_layers(nn.Sequential(nn.Linear(4, 16), nn.ReLU()), torch.zeros(2, 4)).neurons.tolist()
         [16, 16]
     """
-    bound = (modality or Modality()).bind(Model(model))
-    return survey(Model(model), Feed(Examples.of(inputs), bound, extra=additional_forward_args).first())
+    modality, plain = modality or Modality(), Model(model)
+    bound = modality.bind(plain.knowing(**modality.declared_facts(plain)))
+    return survey(plain, Feed(Examples.of(inputs), bound, extra=additional_forward_args).first())
 
 
 def fit_layers(
@@ -40,6 +41,7 @@ def fit_layers(
     discovery: Discovery | None = None,
     mask: Callable[..., Any] | None = None,
     pool: str | None = None,
+    facts: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[LayerConceptGraph]:
     """One fitted :class:`LayerConceptGraph` a layer, from one pass over the data.
@@ -53,7 +55,9 @@ def fit_layers(
     if isinstance(layers, str | Site) or len(layers) == 0:
         raise ValueError("layers must be a list of at least one module, name or Site.")
     graphs = [
-        LayerConceptGraph(forward_func, layer, modality=modality, discovery=discovery, mask=mask, pool=pool)
+        LayerConceptGraph(
+            forward_func, layer, modality=modality, discovery=discovery, mask=mask, pool=pool, facts=facts
+        )
         for layer in layers
     ]
     fit_together(graphs, data, labels, Options(**options))

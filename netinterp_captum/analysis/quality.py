@@ -81,7 +81,7 @@ def _ablation(
     # Drawn from neurons that are in some unit, since dead ones would make a control too easy to beat.
     pool, rng = np.concatenate(groups), np.random.default_rng(seed)
     groups += [rng.choice(pool, size, replace=False) for size in sizes for _ in range(n_random)]
-    effects = concepts.ablation_effects(inputs, groups, **options).abs().mean(0).double().cpu().numpy()
+    effects = concepts.ablation_effects(inputs, groups, **options).abs().mean(0).cpu().double().numpy()
     own, controls = effects[: len(size_of), None], effects[len(size_of) :].reshape(-1, n_random)[size_of]
     return own[:, 0], np.where(np.isclose(own, controls, atol=0), 0.5, own > controls).mean(axis=1)
 

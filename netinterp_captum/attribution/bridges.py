@@ -6,6 +6,7 @@ import torch
 from captum.concept import Concept
 from torch import Tensor
 
+from ..capture.model import Model
 from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..units.collection import ConceptUnit, ConceptUnits
@@ -42,10 +43,13 @@ def neuron_selector(tap: Tap, unit: ConceptUnit) -> Callable[[Tensor | Sequence[
     return select
 
 
-def concept(unit: ConceptUnit, batch: Batch, concept_id: int) -> Concept:
+def concept(model: Model, unit: ConceptUnit, batch: Batch, concept_id: int) -> Concept:
     """The name ends up in the paths of TCAV's cache, so it holds nothing from the data but a checksum."""
-    main = batch.inputs[batch.main]
-    inputs = tuple(batch.inputs.values())
+    batch = model.placed(batch)
+    main, order = batch.inputs[batch.main], model.parameter_names
+    # TCAV passes inputs by position, and a tokenizer's order is not the model's.
+    keys = sorted(batch.inputs, key=lambda key: -1 if isinstance(key, int) else [*order, key].index(key))
+    inputs = tuple(batch.inputs[key] for key in keys)
     # TCAV finds stale activations by name, and unit 3 of another fit is another concept.
     name = f"unit{unit.index}_{hash(tuple(each.index for each in unit.prototypes) + main.shape) % 16**8:08x}"
     return Concept(concept_id, name, [main if len(inputs) == 1 else inputs])

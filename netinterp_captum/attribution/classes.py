@@ -1,7 +1,7 @@
 """Each unit's share in each class's output, as a mean over the predictions of that class."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..capture.facts import ModelFacts
+from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..units.neurons import NeuronGroups
 from ..units.scores import Scorer
 from .shares import Attribution
-from .targets import output_tensor
 
 MAX_TAGS = 500
+NO_CLASSES = ("spans", "embedding", "detection")
 MIN_FIRING, FIRING_SHARE = 3, 0.1
 
 
@@ -48,6 +50,23 @@ def class_logits(output: Any, threshold: float) -> Tensor:
     return torch.cat([threshold - logits, logits - threshold], -1) if logits.shape[-1] == 1 else logits
 
 
+def _each_label(
+    shares: Callable[[Tensor], Tensor],
+    values: Tensor,
+    labels: list[Any] | None,
+    facts: ModelFacts,
+    threshold: float,
+) -> Iterator[tuple[int, Tensor, int]]:
+    """Outputs that are no rivals. A label counts on the examples where it is on, and an amount on all."""
+    indices = torch.arange(values.shape[-1], device=values.device)
+    on = values > (threshold or facts.threshold) if facts.task == "labels" else torch.ones_like(values).bool()
+    if labels and facts.task == "labels":
+        given = torch.tensor(labels).to(indices)
+        on = given > 0 if given.shape == on.shape else given.view(-1, 1) == indices
+    for index in indices[on.any(0)].tolist():
+        yield index, shares(on & (indices == index)).sum(0), int(on[:, index].sum())
+
+
 def class_shares(
     run: Attribution,
     method: str,
@@ -57,6 +76,11 @@ def class_shares(
 ) -> Iterator[tuple[int, Tensor, int]]:
     """For each class that occurs: its index, the units' total shares in it, and how often it occurs."""
     seen: list[Tensor] = []
+    facts = run.tap.model.facts
+    if facts.task in NO_CLASSES:
+        raise ValueError(
+            f"This model's task is {facts.task!r}, which has no classes. Use explain or attribute instead."
+        )
 
     def top(output: Any, rows: Batch) -> Tensor:
         seen.append(class_logits(output, threshold))
@@ -64,7 +88,7 @@ def class_shares(
 
     # In the commonest case, the pass that finds the predictions gives their shares too.
     each = (
-        replace(run, readout=top).gradient(batch).double().cpu()
+        replace(run, readout=top).gradient(batch).cpu().double()
         if method == "gradient" and not labels
         else None
     )
@@ -75,9 +99,13 @@ def class_shares(
         def readout(output: Any, rows: Batch) -> Tensor:
             return (class_logits(output, threshold) * weights[rows.origin]).flatten(1).sum(1)
 
-        return getattr(replace(run, readout=readout), method)(batch).double().cpu()
+        return getattr(replace(run, readout=readout), method)(batch).cpu().double()
 
+    is_one_output = logits.shape[-1] == 2 and torch.equal(logits[..., 0], -logits[..., 1])
     classes, indices = logits.argmax(-1), torch.arange(logits.shape[-1], device=logits.device)
+    if facts.task == "labels" or (facts.task == "regression" and not is_one_output):
+        yield from _each_label(shares, logits, labels, facts, threshold)
+        return
     if labels:
         if logits.ndim == 3 or not all(label in range(len(indices)) for label in labels):
             raise ValueError(

@@ -1,6 +1,5 @@
 """What a model decides on a batch when nobody names a target, and how far another output strays from it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import at_least_float32
-from .targets import output_tensor
+from ..capture.outputs import output_tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +23,11 @@ class Decision:
     places: Tensor | None
 
     @classmethod
-    def of(cls, output: Any, live: Tensor) -> "Decision":
+    def of(cls, output: Any, live: Tensor, task: str | None) -> "Decision":
         """From the output's first row. ``live`` is false at the layer's padded positions."""
         values = output_tensor(output).detach()
         has_scores = values.ndim in (2, 3) and values.shape[-1] > 1
-        if not has_scores or (isinstance(output, Mapping) and "logits" not in output):
+        if not has_scores or task in ("labels", "regression", "spans", "embedding"):
             kind = "values"
         else:
             kind = "margin" if values.ndim == 2 else "distributions"

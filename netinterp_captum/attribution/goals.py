@@ -1,17 +1,17 @@
 """Targets that come with a decision, so that an explanation can be tested by flipping it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..base.tensors import at_least_float32
-from ..capture.model import Model
+from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..modalities import Modality, Text
-from .targets import Readout, as_readout, output_tensor
+from .targets import Readout, as_readout
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,7 @@ class Intact:
     output: Any
     modality: Modality
     real: Tensor | None = None
+    extra_positions: int | None = 0
 
     def positions(self, what: str) -> Tensor:
         """The output as ``(positions, classes)``."""
@@ -50,11 +51,37 @@ class Intact:
             )
         return logits[0]
 
+    def shift(self, length: int) -> int:
+        """How many of an output's ``length`` positions stand before the first token."""
+        count = self.batch.inputs.get("decoder_input_ids", self.batch.inputs[self.batch.main]).shape[1]
+        if length - count not in (0, self.extra_positions):
+            raise ValueError(
+                f"The output has {length} positions for {count} tokens, so it is not known which belongs to which. "
+                'Pass a tuple (position, class) as the target, or facts={"extra_positions": ...}.'
+            )
+        return length - count
+
     def last_place(self) -> int:
         """Where a language model predicts the token after the text."""
         if not isinstance(self.modality, Text):
             return self.word_starts()[-1]
-        return self.batch.inputs.get("decoder_input_ids", self.batch.inputs[self.batch.main]).shape[1] - 1
+        inputs, length = self.batch.inputs, len(self.positions("Token"))
+        attended = inputs.get("decoder_attention_mask", inputs.get("attention_mask", torch.ones(1, 1)))[0]
+        self.shift(length)
+        return length - 1 - int(attended.flip(0).long().argmax())
+
+    def predicted_places(self) -> list[int]:
+        """Where a tagger predicts: at each word. A masked language model does at the mask tokens, if there are any."""
+        if (
+            isinstance(self.modality, Text)
+            and self.positions("Tag").shape[1] >= self.modality.tokenizer.vocab_size
+        ):
+            ids = self.batch.inputs[self.batch.main][0].tolist()
+            if masks := [
+                place for place, token in enumerate(ids) if token == self.modality.tokenizer.mask_token_id
+            ]:
+                return [place + self.shift(len(self.positions("Tag"))) for place in masks]
+        return self.word_starts()
 
     def token_name(self, token: int) -> str:
         return (
@@ -68,20 +95,23 @@ class Intact:
             padded = self.real is not None and self.real.shape == places.shape
             return (places[self.real] if padded else places).tolist()
         words = self.modality.features(self.example).index.tolist()
-        return [words.index(word) for word in sorted(set(words) - {-1})]
+        shift = self.shift(len(self.positions("Tag")))
+        return [shift + words.index(word) for word in sorted(set(words) - {-1})]
 
 
-def _within(index: int, size: int, name: str, things: str) -> int:
+def within(index: int, size: int, name: str, things: str) -> int:
     if not -size <= index < size:
         raise ValueError(f"{name}={index} is out of range: there are {size} {things}, numbered from 0.")
     return index % size
 
 
-def _choice(label: Any, readout: Readout, place: tuple[int, ...], chosen: int, intact: Intact) -> Goal:
+def choice(
+    label: Any, readout: Readout, place: tuple[int, ...], chosen: int, intact: Intact, class_axis: int = -1
+) -> Goal:
     """The decision is whether ``chosen`` is the top class at that place of the output."""
 
     def wins(output: Any, batch: Batch) -> Tensor:
-        logits = output_tensor(output).movedim(0, -2)[place]
+        logits = output_tensor(output).movedim((0, class_axis), (-2, -1))[place]
         return logits.argmax(-1) == chosen % logits.shape[-1]
 
     return Goal(label, readout, wins, 1 if wins(intact.output, intact.batch) else -1)
@@ -108,10 +138,10 @@ class Tag:
 
     def settle(self, intact: Intact) -> Goal:
         logits, starts = intact.positions("Tag"), intact.word_starts()
-        word = _within(self.word, len(starts), "word", "words")
+        word = within(self.word, len(starts), "word", "words")
         row = logits[starts[word]]
-        tag = int(row.argmax()) if self.tag is None else _within(self.tag, len(row), "tag", "tags")
-        return _choice(
+        tag = int(row.argmax()) if self.tag is None else within(self.tag, len(row), "tag", "tags")
+        return choice(
             f"tag {tag} of word {word}", as_readout((starts[word], tag), 1), (starts[word],), tag, intact
         )
 
@@ -142,18 +172,19 @@ class Token:
         token = int(logits[place].argmax())
         if self.position is not None:
             has_start = "decoder_input_ids" in inputs
-            place = _within(self.position, len(ids) - has_start, "position", "tokens") + has_start - 1
+            place = within(self.position, len(ids) - has_start, "position", "tokens") + has_start - 1
             if place < 0:
                 raise ValueError("Nothing comes before the token at position=0. Explain a later one.")
             token = int(ids[place + 1])
+            place += intact.shift(len(logits))
         if self.token is not None:
-            token = _within(self._id(tokenizer), logits.shape[1], "token", "token ids")
+            token = within(self._id(tokenizer), logits.shape[1], "token", "token ids")
 
         def log_probability(output: Any, batch: Batch) -> Tensor:
             row = output_tensor(output)[:, place]
             return at_least_float32(row).log_softmax(-1)[:, token]
 
-        return _choice(intact.token_name(token), log_probability, (place,), token, intact)
+        return choice(intact.token_name(token), log_probability, (place,), token, intact)
 
     def _id(self, tokenizer: Any) -> int:
         if not isinstance(self.token, str):
@@ -197,91 +228,11 @@ class Structured:
         return Goal(f"structure {structure[0].tolist()}", as_readout(score, 1), decide)
 
 
-def _tag_sequence(intact: Intact) -> Goal:
-    starts = intact.word_starts()
-
-    def decode(output: Any, batch: Batch) -> Tensor:
-        return output_tensor(output)[:, starts].argmax(-1)
-
-    def total(output: Any, batch: Batch, tags: Tensor) -> Tensor:
-        return output_tensor(output)[:, starts].gather(2, tags[..., None]).sum((1, 2))
-
-    return Structured(decode, total).settle(intact)
-
-
-@dataclass(frozen=True)
-class Margin:
-    """The prediction's lead over the runner-up: of a class, of the next token, or summed over a tagger's words.
-
-    A model with one output has no runner-up, and its margin is that output.
-    """
-
-    def settle(self, intact: Intact, model: Model) -> Goal:
-        goal, logits = settle(None, intact, model), output_tensor(intact.output)
-        if logits.ndim < 2 or logits.shape[-1] == 1:
-            return replace(goal, label="the output")
-        places = [0]
-        if logits.ndim == 3:
-            places = [intact.last_place()] if _generates(model) else intact.word_starts()
-        leaders = logits.reshape(-1, logits.shape[-1])[places].topk(2).indices
-
-        def margin(output: Any, batch: Batch) -> Tensor:
-            rows = output_tensor(output).reshape(len(batch), -1, logits.shape[-1])[:, places]
-            pair = at_least_float32(rows.take_along_dim(leaders[None], -1))
-            return (pair[..., 0] - pair[..., 1]).sum(1)
-
-        if logits.ndim == 2:
-            label = " over ".join(class_name(model, index) for index in leaders[0].tolist())
-        elif _generates(model):
-            label = " over ".join(map(intact.token_name, leaders[0].tolist()))
-        else:
-            label = "each word's tag over its runner-up"
-        return Goal(label, margin, goal.decide)
-
-
-def class_name(model: Model, index: int) -> str:
-    names = getattr(getattr(model.root, "config", None), "id2label", None) or {}
-    return str(names.get(index, f"class {index}"))
-
-
-def _generates(model: Model) -> bool:
-    return getattr(model.root, "can_generate", bool)()
-
-
-def _level(label: Any, readout: Readout, threshold: float, intact: Intact) -> Goal:
+def level(label: Any, readout: Readout, threshold: float, intact: Intact) -> Goal:
     def above(output: Any, batch: Batch) -> Tensor:
         return readout(output, batch) > threshold
 
     return Goal(label, readout, above, 1 if above(intact.output, intact.batch) else -1)
-
-
-def settle(target: Any, intact: Intact, model: Model, threshold: float | None = None) -> Goal:
-    """The goal for one example's target. A lone value flips when it crosses ``threshold``, or else 0."""
-    if isinstance(target, Tag | Token | Structured):
-        return target.settle(intact)
-    if isinstance(target, Margin):
-        return target.settle(intact, model)
-    if callable(target):
-        return _level(
-            getattr(target, "__name__", "function"), as_readout(target, 1), threshold or 0.0, intact
-        )
-    logits = output_tensor(intact.output)
-    if target is None and logits.ndim == 3:
-        if isinstance(intact.output, Mapping) and "logits" not in intact.output:
-            raise ValueError(
-                f"The model returns {list(intact.output)} and no logits, so it has no prediction to explain. "
-                "Load it with a head, or pass target=function(output, batch)."
-            )
-        return Token().settle(intact) if _generates(model) else _tag_sequence(intact)
-    if target is None and logits.ndim == 2:
-        target = int(logits.argmax())
-    readout = as_readout(None if logits.ndim < 2 and target == 0 else target, 1)
-    readout(intact.output, intact.batch)  # Refuses a target that does not fit the output.
-    index = tuple(torch.as_tensor(0 if target is None else target).reshape(-1).tolist())
-    label = index[0] if len(index) == 1 else index
-    if threshold is not None or logits.ndim < 2 or logits.shape[-1] == 1:
-        return _level(label, readout, threshold or 0.0, intact)
-    return _choice(label, readout, index[:-1], index[-1], intact)
 
 
 def one_each(target: Any, n_examples: int) -> list[Any]:

@@ -33,6 +33,13 @@ def layer_gradients(
     The backward pass stops at the layer.
     """
     leaves: list[Tensor] = []
+    if not tap.model.facts.layer_gradient:
+        raise NoGradient(
+            f"The gradient at layer {tap.layer.label} misses changes in the output: a later part of the model is "
+            "quantised, detached, under no_grad or without a backward pass. "
+            'Use method="ablation", unit_importance or intervene, '
+            'or a float copy of the model. To use the gradient anyway, pass facts={"layer_gradient": True}.'
+        )
 
     def cut(values: Tensor) -> Tensor:
         leaves.append((values if at is None else at.to(values, copy=True)).detach().requires_grad_())

@@ -1,7 +1,6 @@
 """A batch's inputs as continuous tensors that gradients can reach."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.embedding import embedding_table, looked_up_as
+from ..capture.embedding import embedding_tables, looked_up_as
+from ..capture.facts import ModelFacts
 from ..capture.model import Model
 from ..data.batch import Batch, Key
 from ..data.columns import as_tensor, is_array
@@ -22,7 +22,8 @@ class Continuous:
     """The main input and the other floating-point ones. Token ids stand for their embeddings."""
 
     keys: tuple[Key, ...]
-    table: Tensor | None
+    tables: tuple[Tensor, ...]
+    facts: ModelFacts
 
     @classmethod
     def of(cls, model: Model, batch: Batch) -> "Continuous":
@@ -35,22 +36,22 @@ class Continuous:
             and "mask" not in str(key)
         )
         are_ids = not batch.inputs[batch.main].is_floating_point()
-        return cls((batch.main, *others), embedding_table(model, batch) if are_ids else None)
+        return cls(
+            (batch.main, *others), tuple(embedding_tables(model, batch)) if are_ids else (), model.facts
+        )
 
     def values(self, batch: Batch) -> tuple[Tensor, ...]:
         main, *others = (batch.inputs[key].detach() for key in self.keys)
-        return main if self.table is None else self.table[main.long()], *others
+        rows = [table[main.long().to(table.device)] for table in self.tables]
+        return torch.cat(rows, -1) if rows else main, *others
 
     def call(self, run: Callable[[Batch], Any], batch: Batch, values: tuple[Tensor, ...]) -> Any:
         """``run(batch)``, with the model given ``values`` in place of the batch's own."""
         changes = dict(zip(self.keys, values, strict=True))
-        if self.table is not None:
-            del changes[batch.main]
-        with (
-            nullcontext()
-            if self.table is None
-            else looked_up_as(batch.inputs[batch.main], lambda _: values[0])
-        ):
+        if not self.tables:
+            return run(batch.with_inputs(changes))
+        vectors = changes.pop(batch.main)
+        with looked_up_as(batch.inputs[batch.main], vectors, self.facts):
             return run(batch.with_inputs(changes))
 
 

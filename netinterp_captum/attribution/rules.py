@@ -36,7 +36,7 @@ LINEAR = _names(
 LINEAR_FAMILIES = ("MaxPool", "AvgPool", "Adaptive", "Upsample", "ReflectionPad", "ReplicationPad")
 
 # For each product, the places of its two factors among its inputs.
-PRODUCTS = dict.fromkeys(("Mul", "Mm", "Bmm", "Mv", "Dot", "Linear", "Convolution"), (0, 1))
+PRODUCTS = dict.fromkeys(("Mul", "Mm", "Bmm", "GroupedMm", "Mv", "Dot", "Linear", "Convolution"), (0, 1))
 PRODUCTS |= dict.fromkeys(("Addmm", "Baddbmm", "Addmv", "Addcmul"), (1, 2))
 
 # Of two factors, the one that is more of a gate counts as a constant. A tanh gates only a plain signal.

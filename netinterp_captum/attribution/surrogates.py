@@ -22,8 +22,10 @@ PENALTIES = (1e-8, 0.01, 0.1, 1.0, 10.0)
 def seeded(seed: int) -> Iterator[None]:
     """Captum draws from the global generators of PyTorch and NumPy. Both are put back afterwards."""
     state = np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            generator.manual_seed(seed)
         np.random.seed(seed)  # noqa: NPY002
         try:
             yield

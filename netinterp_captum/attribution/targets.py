@@ -1,33 +1,16 @@
 """The one number, for each example, that an explanation is about."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 
 # From the model's output and the batch that gave it, to one value a row.
 Readout = Callable[[Any, Batch], Tensor]
-
-
-class NoOutput(TypeError):
-    """The model's output holds no tensor where one is looked for."""
-
-
-def output_tensor(output: Any) -> Tensor:
-    """The logits of a ``ModelOutput``, the first item of a tuple, or the tensor itself."""
-    if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else next(iter(output.values()))
-    if isinstance(output, tuple | list):
-        return output_tensor(output[0])
-    if not isinstance(output, Tensor):
-        raise NoOutput(
-            f"The model returns a {type(output).__name__}. Pass target=function(output, batch) to pick one "
-            "value an example from it."
-        )
-    return output
 
 
 def as_readout(target: Any, n_examples: int) -> Readout:

@@ -1,5 +1,8 @@
 """Placing and joining tensors."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +10,9 @@ from torch import Tensor
 
 def on_device_of(tensor: Tensor, array: np.ndarray) -> Tensor:
     """The array on the tensor's device. A plain copy, or indexing by a CPU array, would wait for a GPU."""
+    array = (
+        array.astype(np.int64, copy=False) if array.dtype.kind == "i" else array
+    )  # NumPy 1 on Windows has int32.
     return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)
 
 
@@ -21,3 +27,9 @@ def stack_padded(parts: list[Tensor]) -> Tensor:
     for part in parts:
         joined[(slice(start, start := start + len(part)), *map(slice, part.shape[1:]))] = part
     return joined
+
+
+def in_full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    """A user's autocast is meant for the model, and not for our own arithmetic."""
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()

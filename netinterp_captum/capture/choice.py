@@ -30,7 +30,7 @@ def _residual_stream(calls: list[Call], layers: dict[str, nn.Module]) -> Choice 
     stacks: dict[object, list[Call]] = defaultdict(list)
     for call in calls:
         parent, block = call.name.rpartition(".")[0], layers[call.name]
-        is_block = sum(_weights(child) > 0 for child in block.children()) > 1
+        is_block = sum(any(True for _ in each.parameters(recurse=False)) for each in block.modules()) > 1
         in_a_list = isinstance(layers[parent], nn.ModuleList | nn.Sequential | nn.ModuleDict)
         if is_block and in_a_list and len(call.shape) > 2 and call.axis == len(call.shape) - 1:
             stacks[parent, type(block), call.shape].append(call)

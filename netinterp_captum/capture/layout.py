@@ -97,7 +97,10 @@ def infer_layout(two: Tensor, three: Tensor, traced: int | None, site: Site, lab
 
 def _disagreement(layout: Layout, two: Tensor, three: Tensor) -> float:
     """How far the activations of examples (a, b) and (a, a, b) are from following their examples."""
-    expected, seen = layout.canonical(two, 2)[[0, 0, 1]].double(), layout.canonical(three, 3).double()
+    expected, seen = (
+        layout.canonical(two, 2)[[0, 0, 1]].cpu().double(),
+        layout.canonical(three, 3).cpu().double(),
+    )
     if expected.shape != seen.shape:
         return float("inf")
     return float(((expected - seen).norm() / seen.norm()).nan_to_num())

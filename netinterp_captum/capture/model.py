@@ -1,19 +1,26 @@
 """Calling the user's model, and handing it back exactly as it was."""
 
+import inspect
 import itertools
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..data.batch import Batch
+from .facts import ModelFacts
+from .outputs import output_tensor
+from .selection import swap
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+# What a model may raise on inputs that do not suit it.
+FAILURES = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -38,6 +45,8 @@ class Model:
     """The user's ``forward_func``: a module, a module's method, or any function that calls modules."""
 
     forward_func: Callable[..., Any]
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    facts: ModelFacts = field(default_factory=ModelFacts)
 
     def __post_init__(self) -> None:
         if not callable(self.forward_func):
@@ -55,21 +64,77 @@ class Model:
         forward_func = self.forward_func
         return unwrapped(forward_func) if isinstance(forward_func, nn.Module) else forward_func
 
+    @cached_property
+    def core(self) -> nn.Module | None:
+        """The outermost Hugging Face model, inside peft's wrappers or the user's. Else the root."""
+        modules = () if self.root is None else self.root.modules()
+        return next((each for each in modules if hasattr(type(each), "main_input_name")), self.root)
+
+    @property
+    def config(self) -> Any:
+        return getattr(self.core, "config", None)
+
+    @property
+    def generates(self) -> bool:
+        return bool(getattr(self.core, "can_generate", bool)())
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """Those of the model's call, followed by those of its core, to which it may pass any on."""
+        functions = [
+            getattr(self.function, "forward", self.function),
+            *([] if self.core is None else [self.core.forward]),
+        ]
+        return [name for each in functions for name in inspect.signature(each).parameters]
+
+    @property
+    def _weight(self) -> Tensor | None:
+        weights = () if self.root is None else itertools.chain(self.root.parameters(), self.root.buffers())
+        return next((weight for weight in weights if weight.is_floating_point()), None)
+
+    @property
+    def rounding(self) -> float:
+        """The precision of its arithmetic. A GPU may multiply in TF32."""
+        like = torch.empty(0) if self._weight is None else self._weight
+        kind = like.device.type if like.device.type in ("cpu", "cuda") else "cpu"
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
+        return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps if like.is_cpu else 1e-4)
+
+    def knowing(self, **found: Any) -> "Model":
+        """With these facts, unless the user has said otherwise."""
+        return replace(self, facts=replace(self.facts, **{**found, **self.overrides}))
+
+    @torch.no_grad()
+    def output_or_none(self, batch: Batch) -> Tensor | None:
+        try:
+            return output_tensor(self(batch))
+        except FAILURES:
+            return None
+
+    def placed(self, batch: Batch) -> Batch:
+        """A copy at the model's precision and on its device. Lengths left on the CPU beside inputs on a GPU stay."""
+        like = self._weight
+        if like is None or like.is_meta:
+            return batch.map(Tensor.clone)
+        is_placed = any(isinstance(x, Tensor) and x.device == like.device for x in batch.inputs.values())
+
+        def place(tensor: Tensor) -> Tensor:
+            dtype = like.dtype if tensor.is_floating_point() else None
+            stays = is_placed and tensor.is_cpu and not tensor.is_floating_point() and tensor.ndim < 2
+            return tensor.to(
+                tensor.device if stays else like.device, dtype, non_blocking=like.is_cuda, copy=True
+            )
+
+        return batch.map(place)
+
     def __call__(self, batch: Batch) -> Any:
         """Run in evaluation mode, on a copy of the inputs that has the model's device and precision."""
-        root = self.root
-        weights = () if root is None else itertools.chain(root.parameters(), root.buffers())
-        like = next((weight for weight in weights if weight.is_floating_point()), None)
-
-        def placed(tensor: Tensor) -> Tensor:
-            if like is None or like.is_meta:
-                return tensor.clone()
-            dtype = like.dtype if tensor.is_floating_point() else None
-            return tensor.to(like.device, dtype, non_blocking=like.is_cuda, copy=True)
-
-        batch = batch.map(placed)
+        batch = self.placed(batch)
         with hooks_honoured(), self._evaluating():
-            return self.function(*batch.args, **batch.kwargs)
+            output = self.function(*batch.args, **batch.kwargs)
+        if self.facts.squeezes and len(batch) == 1:
+            return swap(output, values := output_tensor(output), values[None])
+        return output
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -79,8 +79,10 @@ class Rows:
         ends = lengths.cumsum(0)
         if how in ("first", "last") or len(lengths) == 0:
             values = self.values[ends - lengths if how == "first" else ends - 1]
+        elif how == "max":
+            values = self._flat().padded(-torch.inf).amax(1)
         else:
-            values = torch.segment_reduce(self.values, how, lengths=lengths, unsafe=True)
+            values = self._flat().padded(0.0).sum(1) / lengths[:, None]
         return Rows(self.examples, counts > 0, values)
 
 

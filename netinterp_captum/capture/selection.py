@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .site import Step
-
+Step = int | str
 Path = tuple[Step, ...]
 
 

@@ -6,8 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import nn
 
 from .model import unwrapped
-
-Step = int | str
+from .selection import Step
 
 
 @dataclass(frozen=True)

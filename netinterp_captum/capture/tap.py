@@ -56,8 +56,10 @@ class Tap:
         together = self.read(batch)[0]
         tolerance = max(0.02, 10 * torch.finfo(together.dtype).eps)
         for row in (0, len(batch) - 1):
-            alone = self.read(batch.take(torch.tensor([row, row])))[0][0].double()
-            if (together[row][tuple(map(slice, alone.shape))] - alone).norm() > tolerance * alone.norm():
+            alone = self.read(batch.take(torch.tensor([row, row])))[0][0].cpu().double()
+            if (
+                together[row][tuple(map(slice, alone.shape))].cpu() - alone
+            ).norm() > tolerance * alone.norm():
                 return torch.equal(together, self.read(batch)[0])  # A sampling layer differs from itself too.
         return False
 

@@ -39,6 +39,11 @@ def _command(commands: "argparse._SubParsersAction[_Parser]", name: str, purpose
         command.add_argument(
             "--device", default="cpu", help="where the model runs, such as cuda (default: cpu)"
         )
+        command.add_argument(
+            "--dtype",
+            choices=("float32", "float16", "bfloat16"),
+            help="the model's precision (default: as saved)",
+        )
     return command
 
 
@@ -97,6 +102,9 @@ def parser() -> argparse.ArgumentParser:
         choices=(*METHODS, "balanced"),
         default=METHODS,
         help=f"of: {', '.join(METHODS)}, balanced",
+    )
+    explain.add_argument(
+        "--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value"
     )
     explain.add_argument("--report", metavar="FILE", type=Path, help="also write an HTML report here")
     return top

@@ -36,7 +36,7 @@ def layers(options: Namespace) -> None:
     from .hub import HubModel
 
     hub = HubModel.find(options.model)
-    model, modality = hub.load(options.device)
+    model, modality = hub.load(options.device, options.dtype)
     table = list_layers(model, [hub.sample], modality=modality).reset_index().astype(object).fillna("-")
     rows = [list(table.columns), *([str(cell) for cell in row] for row in table.to_numpy())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -72,7 +72,7 @@ def fit(options: Namespace) -> None:
     say(
         f"read {len(data.examples):,} examples, {'with' if any(data.labels) else 'without'} labels; loading the model"
     )
-    model, modality = hub.load(options.device, options.max_length)
+    model, modality = hub.load(options.device, options.dtype, options.max_length)
     concepts = LayerConceptGraph(model, site, modality=modality, discovery=discovery)
     concepts.fit(data.examples, data.labels, batch_size=options.batch_size, show_progress=True)
     if options.save is not None:
@@ -107,9 +107,11 @@ def explain(options: Namespace) -> None:
     else:
         example = options.example if options.pair is None else (options.example, options.pair)
     target = None if options.target is None else hub.class_index(options.target)
-    model, modality = hub.load(options.device)
+    model, modality = hub.load(options.device, options.dtype)
     concepts = LayerConceptGraph.load(options.fit, model, modality=modality)
-    (result,) = compare(concepts, [example], target, methods=options.methods, show_progress=True)
+    (result,) = compare(
+        concepts, [example], target, methods=options.methods, threshold=options.threshold, show_progress=True
+    )
     if isinstance(result.target, int) and result.target in hub.config.id2label:
         print(f"Class {result.target}: {hub.config.id2label[result.target]}")
     print(result)

@@ -14,6 +14,8 @@ try:
 except ImportError as error:
     raise ImportError("This command needs transformers. Run: pip install transformers") from error
 
+DTYPE_KEYWORD = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+
 
 @dataclass(frozen=True)
 class HubModel:
@@ -63,12 +65,15 @@ class HubModel:
             return int(name)
         raise ValueError(f"--target {name!r} is not a number or one of the classes {list(classes)!r:.200}.")
 
-    def load(self, device: str, max_length: int | None = None) -> tuple[torch.nn.Module, Modality]:
+    def load(
+        self, device: str, dtype: str | None = None, max_length: int | None = None
+    ) -> tuple[torch.nn.Module, Modality]:
         try:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError) as error:
             raise ValueError(f"--device {device} is not available ({str(error)[:80]}). Try cpu.") from error
-        model = self.kind.from_pretrained(self.name).to(device)
+        precision = {} if dtype is None else {DTYPE_KEYWORD: getattr(torch, dtype)}
+        model = self.kind.from_pretrained(self.name, **precision).to(device)
         if self.takes_images:
             return model, Images(transformers.AutoImageProcessor.from_pretrained(self.name))
         return model, Text(transformers.AutoTokenizer.from_pretrained(self.name), max_length=max_length)

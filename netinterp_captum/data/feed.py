@@ -1,7 +1,7 @@
 """Examples in encoded batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -45,13 +45,16 @@ class Feed:
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
 
-    def encode(self, indices: np.ndarray, examples: Sequence[Any]) -> Batch:
+    def extra_for(self, indices: np.ndarray) -> tuple[Any, ...]:
         def own_part(value: Any) -> Any:
             per_example = isinstance(value, Tensor) and value.shape[:1] == (len(self.examples.items),)
             return value[torch.from_numpy(indices - self.examples.offset)] if per_example else value
 
         extra = () if self.extra is None else self.extra if isinstance(self.extra, tuple) else (self.extra,)
-        batch = Batch.of(self.encoder.encode(examples), tuple(map(own_part, extra)))
+        return tuple(map(own_part, extra))
+
+    def encode(self, indices: np.ndarray, examples: Sequence[Any]) -> Batch:
+        batch = Batch.of(self.encoder.encode(examples), self.extra_for(indices))
         if len(batch) != len(examples):
             raise ValueError(
                 f"{type(self.encoder).__name__}.encode made {len(batch)} rows of {len(examples)} examples. "
@@ -62,6 +65,21 @@ class Feed:
     def whole(self) -> Batch:
         """All the examples as one batch."""
         return self.encode(self.examples.indices, next(self.examples.read([self.examples.indices]))[0])
+
+    def parts(self) -> Iterator[tuple[np.ndarray, "Feed"]]:
+        """Feeds of one batch each, with their examples' places in this one. The order holds where padding allows."""
+        indices = self.examples.indices
+        lengths = None if self.encoder.may_pad() else self.encoder.lengths(self.examples)
+        kinds = np.zeros(len(indices)) if lengths is None else np.array(lengths)
+        for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
+            for start in range(0, len(alike), self.batch_size):
+                places = alike[start : start + self.batch_size]
+                yield (
+                    places,
+                    replace(
+                        self, examples=replace(self.examples, indices=indices[places]), show_progress=False
+                    ),
+                )
 
     def first(self, count: int = 2) -> Batch:
         """Up to ``count`` examples from the start."""

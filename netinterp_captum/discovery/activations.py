@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base.processes import ALONE, Processes
+from ..base.tensors import in_full_precision
 from ..graph import DependencyGraph, Moments, learn_graph, require_width
 from ..units.collection import ConceptUnits
 from .sample import RowSample, draw_together
@@ -114,5 +115,6 @@ class Activations:
                 f"Correlations need at least 2 rows of activations, and the data gave {self.moments.count}. "
                 "Pass more examples: a few thousand rows (tokens, patches or examples) is a good start."
             )
-        units = discovery.discover(self)
+        with torch.autocast("cpu", enabled=False), in_full_precision(self.sample(1)):
+            units = discovery.discover(self)
         return self.processes.from_first(lambda: units)  # Different processors may round differently.

@@ -28,7 +28,7 @@ def _tensor(values: Any) -> Tensor:
 
 def _positively_skewed(scorer: Scorer, rows: Tensor) -> Scorer:
     """Turn each unit so that its long tail is the positive one, where prototypes are looked for."""
-    scores = scorer(rows).double()
+    scores = scorer(rows).cpu().double()
     sign = torch.where((scores - scores.mean(0)).pow(3).sum(0) < 0, -1.0, 1.0).cpu()
     return Scorer(scorer.weights * sign[:, None], scorer.bias * sign, scorer.unit_rows)
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..attribution.games import Game, Meter
-from ..attribution.goals import Goal, Intact, class_name, one_each, settle
+from ..attribution.goals import Goal, Intact, one_each
 from ..attribution.gradients import layer_gradients
 from ..attribution.inputs import Continuous
+from ..attribution.tasks import class_name, settle
 from ..capture.reader import Reader
 from ..capture.tap import Tap
 from ..data.batch import Batch
@@ -173,7 +174,12 @@ def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) 
             features, real = unpadded(fit.reader, batch, features)
         with torch.no_grad():
             output = tap.model(batch)
-            goal = settle(own, Intact(example, batch, output, modality, real), tap.model, threshold)
+            goal = settle(
+                own,
+                Intact(example, batch, output, modality, real, tap.model.facts.extra_positions),
+                tap.model,
+                threshold,
+            )
             value, decision = float(goal.readout(output, batch)), goal.decide(output, batch)
         if not np.isfinite(value):
             raise ValueError(f"The target is {value} on example {index}. Remove or repair the example.")

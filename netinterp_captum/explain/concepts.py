@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..attribution.surrogates import require_few_players
 from ..base.errors import require_choice
 from ..base.tensors import at_least_float32
 from ..evaluation.faithfulness import MIN_JUDGED, deletion_order
 from ..units.dictionary import total_shares
 from .case import Case
 from .copies import Pass, averaged, pull
+from .fallback import FLAG, by_omission, has_gradient
 from .findings import Finding, LeadingUnit
 from .routes import has_fine_grid, through_units, where_units_act
 
@@ -63,6 +65,21 @@ def _codes_on_a_grid(case: Case, n_units: int) -> Finding:
     return _finding(case, shares, chosen, maps[:-1], maps[-1])
 
 
+def _without_input_gradient(case: Case, n_units: int) -> Finding:
+    """What the units' parts lose when a feature goes, weighed by the gradient at the layer."""
+    require_few_players(case.n_features)
+    dictionary, (values, gradient) = case.fit.units.dictionary, case.layer_gradients()
+    shares, drops = total_shares(dictionary, values, gradient), []
+    for keep in ~torch.eye(case.n_features, dtype=torch.bool):
+        case.meter.forward += 1
+        rows = case.tap.read(case.variants(keep[None]))[0].to(values)
+        drops.append(
+            [*(shares - total_shares(dictionary, rows, gradient)), float(((values - rows) * gradient).sum())]
+        )
+    maps, chosen = np.reshape(drops, (case.n_features, len(shares) + 1)).T, _leaders(shares, n_units)
+    return _finding(case, shares, chosen, maps[chosen], maps[-1], (FLAG,))
+
+
 def _through_codes(case: Case, seed: int, n_units: int, n_samples: int) -> Finding:
     dictionary = case.fit.units.dictionary
     intact: list[np.ndarray] = []
@@ -102,6 +119,10 @@ def by_concepts(
     if not 1 <= n_units <= MAX_UNITS:
         raise ValueError(f"n_units must be from 1 to {MAX_UNITS}, not {n_units}.")
     require_choice("maps", maps, ("auto", "input"))
+    if not has_gradient(case, at_layer=True):
+        return by_omission(case)
+    if not has_gradient(case) and not (maps == "auto" and has_fine_grid(case)):
+        return _without_input_gradient(case, n_units)
     if case.fit.units.sparse_codes is None:
         return _through_neurons(case, n_units, n_steps, maps == "auto")
     if maps == "auto" and has_fine_grid(case):

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..attribution.balanced import InPlaceInSight, balanced
 from ..attribution.gradients import NoGradient, recording_gradients
 from .case import Case
+from .fallback import by_omission, has_gradient
 from .findings import Finding
 
 MOST_BLANKED = 0.5
@@ -73,7 +74,7 @@ def averaged(
     for side in case.sides() if n_samples > 1 else [case]:
         start, end = side.ends()
         # A blank token's vector means something of its own, which only a pass that has seen it can weigh.
-        step = end if n_samples == 1 and case.continuous.table is not None else end - start
+        step = end if n_samples == 1 and case.continuous.tables else end - start
         keep, total = draw_copies(side.n_features, n_samples, seed), np.zeros(())
         for first in range(0, n_samples, case.batch_size):
             with balanced_pass(side, keep[first : first + case.batch_size]) as run:
@@ -85,6 +86,9 @@ def averaged(
 
 
 def by_balanced(case: Case, seed: int, n_samples: int = 1) -> Finding:
+    if not has_gradient(case):
+        return by_omission(case)
+
     def gradients(run: Pass) -> list[Tensor]:
         case.meter.backward += len(run.points)
         return list(pull(run.target, run.points))

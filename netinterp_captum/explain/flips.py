@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from ..attribution.games import Game
+from ..attribution.gradients import NoGradient
 from ..data.batch import Batch
 from ..evaluation.faithfulness import deletion_order
 from ..units.excerpts import Excerpt
 from .case import Case
 from .copies import balanced_pass, pull
+from .fallback import has_gradient
 
 PROPOSALS = 4
 STRIDE = 0.2  # A step removes this share of what is gone already, so that long examples take few steps.
@@ -86,11 +88,12 @@ def _without(n_features: int, removals: list[list[int]]) -> np.ndarray:
 def _promise(case: Case, game: Game, removed: list[int], room: int) -> np.ndarray | None:
     """What each feature adds to the target, by the gradient or, where that says nothing, by omission."""
     keep = _without(case.n_features, [removed])
-    with suppress(ValueError), balanced_pass(case, keep) as run:
-        start, end = case.ends()
-        scores = case.per_feature(pull(run.target, run.points)[0][0] * (end - start)[0])
-        if not run.unknown and np.isfinite(scores).all() and scores[keep[0]].any():
-            return scores
+    if has_gradient(case):
+        with suppress(NoGradient), balanced_pass(case, keep) as run:
+            start, end = case.ends()
+            scores = case.per_feature(pull(run.target, run.points)[0][0] * (end - start)[0])
+            if not run.unknown and np.isfinite(scores).all() and scores[keep[0]].any():
+                return scores
     if keep.sum() > room:
         return None
     return -game.play(keep & ~np.eye(case.n_features, dtype=bool))[0]

@@ -17,6 +17,7 @@ from ..attribution.gradients import recording_gradients
 from .case import Case
 from .concepts import by_concepts
 from .copies import by_balanced
+from .fallback import by_omission, has_gradient
 from .findings import Finding
 
 IG_STEPS = 32
@@ -65,8 +66,11 @@ def _bound(method: Any, forward: Callable[..., Tensor]) -> Any:
     method.forward_func = forward
     if hasattr(method, "model"):
         method.model = forward
-    if isinstance(method, attr.NoiseTunnel):
-        method.attribution_method = _bound(method.attribution_method, forward)
+    for name, inner in list(
+        vars(method).items()
+    ):  # NoiseTunnel holds one further method, and GuidedGradCam two.
+        if isinstance(inner, attr.Attribution):
+            setattr(method, name, _bound(inner, forward))
     return method
 
 
@@ -103,7 +107,7 @@ def captum_scores(method: Any, case: Case, seed: int, /, **options: Any) -> np.n
                 "itself, not a function that calls it."
             )
         cells = built.attribute(end.requires_grad_(), **options)
-    cells = _like_input(cells, end, case.continuous.table is not None)
+    cells = _like_input(cells, end, bool(case.continuous.tables))
     return case.per_feature(cells[0], "sum" if _is_signed(method, options) else "amax")
 
 
@@ -115,7 +119,11 @@ def _is_signed(method: Any, options: Mapping[str, Any]) -> bool:
 def _captum(method: Any, case: Case, seed: int, /, **options: Any) -> Finding:
     inner = getattr(method, "attribution_method", method)
     from_blank = "baselines" in inspect.signature(inner.attribute).parameters and "baselines" not in options
-    kind = method if isinstance(method, type) else type(method)
+    kind, inner_kind = (each if isinstance(each, type) else type(each) for each in (method, inner))
+    if issubclass(inner_kind, attr.GradientAttribution) and not has_gradient(
+        case, issubclass(inner_kind, attr.LayerAttribution)
+    ):
+        return by_omission(case, _is_signed(method, options))
     sides = case.sides() if from_blank and kind is not attr.FeatureAblation else [case]
     scores = [_from_scores(partial(captum_scores, method), side, seed, **options).scores for side in sides]
     return Finding(np.concatenate(scores), is_complete=from_blank and issubclass(kind, COMPLETE))

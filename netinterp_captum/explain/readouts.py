@@ -1,47 +1,72 @@
-"""Targets that are settled example by example, as one readout for a padded batch."""
+"""Targets that are settled example by example, as one readout for each padded batch."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.goals import Intact, Margin, Structured, Tag, Token
-from ..attribution.targets import Readout, as_readout, output_tensor
+from ..attribution.goals import Goal, Intact, Structured, Tag, Token, one_each
+from ..attribution.targets import Readout, as_readout
+from ..attribution.tasks import Margin
+from ..base.tensors import stack_padded
+from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..data.feed import Feed
 from .case import Fitted, cases
 
-
-def batch_readout(fit: Fitted, feed: Feed, target: Any) -> Readout:
-    """Any target as the readout of ``feed.whole()``, the examples in one padded batch."""
-    if isinstance(target, Structured):
-        whole = feed.whole()
-        with torch.no_grad():
-            return target.settle(Intact(None, whole, fit.reader.tap.model(whole), fit.modality)).readout
-    if not any(
-        isinstance(own, Tag | Token | Margin) for own in (target if isinstance(target, list) else [target])
-    ):
-        return as_readout(target, len(feed.examples))
-    return _each_goal(fit, feed, target)
+PREDICTION = object()  # As a target: each example's own prediction, as in ``compare``.
+ONE_ROW = ("classes", "score", "similarity")
 
 
 @torch.no_grad()
-def prediction_readout(fit: Fitted, feed: Feed) -> Readout:
-    """Each example's prediction, as in ``compare``, as the readout of ``feed.whole()``."""
-    model = fit.reader.tap.model
-    if output_tensor(model(feed.first())).ndim == 3:
-        return _each_goal(fit, feed, None)
-    values = torch.cat([output_tensor(model(part)) for part in feed.whole().split(feed.batch_size)])
-    return as_readout(values.argmax(1) if values.ndim == 2 else None, len(values))
+def _readout(fit: Fitted, part: Feed, batch: Batch, target: Any, n_examples: int) -> Readout:
+    """For a batch whose ``origin`` gives its examples' places among all ``n_examples``."""
+    model, local = fit.reader.tap.model, replace(batch, origin=torch.arange(len(batch)))
+    is_own = any(
+        isinstance(x, Tag | Token | Margin) for x in (target if isinstance(target, list) else [target])
+    )
+    if isinstance(target, Structured):
+        readout = target.settle(Intact(None, local, model(local), fit.modality)).readout
+    elif target is PREDICTION and model.facts.task in ONE_ROW:
+        values = output_tensor(model(local))
+        readout = as_readout(values.argmax(1) if values.ndim == 2 else None, len(values))
+    elif target is PREDICTION or is_own:
+        targets = one_each(None if target is PREDICTION else target, n_examples)
+        readout = _each_goal([case.goal for case in cases(fit, part, [targets[i] for i in batch.origin])])
+    else:
+        return as_readout(target, n_examples)
+    return lambda output, rows: readout(
+        output, replace(rows, origin=torch.searchsorted(batch.origin, rows.origin))
+    )
 
 
-def _each_goal(fit: Fitted, feed: Feed, target: Any) -> Readout:
-    goals = [case.goal for case in cases(fit, replace(feed, show_progress=False), target)]
-
+def _each_goal(goals: list[Goal]) -> Readout:
     def readout(output: Any, batch: Batch) -> Tensor:
         present, own = batch.origin.unique(return_inverse=True)
         alike = replace(batch, origin=torch.zeros_like(batch.origin))
         return torch.stack([goals[i].readout(output, alike) for i in present])[own, torch.arange(len(batch))]
 
     return readout
+
+
+def by_batch(
+    measure: Callable[[Feed, Batch, Readout], tuple[Tensor, ...]],
+    fit: Fitted,
+    feed: Feed,
+    target: Any,
+    baselines: Any,
+) -> list[Tensor]:
+    """Each of ``measure``'s results for all the examples, in their order.
+
+    Baselines with a row for each example are shaped like one padded batch of them all, so then there is one.
+    """
+    count, found, order = len(feed.examples), [], []
+    is_whole = isinstance(baselines, tuple | Mapping) or getattr(baselines, "ndim", 0) > 1
+    for places, part in [(np.arange(count), feed)] if is_whole else feed.parts():
+        batch = replace(part.whole(), origin=torch.from_numpy(places).long())
+        found.append(measure(part, batch, _readout(fit, part, batch, target, count)))
+        order.append(batch.origin)
+    return [stack_padded(list(parts))[torch.cat(order).argsort()] for parts in zip(*found, strict=True)]

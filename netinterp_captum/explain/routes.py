@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..attribution.gradients import recording_gradients
+from ..attribution.gradients import NoGradient, recording_gradients
 from ..attribution.surrogates import require_few_players
 from ..base.tensors import at_least_float32
 from ..capture.rows import Rows
@@ -27,6 +27,11 @@ def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_st
     """
     if n_steps < 1:
         raise ValueError(f"n_steps must be at least 1, not {n_steps}.")
+    if not case.tap.model.facts.input_gradient:
+        raise NoGradient(
+            "The gradient at the input misses changes in the output, as it does for categories and quantised or "
+            'frozen parts. Use to="unit", or compare(..., methods="concepts"), which then remove features instead.'
+        )
     if len(sides := case.sides()) > 1:
         return np.concatenate([through_units(side, dictionary, units, n_steps) for side in sides], 1)
     maps = np.zeros((len(units), case.n_features))

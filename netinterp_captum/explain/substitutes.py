@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attribution.targets import output_tensor
 from ..capture.model import Model
+from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..modalities import Modality, Text
 from ..modalities.words import Words

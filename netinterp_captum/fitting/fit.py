@@ -105,13 +105,6 @@ def checksums(layer: Layer) -> dict[str, int]:
     return {"layer": checksum(layer.module)} | ({} if root is None else {"model": checksum(root)})
 
 
-def attach(
-    tap: Tap, modality: Modality, mask: Callable[..., Any] | None, pool: str | None
-) -> tuple[Reader, Modality]:
-    modality = modality.align(lambda batch: tuple(tap.read(batch)[0].shape[1:-1]))
-    return Reader(tap, modality, mask, pool), modality
-
-
 def with_a_graph(units: ConceptUnits, discovery: Discovery, activations: Activations) -> ConceptUnits:
     """Discoveries that need no graph get the default one, for neighbours and plots, unless they decline it."""
     if units.graph is not None or not getattr(discovery, "graph", True):

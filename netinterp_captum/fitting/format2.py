@@ -70,4 +70,5 @@ def read(content: Record, examples: Mapping[int, Any]) -> StoredFit:
             recovered=recovery["recovered"], active=recovery["active"], n_examples=recovery["n_examples"]
         ),
         reason=content["settings"]["reason"],
+        overrides=content["settings"]["facts"],
     )

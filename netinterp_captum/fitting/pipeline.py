@@ -1,14 +1,15 @@
 """From data to fits: one pass of the model for all the layers, then discovery, then prototypes."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..base.files import PathLike
 from ..base.processes import ALONE, Processes, all_processes
@@ -20,16 +21,19 @@ from ..capture.reader import stream
 from ..capture.recording import Recording
 from ..capture.tap import Tap
 from ..data.batch import Batch
+from ..data.columns import detached
 from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Activations, Discovery
 from ..modalities import Modality
 from .catalog import with_prototypes
 from .checkpoint import Checkpoint
-from .fit import Fit, attach, checksums, with_a_graph
+from .examination import Samples, attach, examine
+from .fit import Fit, checksums, with_a_graph
 from .trials import drawn_examples, measure_recovery, sample_gradients
 
 MEMORY_BUDGET = 2 * 2**30
+N_SAMPLES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +119,30 @@ def _trial_batch(feed: Feed, processes: Processes) -> Batch:
     return next(batch for batches in processes.exchange(own) for batch in batches)
 
 
+def samples_of(feed: Feed, processes: Processes = ALONE) -> Samples:
+    """Of the first rank that has examples."""
+    own = [
+        (detached(feed.examples[i]), feed.extra_for(np.array([i]))) for i in feed.examples.indices[:N_SAMPLES]
+    ]
+    first = next(each for each in processes.exchange(own) if each)
+    return lambda modality: [
+        (x, Batch.of(modality.encode([x]), extra).map(Tensor.detach)) for x, extra in first
+    ]
+
+
+@contextmanager
+def _failures_explained(batch: Batch) -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, AttributeError, LookupError, RuntimeError) as error:
+        shapes = {key: tuple(x.shape) for key, x in batch.inputs.items() if isinstance(x, Tensor)}
+        raise ValueError(
+            f"The model fails on a batch of the first examples, {shapes}: {type(error).__name__}: {error}. It must "
+            "take any number of examples, one a row, and none may depend on another, as a graph's nodes do. If it "
+            "needs other inputs, give LayerConceptGraph a function that adds them."
+        ) from error
+
+
 def _chosen(model: Model, trial_batch: Batch) -> tuple[Layer, str]:
     layer, reason = choose_layer(model, trial_batch.split(2)[0])
     side = "the input of " * layer.site.use_input
@@ -134,20 +162,26 @@ def fit_all(
     options: Options,
 ) -> list[Fit]:
     with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
-        modality = modality.bind(model)
         examples = Examples.shard(data, labels, processes, options.last_is_label, options.batched)
         feed = Feed(
             examples, modality, options.batch_size, options.additional_forward_args, options.show_progress
         )
+        model, sample = examine(model, modality, samples_of(feed, processes))
+        feed = replace(feed, encoder=(bound := modality.bind(model)))
         trial_batch = _trial_batch(feed, processes)
-        layers, reasons = zip(
-            *((layer, None) if layer else _chosen(model, trial_batch) for layer in named), strict=True
-        )
-        readers, modalities = zip(
-            *(attach(Tap.calibrate(layer, trial_batch), modality, mask, pool) for layer in layers),
-            strict=True,
-        )
+        with _failures_explained(trial_batch):
+            layers, reasons = zip(
+                *(
+                    (replace(layer, model=model), None) if layer else _chosen(model, trial_batch)
+                    for layer in named
+                ),
+                strict=True,
+            )
+            taps = [Tap.calibrate(layer, trial_batch) for layer in layers]
         trial_batch = trial_batch.split(2)[0]
+        readers, modalities = zip(
+            *(attach(tap, modality, sample or trial_batch, mask, pool) for tap in taps), strict=True
+        )
         weights = [checksums(layer) for layer in layers]
         if any(other != weights for other in processes.exchange(weights)):
             raise ValueError("The ranks' models have different weights. Load the same weights on every rank.")
@@ -159,7 +193,7 @@ def fit_all(
         summaries = [Activations(discovery, processes) for _ in layers]
         sites = [replace(layer.site, layer=layer.label) for layer in layers]
         settings = (sites, weights, discovery, pool, mask is None)
-        checkpoint = _checkpoint(options, processes, feed, modality, settings)
+        checkpoint = _checkpoint(options, processes, feed, bound, settings)
         _record(recordings, summaries, checkpoint, processes)
 
         fits, n_examples = [], sum(processes.exchange(len(examples)))

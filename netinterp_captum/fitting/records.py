@@ -73,6 +73,7 @@ def as_records(fit: StoredFit) -> dict[str, Any]:
             "site": fit.site | {"layer": fit.layer},
             "layout": _named(fit.layout, "batch_axis neuron_axis folded"),
             "mask": fit.has_mask,
+            "facts": dict(fit.overrides),
             "discovery": _discovery(outermost(fit.discovery)),
             "inside": _inside(fit.discovery),
             "probe": fit.trial_batch and _named(fit.trial_batch, "inputs extra"),

@@ -11,7 +11,8 @@ from ..capture.model import Model
 from ..capture.site import Site
 from ..capture.tap import Tap
 from ..modalities import Modality
-from .fit import Fit, attach, checksums
+from .examination import attach, examine
+from .fit import Fit, checksums
 from .packing import Packer, Unpackable
 from .storage import read_fit, write_fit
 from .stored import StoredFit
@@ -42,6 +43,7 @@ def save_fit(path: PathLike, fit: Fit) -> None:
         n_rows=fit.n_rows,
         recovery=fit.recovery,
         reason=fit.reason,
+        overrides=tap.model.overrides,
     )
     write_fit(path, stored)
 
@@ -90,6 +92,11 @@ def load_fit(
     if stored.has_mask and mask is None:
         raise ValueError(f"{path} was fitted with a mask function, which no file can hold. Pass it as mask=.")
     site = where if isinstance(where, Site) else Site(where, **stored.site)
+    rows = [] if stored.trial_batch is None else stored.trial_batch.split(1)
+    shown = next((each.example for unit in stored.units for each in unit.prototypes), None)
+    shown = shown if stored.modality == type(modality).__name__ else None
+    model = Model(model.forward_func, {**stored.overrides, **model.overrides})
+    model, sample = examine(model, modality, lambda _: [(shown, row) for row in rows])
     layer = Layer.find(model, site)
     tap = _tap(path, layer, stored)
 
@@ -107,7 +114,7 @@ def load_fit(
             "inputs will be read differently.",
             stacklevel=3,
         )
-    reader, modality = attach(tap, modality.bind(model), mask, stored.pool)
+    reader, modality = attach(tap, modality, sample or stored.trial_batch, mask, stored.pool)
     fit = Fit(
         reader,
         modality,

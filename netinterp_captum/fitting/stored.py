@@ -1,6 +1,7 @@
 """What a file holds, whatever its format."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..capture.layout import Layout
@@ -30,6 +31,7 @@ class StoredFit:
     n_rows: int
     recovery: Recovery | None = None
     reason: str | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)

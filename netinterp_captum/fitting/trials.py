@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ..attribution.decisions import Decision
 from ..attribution.gradients import NoGradient, layer_gradients
-from ..attribution.targets import NoOutput
 from ..base.processes import ALONE, Processes
 from ..base.roles import PADDING
 from ..base.shuffling import shuffle_keys
 from ..base.tensors import at_least_float32
+from ..capture.outputs import NoOutput
 from ..capture.reader import Reader
 from ..data.batch import Batch
 from ..data.feed import Feed
@@ -90,7 +90,7 @@ def sample_gradients(reader: Reader, feed: Feed, examples: np.ndarray, processes
 
     def gradient(batch: Batch) -> Tensor | None:
         def strength(output: Any, _: Batch) -> Tensor:
-            return Decision.of(output, torch.tensor(True)).strength(output)
+            return Decision.of(output, torch.tensor(True), reader.tap.model.facts.task).strength(output)
 
         try:
             return strongest_rows(layer_gradients(reader.tap, batch, strength)[1])
@@ -115,7 +115,7 @@ def measure_recovery(
         output = reader.tap.run(batch.repeat(3), variants)
         live = torch.from_numpy(reader.roles(batch, seen[0], None) != PADDING)[0]
         try:
-            errors = Decision.of(output, live).error(output)[1:].tolist()
+            errors = Decision.of(output, live, reader.tap.model.facts.task).error(output)[1:].tolist()
         except NoOutput:
             errors = [math.nan, math.nan]
         return [*errors, int((dictionary.codes(seen[0])[0].cpu()[live] > 0).sum()), int(live.sum())]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..capture.model import Model
+from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import collate
 from ..units.excerpts import Excerpt
@@ -116,6 +117,18 @@ class Modality:
     def may_pad(self) -> bool:
         """Whether padding leaves the model's results alone. If not, only equal lengths share a batch."""
         return True
+
+    def declared_facts(self, model: Model) -> dict[str, Any]:
+        """Fields of ``concepts.facts`` that the model's signature and configuration give."""
+        return {}
+
+    def tried_facts(self, model: Model, example: Any, batch: Batch, output: Tensor) -> dict[str, Any]:
+        """Those that show when the model runs on variants of one example, whose own ``output`` is given."""
+        return {}
+
+    def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
+        """Those that show at the layer, on a batch of one example."""
+        return {}
 
     def bind(self, model: Model) -> "Modality":
         """This modality adapted to the model, for example to its longest input."""

@@ -1,9 +1,8 @@
 """Pictures for convolutional networks and vision transformers."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,25 +10,15 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ..capture.model import Model
+from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import as_tensor, is_array
 from ..units.excerpts import Excerpt
 from .base import Features, Modality, field_of
+from .patches import Grid, find_grid, rows_and_columns
 
-MAX_PREFIX = 8  # Class, distillation and register tokens.
 Box = tuple[float, float, float, float]
-
-
-def patch_grid(grid: tuple[int, ...], height: int, width: int) -> tuple[int, int, int] | None:
-    """Rows and columns of the layer's cells, and how many tokens precede them; None if they form no grid."""
-    if len(grid) == 2 and 0.5 < grid[0] * width / (grid[1] * height) < 2:  # Not windows by tokens.
-        return grid[0], grid[1], 0
-    if len(grid) == 1:
-        for prefix in range(min(MAX_PREFIX + 1, grid[0])):
-            rows = max(1, round(math.sqrt((grid[0] - prefix) * height / width)))
-            if rows * round(rows * width / height) == grid[0] - prefix:
-                return rows, (grid[0] - prefix) // rows, prefix
-    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +44,7 @@ class Images(Modality):
     _: KW_ONLY
     mode: str = "RGB"
     regions: int = 7
+    _grid: Grid | None = field(default=None, repr=False)
     _views: dict[tuple[int, int], tuple[Box, int, int]] = field(default_factory=dict, init=False, repr=False)
 
     def _source(self, example: Any) -> Image.Image | Tensor:
@@ -88,15 +78,42 @@ class Images(Modality):
     def encode(self, examples: Sequence[Any]) -> Any:
         return super().encode([self._pixels(self._source(example)) for example in examples])
 
-    def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
-        cells = patch_grid(grid, *batch.inputs[batch.main].shape[-2:])
-        return (
-            None if not cells or not cells[2] else (torch.arange(grid[0]) >= cells[2]).expand(len(batch), -1)
+    def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
+        if (
+            tap.ndim == 4 and tap.layout.neuron_axis == 1 and tap.layout.folded is None
+        ):  # A convolution's map.
+            return {"patch_grid": (*tap.read(batch)[0].shape[1:-1], 0, 0)}
+        return {"patch_grid": find_grid(lambda rows: tap.read(rows)[0], batch, tap.model.config)}
+
+    def bind(self, model: Model) -> "Images":
+        return replace(self, _grid=model.facts.patch_grid)
+
+    def _cells(self, grid: tuple[int, ...], height: int, width: int) -> Grid | None:
+        """The known grid, adapted to a picture that may be of another size."""
+        if self._grid is None or len(grid) not in (1, 2):
+            return None
+        if len(grid) == 2:
+            return grid[0], grid[1], 0, 0
+        rows, columns, before, after = self._grid
+        count = grid[0] - before - after
+        shape = (
+            (rows, columns)
+            if count == rows * columns and (rows > columns) <= (height >= width)
+            else rows_and_columns(count, height, width)
         )
+        return shape and (*shape, before, after)
+
+    def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
+        if self._grid is None or len(grid) != 1 or not any(self._grid[2:]):
+            return None
+        places = torch.arange(grid[0]).expand(len(batch), -1)
+        return (places >= self._grid[2]) & (places < grid[0] - self._grid[3])
 
     def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
-        real = self.mask(batch, grid)
-        return None if real is None else torch.arange(1, grid[0] + 1) * ~real
+        """Each token before the patches is a kind of its own, and those after them are one more."""
+        if (real := self.mask(batch, grid)) is None or self._grid is None:
+            return None
+        return torch.arange(1, grid[0] + 1).clamp(max=self._grid[2] + 1) * ~real
 
     def _view(self, source: Image.Image | Tensor) -> tuple[Box, int, int]:
         """The part of the original that the model sees, and the height and width at which it sees it."""
@@ -156,7 +173,7 @@ class Images(Modality):
         if position is None:
             return Excerpt(caption, kind="picture")
         (left, top, right, bottom), height, width = self._view(self._source(example))
-        if (cells := patch_grid(grid, height, width)) is None:
+        if (cells := self._cells(grid, height, width)) is None:
             return Excerpt(caption, kind="picture")
         row, column = divmod(position - cells[2], cells[1])
         across, down = (right - left) / cells[1], (bottom - top) / cells[0]
@@ -166,9 +183,9 @@ class Images(Modality):
     def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
         """The name of the region that holds the cell's centre."""
         _, height, width = self._view(self._source(example))
-        if (cells := patch_grid(grid, height, width)) is None:
+        if (cells := self._cells(grid, height, width)) is None:
             return super().place(example, position, grid)
-        if position < cells[2]:
+        if not 0 <= position - cells[2] < cells[0] * cells[1]:
             return f"extra token {position}" if position else "class token"
         row, column = divmod(position - cells[2], cells[1])
         features = self.features(example)

@@ -4,22 +4,37 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..base.roles import FIRST, ORDINARY, PADDING
+from ..capture.facts import ModelFacts
 from ..capture.model import Model
+from ..capture.outputs import agree
+from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import is_array
 from ..units.excerpts import Excerpt
+from . import text_models
 from .base import SEPARATOR, Features, Modality, field_of
-from .text_models import InputRules
-from .words import Span, Words, merge_pieces
+from .words import Words, decoded_words, merge_pieces
 
+VIRTUAL = 2**40  # The role of positions that no token stands behind.
+PLAIN_BLANKS = ("_", "...", ".")  # For a model to which every special token means something.
 REMEMBERED_TOKENS = 200_000
 Tokens = dict[str, list[int]]
+
+
+class _Rendered(str):
+    """A chat as its template writes it, which holds its special tokens already."""
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and {"role", "content"} <= set(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +42,11 @@ class Text(Modality):
     """Strings, or pairs of strings, for a Hugging Face model and its tokenizer.
 
     The layer's rows are tokens, without padding and special tokens. Features and prototypes are whole words.
-    For an encoder-decoder model a pair is a source and its target. Tokenised examples work too.
+    For an encoder-decoder model a pair is a source and its target. Tokenised examples work too, as do
+    chats: lists of ``{"role": ..., "content": ...}``, which go through the tokenizer's template.
 
     Args:
-        tokenizer: A fast tokenizer. It needs no padding token.
+        tokenizer: It needs no padding token. With a slow one, texts are shown as it decodes them.
         max_length: Texts are cut to this many tokens, with a warning. The default is the model's limit.
         split_into_words: Each example is a list of words, as in tagging data.
 
@@ -42,51 +58,137 @@ class Text(Modality):
     _: KW_ONLY
     max_length: int | None = None
     split_into_words: bool = False
-    _rules: InputRules = field(default=InputRules(), repr=False)
+    _facts: ModelFacts = field(default=ModelFacts(), repr=False)
+    _model_pad_id: int | None = field(default=None, repr=False)
+    _generation_start: int = field(default=0, repr=False)
+    _on_decoder: bool = field(default=False, repr=False)
     _seen: dict[Any, Words] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not getattr(self.tokenizer, "is_fast", False):
+        if not all(hasattr(self.tokenizer, name) for name in ("all_special_ids", "decode", "__call__")):
             raise TypeError(
-                f"Text needs a fast Hugging Face tokenizer, not a {type(self.tokenizer).__name__}. Load one "
+                f"Text needs a Hugging Face tokenizer, not a {type(self.tokenizer).__name__}. Load one "
                 "with AutoTokenizer.from_pretrained, or subclass Modality for a tokenizer of your own."
             )
 
+    def declared_facts(self, model: Model) -> dict[str, Any]:
+        return text_models.declared_facts(model, self.tokenizer) | {"blank_token": self._blanks()[0]}
+
+    def tried_facts(self, model: Model, example: Any, batch: Batch, output: Tensor) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        text_models.require_batches(model, batch)
+        if self.may_pad() and not text_models.padding_changes_nothing(
+            model, output, self._padded(batch.repeat(2))
+        ):
+            found["padding_side"] = None
+        if self.tokenizer.mask_token_id is None and "blank_token" not in model.overrides:
+            ids, real = batch.inputs[batch.main], self._real_source(batch)
+            plain = (
+                x
+                for x in self._blanks()
+                if text_models.is_only_a_vector(model, batch, ids.masked_fill(real, x))
+            )
+            found["blank_token"] = next(plain, self._blanks()[0])
+        if output.ndim == 3 and "decoder_input_ids" not in batch.inputs:
+            found["extra_positions"] = max(0, output.shape[1] - batch.inputs[batch.main].shape[1])
+        if example is not None:
+            self._require_own_output(model, example)
+            if model.facts.task == "score" and self.features(example).n_first:
+                found["task"] = "similarity"
+        return found
+
+    def _padded(self, batch: Batch) -> Batch:
+        names = self._facts.arguments or {name: name for name in batch.kwargs}
+        fills = {
+            key: self._pad_id * ("input_ids" in name) for name, key in names.items() if name != "lengths"
+        }
+        return batch.with_inputs(
+            {
+                key: functional.pad(x, (0, 3), value=fills[key])
+                for key, x in batch.inputs.items()
+                if key in fills
+            }
+        )
+
+    def _require_own_output(self, model: Model, example: Any) -> None:
+        """Only a decoder's input is made here and not by the tokenizer, so only that can be wrong."""
+        parts = self._parts(example)
+        if isinstance(parts, dict) or len(parts) < 2 or not (self._has_targets and model.generates):
+            return
+        own = {**self._tokenize(parts[:1]), "labels": self._tokenize(parts[1:], as_target=True)["input_ids"]}
+        theirs = model.output_or_none(Batch.of({key: torch.tensor([ids]) for key, ids in own.items()}))
+        ours = model.output_or_none(Batch.of(self.encode([example])))
+        is_free = "decoder_start" in model.overrides or theirs is None or ours is None
+        if not (is_free or agree(ours, theirs, model.rounding)):  # type: ignore[arg-type]
+            raise ValueError(
+                "The model gives other logits here than on its tokenizer's own encoding, so its decoder starts in "
+                'another way. Pass facts={"decoder_start": token_id}, or examples with their own decoder_input_ids.'
+            )
+
+    def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
+        def read(rows: Batch) -> Tensor:
+            return tap.read(rows)[0]
+
+        length, tokens = (
+            batch.inputs[batch.main].shape[1],
+            self._real_source(batch)[0].nonzero()[:, 0].tolist(),
+        )
+        if tap.ndim != 3 or not tokens or (found := read(batch).shape[1]) <= length:
+            return {}
+        if found == batch.inputs.get("decoder_input_ids", batch.inputs[batch.main]).shape[1]:
+            return {}
+        return {"extra_positions": text_models.positions_before(read, batch, [tokens[0], tokens[-1]])}
+
     def bind(self, model: Model) -> "Text":
-        return replace(self, _rules=InputRules.of(model))
+        pad_id, start = getattr(model.config, "pad_token_id", None), text_models.first_decoder_token(model)
+        return replace(self, _facts=model.facts, _model_pad_id=pad_id, _generation_start=start)
 
     def align(self, grid_of: Callable[[Batch], tuple[int, ...]]) -> "Text":
-        if self._rules.decoder_start is None:
+        if self._facts.decoder_start is None:
             return self
-        plain = replace(self, split_into_words=False, _rules=replace(self._rules, mirrored=False))
-        batch = Batch.of(plain.encode([("a b c d", "a")]))
+        facts = replace(self._facts, decoder_start=self._generation_start)
+        plain = replace(self, split_into_words=False, _facts=facts)
+        short, long = (Batch.of(plain.encode([("a b c d", target)])) for target in ("a", "a b"))
         try:
-            on_decoder = grid_of(batch) == batch.inputs["decoder_input_ids"].shape[1:]
+            return replace(self, _on_decoder=grid_of(short) != grid_of(long))
         except (
             IndexError,
             RuntimeError,
-        ):  # A mirrored model's head, which has no positions, needs equal lengths.
-            on_decoder = False
-        return replace(self, _rules=replace(self._rules, on_decoder=on_decoder))
+            ValueError,
+        ):  # A head that reads the source's end needs equal lengths.
+            return self
 
     def may_pad(self) -> bool:
-        return self._rules.sees_padding
+        return self._facts.padding_side == "right"
 
     @property
     def _limit(self) -> int:
-        return int(self.max_length or min(self.tokenizer.model_max_length, self._rules.positions))
+        own = self._facts.max_length or min(self.tokenizer.model_max_length, text_models.NO_LIMIT)
+        return int(self.max_length or own)
 
     @property
     def _pad_id(self) -> int:
-        choices = (self._rules.pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
-        return next(choice for choice in choices if choice is not None)
+        choices = (self._model_pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        return next(choice for choice in choices if isinstance(choice, int) and choice >= 0)
 
     @property
     def _has_targets(self) -> bool:
-        return self._rules.decoder_start is not None and not self._rules.mirrored
+        return self._facts.decoder_start not in (None, "own")
+
+    @property
+    def _shift(self) -> int:
+        return 0 if self._on_decoder else self._facts.extra_positions or 0
 
     def _parts(self, example: Any) -> tuple[str, ...] | Tokens:
         """One or two strings, or the example's tokens."""
+        if isinstance(example, Mapping) and "messages" in example and "input_ids" not in example:
+            example = example["messages"]
+        if isinstance(example, list | tuple) and example and all(map(_is_message, example)):
+            return (self._rendered(list(example)),)
+        if _is_message(example):
+            raise TypeError(
+                "An example is a whole chat, not one message. Pass a list of chats, as in [messages]."
+            )
         if isinstance(example, Mapping):
             if "input_ids" in example:
                 fields = (key for key in example if key.endswith(("_ids", "attention_mask")))
@@ -110,33 +212,59 @@ class Text(Modality):
             "words, use Text(tokenizer, split_into_words=True)."
         )
 
-    def _tokenize(self, parts: tuple[str, ...], as_target: bool = False) -> Any:
+    def _rendered(self, messages: list[Any]) -> str:
+        """Unless the assistant has the last word, the text ends where its answer would begin."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            raise ValueError(
+                "The tokenizer has no chat template. Pass strings, or set tokenizer.chat_template."
+            )
+        is_open = messages[-1]["role"] != "assistant"
+        return _Rendered(
+            self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open)
+        )
+
+    def _tokenize(self, parts: tuple[str, ...], as_target: bool = False, whole: bool = False) -> Any:
         text = (
             {"text_target": parts[0]} if as_target else dict(zip(("text", "text_pair"), parts, strict=False))
         )
-        return self.tokenizer(**text, truncation=True, max_length=self._limit)
+        start = self.tokenizer.bos_token
+        is_marked = isinstance(parts[0], _Rendered) or (
+            len(parts) == 1 and self._only_adds_a_start and parts[0].startswith(start)
+        )
+        cut = {"verbose": False} if whole else {"truncation": True, "max_length": self._limit}
+        return self.tokenizer(**text, **cut, add_special_tokens=not is_marked)
+
+    @cached_property
+    def _only_adds_a_start(self) -> bool:
+        return bool(self.tokenizer("")["input_ids"] == [self.tokenizer.bos_token_id])
 
     def _tokens(self, example: Any) -> tuple[Tokens, bool]:
         """The example's model inputs, and whether it was cut."""
-        parts, start = self._parts(example), self._rules.decoder_start
-        encodings = []
+        parts, start, is_cut = self._parts(example), self._facts.decoder_start, False
+
+        def tokenized(texts: tuple[str, ...], as_target: bool = False) -> Tokens:
+            nonlocal is_cut
+            found = dict(self._tokenize(texts, as_target))
+            if len(found["input_ids"]) == self._limit:
+                is_cut |= len(self._tokenize(texts, as_target, whole=True)["input_ids"]) > self._limit
+            return found
+
         if isinstance(parts, dict):
             tokens = parts
         else:
-            encodings.append(self._tokenize(parts[:1] if self._has_targets else parts))
-            tokens = dict(encodings[0])
-            if start is not None and self._has_targets and len(parts) == 2:
-                encodings.append(self._tokenize(parts[1:], as_target=True))
-                tokens["decoder_input_ids"] = [start, *encodings[1]["input_ids"][:-1]]
+            tokens = tokenized(parts[:1] if self._has_targets else parts)
+            if self._has_targets and len(parts) == 2:
+                *target, last = tokenized(parts[1:], as_target=True)["input_ids"] or [self._generation_start]
+                tokens["decoder_input_ids"] = [start if isinstance(start, int) else last, *target]
         # Ids that come without a mask may be padded already.
         padding = {self.tokenizer.pad_token_id} - {self.tokenizer.eos_token_id}
         tokens.setdefault("attention_mask", [int(token not in padding) for token in tokens["input_ids"]])
-        if start is not None:
+        if self._has_targets:
             tokens.setdefault(
-                "decoder_input_ids", [start, *(tokens["input_ids"][:-1] if self._rules.mirrored else ())]
+                "decoder_input_ids", [start if isinstance(start, int) else self._generation_start]
             )
             tokens.setdefault("decoder_attention_mask", [1] * len(tokens["decoder_input_ids"]))
-        return tokens, any(encoding.encodings[0].overflowing for encoding in encodings)
+        return tokens, is_cut
 
     def encode(self, examples: Sequence[Any]) -> Any:
         rows, cut = zip(*map(self._tokens, examples), strict=True)
@@ -151,75 +279,120 @@ class Text(Modality):
             # Always on the right, so that a token's position does not depend on its batch.
             length, fill = max(1, *(len(row[key]) for row in rows)), self._pad_id if "input_ids" in key else 0
             inputs[key] = torch.tensor([row[key] + [fill] * (length - len(row[key])) for row in rows])
-        if not self._rules.sees_padding and not inputs["attention_mask"].all():
+        if not self.may_pad() and len(set(map(self._size, rows))) > 1:
             warnings.warn(
-                "The model takes no attention mask, so padding may change its results. Give it a parameter called "
-                "attention_mask, or pass one text at a time.",
+                "The model takes no attention mask or does not honour it, so padding may change its results. Pass "
+                "texts of one length, or one at a time.",
                 stacklevel=2,
             )
-        return self._rules.named(inputs)
+        if (arguments := self._facts.arguments) is None:
+            return inputs
+        inputs["lengths"] = inputs["attention_mask"].sum(1)
+        return {key: inputs[name] for name, key in arguments.items() if name in inputs}
+
+    def _size(self, tokens: Tokens) -> int:
+        """The source's length. Where nothing may be padded, it tells targets' lengths apart too."""
+        target = 0 if self.may_pad() else len(tokens.get("decoder_input_ids", ()))
+        return len(tokens["input_ids"]) + target * text_models.NO_LIMIT
 
     def lengths(self, examples: Iterable[Any]) -> list[int]:
-        return [len(self._tokens(example)[0]["input_ids"]) for example in examples]
+        return [self._size(self._tokens(example)[0]) for example in examples]
 
-    @property
+    @cached_property
     def _special_ids(self) -> set[int]:
-        return set(self.tokenizer.all_special_ids) - (
-            {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}
-        )
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        marked = {*self.tokenizer.all_special_ids, *(token for token, each in added.items() if each.special)}
+        return marked - ({self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id})
 
     def _real(self, ids: Tensor, attended: Tensor | None) -> Tensor:
         real = ~torch.isin(ids, torch.tensor(sorted(self._special_ids), dtype=ids.dtype, device=ids.device))
         return real if attended is None else real & attended.bool()
 
-    def _real_source(self, batch: Batch) -> Tensor:
-        return self._real(
-            batch.inputs[batch.main], batch.inputs.get(self._rules.mask_key or "attention_mask")
+    def _source(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The ids, and which of them are not padding."""
+        ids, key = (
+            batch.inputs[batch.main],
+            (self._facts.arguments or {}).get("attention_mask", "attention_mask"),
         )
+        attended = batch.inputs.get(key)
+        if attended is None:
+            attended = (ids != self._pad_id) | (
+                self._pad_id == self.tokenizer.eos_token_id and not self.may_pad()
+            )
+        return ids, attended.bool()
+
+    def _at_layer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """As :meth:`_source`, on the side of the model where the layer is."""
+        if self._on_decoder and self._has_targets:
+            return batch.inputs["decoder_input_ids"], batch.inputs["decoder_attention_mask"].bool()
+        ids, attended = self._source(batch)
+        return functional.pad(
+            ids[:, :-1], (1, 0), value=self._generation_start
+        ) if self._on_decoder else ids, attended
+
+    def _real_source(self, batch: Batch) -> Tensor:
+        return self._real(*self._source(batch))
+
+    def _on_grid(self, values: Tensor, grid: tuple[int, ...], before: int, after: int) -> Tensor:
+        """With the layer's extra positions in front, and any padding that the model adds behind."""
+        spare = grid[0] - self._shift - values.shape[1] if len(grid) == 1 else -1
+        if spare < 0 or self._facts.extra_positions is None:
+            return values
+        return functional.pad(functional.pad(values, (self._shift, 0), value=before), (0, spare), value=after)
 
     def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
-        if not self._rules.on_decoder:
-            return self._real_source(batch)
-        attended = batch.inputs["decoder_attention_mask"]
-        real = self._real(batch.inputs["decoder_input_ids"], attended)
-        if attended.shape[1] == 1:
-            warnings.warn(
-                "The layer is in the decoder, which sees only its start token. Pass pairs of strings, (source, "
-                "target), to study it on the target's words.",
-                stacklevel=2,
-            )
-        real[:, 0] = attended.sum(1) == 1  # Without a target, the start token is all that the decoder has.
-        return real
+        ids, attended = self._at_layer(batch)
+        real = self._real(ids, attended)
+        if self._on_decoder:
+            if attended.shape[1] == 1:
+                warnings.warn(
+                    "The layer is in the decoder, which sees only its start token. Pass pairs of strings, (source, "
+                    "target), to study it on the target's words.",
+                    stacklevel=2,
+                )
+            real[:, 0] = (
+                attended.sum(1) == 1
+            )  # Without a target, the start token is all that the decoder has.
+        return self._on_grid(real, grid, False, False)
 
     def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
-        if self._rules.on_decoder:
-            ids, attended = batch.inputs["decoder_input_ids"], batch.inputs["decoder_attention_mask"]
-        else:
-            ids, attended = (
-                batch.inputs[batch.main],
-                batch.inputs.get(self._rules.mask_key or "attention_mask"),
-            )
-        roles = torch.where(self._real(ids, None), ORDINARY, ids + 1)
+        ids, attended = self._at_layer(batch)
+        roles = torch.where(self._real(ids, None), ORDINARY, ids.long() + 1)
         roles[:, 0] = roles[:, 0].masked_fill(roles[:, 0] == ORDINARY, FIRST)
-        if attended is None:
-            return roles.masked_fill(ids == self._pad_id, PADDING)
-        return roles.masked_fill(attended == 0, PADDING)
+        return self._on_grid(roles.masked_fill(~attended, PADDING), grid, VIRTUAL, PADDING)
+
+    def _blanks(self) -> list[int]:
+        """Tokens that could stand for a removed word, best first."""
+        special = (self.tokenizer.mask_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id)
+        plain = (self.tokenizer(each, add_special_tokens=False)["input_ids"] for each in PLAIN_BLANKS)
+        return list(
+            dict.fromkeys([*(x for x in special if x is not None), *(ids[-1] for ids in plain if ids), 0])
+        )
 
     def blank(self, batch: Batch) -> Tensor:
-        choices = (self.tokenizer.mask_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id, 0)
-        blank_id = next(choice for choice in choices if choice is not None)
-        return batch.inputs[batch.main].masked_fill(self._real_source(batch), blank_id)
+        token = self._blanks()[0] if self._facts.blank_token is None else self._facts.blank_token
+        return batch.inputs[batch.main].masked_fill(self._real_source(batch), token)
+
+    def _ids(self, example: Any, decoder: bool) -> list[int]:
+        tokens = self._tokens(example)[0]
+        if decoder and not self._has_targets:
+            return [self._generation_start, *tokens["input_ids"][:-1]]
+        return tokens["decoder_input_ids" if decoder else "input_ids"]
 
     def words(self, example: Any, decoder: bool = False) -> Words:
         """The words of the example's source, or of its target."""
         parts = self._parts(example)
         if isinstance(parts, dict):
-            return self._decoded(self._tokens(example)[0]["decoder_input_ids" if decoder else "input_ids"])
-        if (words := self._seen.get((parts, decoder))) is None:  # Many units ask about the same texts.
-            words = self._split(parts, decoder)
+            return decoded_words(self.tokenizer, self._ids(example, decoder), self._special_ids)
+        key = parts, type(parts[0]), decoder
+        if (words := self._seen.get(key)) is None:  # Many units ask about the same texts.
+            if self.tokenizer.is_fast:
+                words = self._split(parts, decoder)
+            else:
+                words = decoded_words(self.tokenizer, self._ids(example, decoder), self._special_ids)
             if len(self._seen) * len(words.token_spans) > REMEMBERED_TOKENS:
                 self._seen.clear()
-            self._seen[parts, decoder] = words
+            self._seen[key] = words
         return words
 
     def _split(self, parts: tuple[str, ...], decoder: bool) -> Words:
@@ -241,22 +414,6 @@ class Text(Modality):
             offsets, groups = [None, *offsets[:-1]], [None, *groups[:-1]]
         return merge_pieces(text, offsets, groups, whole=self.split_into_words)
 
-    def _decoded(self, ids: list[int]) -> Words:
-        text, special = "", self._special_ids
-        offsets: list[Span | None] = []
-        context: list[int] = []  # Whether a piece starts with a space shows only after another piece.
-        for token in ids:
-            if token in special:
-                offsets.append(None)
-                continue
-            before, after = (
-                self.tokenizer.decode(run, clean_up_tokenization_spaces=False)
-                for run in (context, [*context, token])
-            )
-            offsets.append((len(text), len(text := text + after[len(before) :])))
-            context = [token]
-        return merge_pieces(text, offsets, [None] * len(ids))
-
     def features(self, example: Any) -> Features:
         words = self.words(example)
         return Features(
@@ -267,11 +424,13 @@ class Text(Modality):
         parts = self._parts(example)
         if self._has_targets:
             return None
-        if not isinstance(parts, dict):
+        if not isinstance(parts, dict) and (len(parts) == 1 or self.tokenizer.is_fast):
             return sum(start < len(parts[0]) for start, _ in words.spans) if len(parts) == 2 else None
-        if self.tokenizer.sep_token_id not in parts["input_ids"]:
+        ids = self._ids(example, decoder=False)
+        if self.tokenizer.sep_token_id not in ids:
             return None
-        return 1 + max(words.token_words[: parts["input_ids"].index(self.tokenizer.sep_token_id)], default=-1)
+        count = 1 + max(words.token_words[: ids.index(self.tokenizer.sep_token_id)], default=-1)
+        return count if count < len(words.spans) else None
 
     def changed(self, example: Any, removed: Sequence[int], variant: Batch) -> Any:
         words, parts = self.words(example), self._parts(example)
@@ -282,13 +441,16 @@ class Text(Modality):
             blank = self.tokenizer.decode([token for token, owner in ids if owner == word]).strip()
             text = text[:start] + blank + text[end:]
             border += (len(text) - size) * (start < border)
-        if isinstance(parts, dict) or len(parts) == 1:
+        if isinstance(parts, dict) or len(parts) == 1 or not self.tokenizer.is_fast:
             return text
         return text[:border], parts[1] if self._has_targets else text[border + len(SEPARATOR) :]
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
-        words = self.words(example, self._rules.on_decoder)
-        excerpt = Excerpt(words.text, token_spans=tuple(words.token_spans), kind="text")
+        words = self.words(example, self._on_decoder)
+        excerpt = Excerpt(
+            words.text, token_spans=((0, 0),) * self._shift + tuple(words.token_spans), kind="text"
+        )
+        position = None if position is None or position < self._shift else position - self._shift
         if position is None or position >= len(words.token_words) or words.token_words[position] < 0:
             return excerpt
         word = words.token_words[position]
@@ -296,10 +458,10 @@ class Text(Modality):
         return replace(excerpt, word=words.text[start:end], span=(start, end), word_index=word)
 
     def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
-        ids = self._tokens(example)[0]["decoder_input_ids" if self._rules.on_decoder else "input_ids"]
-        if grid != (len(ids),):
+        ids, token = self._ids(example, self._on_decoder), position - self._shift
+        if len(grid) != 1 or grid[0] < len(ids) or not 0 <= token < len(ids):
             return Modality().place(example, position, grid)
-        return self.show(example, position, grid).word or self.tokenizer.convert_ids_to_tokens(ids[position])
+        return self.show(example, position, grid).word or self.tokenizer.convert_ids_to_tokens(ids[token])
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
         return self._lowercase_words

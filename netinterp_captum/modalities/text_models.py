@@ -1,67 +1,24 @@
-"""What a text model asks of its inputs, read from its signature and its configuration."""
+"""What a text model asks of its inputs: first from its signature and its configuration, then by trying it."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ..capture.model import Model
-from ..data.batch import Key
+from ..capture.embedding import embedding_tables, looked_up_as
+from ..capture.model import FAILURES, Model
+from ..capture.outputs import agree, output_tensor
+from ..data.batch import Batch, Key
 
-NO_LIMIT = 1_000_000  # Tokenizers without a limit report an enormous one.
 HINTS = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "len": "lengths"}
-HEADS = ("ForSequenceClassification", "ForQuestionAnswering")
+FIELDS = ("attention_mask", "token_type_ids", "decoder_input_ids", "decoder_attention_mask")
+NO_LIMIT = 1_000_000  # Tokenizers without a limit report an enormous one.
 
 
-@dataclass(frozen=True)
-class InputRules:
-    """``arguments`` gives the model's argument for each tokenizer field; None passes all under their own names.
-
-    ``decoder_start`` is set for an encoder-decoder model, and ``mirrored`` if its decoder reads the source again.
-    """
-
-    arguments: Mapping[str, Key] | None = None
-    positions: int = NO_LIMIT
-    pad_id: int | None = None
-    decoder_start: int | None = None
-    mirrored: bool = False
-    on_decoder: bool = False
-
-    @classmethod
-    def of(cls, model: Model) -> "InputRules":
-        config: Any = getattr(model.root, "config", None)
-        parameters = inspect.signature(getattr(model.function, "forward", model.function)).parameters
-        has_head = type(model.root).__name__.endswith(HEADS)
-        if type(model.root).__name__.endswith(HEADS[0]) and getattr(config, "pad_token_id", 0) is None:
-            raise ValueError(
-                "This classifier cannot find a text's last token without a padding token. Set "
-                "model.config.pad_token_id = tokenizer.eos_token_id."
-            )
-        has_decoder = getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters
-        return cls(
-            _arguments(parameters),
-            max(getattr(config, "max_position_embeddings", None) or 0, 0) or NO_LIMIT,
-            getattr(config, "pad_token_id", None),
-            (getattr(config, "decoder_start_token_id", None) or 0) if has_decoder else None,
-            has_decoder and has_head,
-        )
-
-    @property
-    def mask_key(self) -> Key | None:
-        return "attention_mask" if self.arguments is None else self.arguments.get("attention_mask")
-
-    @property
-    def sees_padding(self) -> bool:
-        """Whether the model is told which tokens are padding."""
-        return self.mask_key is not None or "lengths" in (self.arguments or ())
-
-    def named(self, fields: dict[str, Tensor]) -> Mapping[Any, Tensor]:
-        if self.arguments is None:
-            return fields
-        fields = fields | {"lengths": fields["attention_mask"].sum(1)}
-        return {key: fields[field] for field, key in self.arguments.items() if field in fields}
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(function, "forward", function)).parameters
 
 
 def _arguments(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Key] | None:
@@ -73,11 +30,113 @@ def _arguments(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Key] | 
     if takes_any and (not names or "input_ids" in names):
         return None
     arguments: dict[str, Key] = {"input_ids": "input_ids" if "input_ids" in names else 0}
-    fields = ("attention_mask", "token_type_ids", "decoder_input_ids", "decoder_attention_mask")
-    arguments |= {field: field for field in fields if field in names or takes_any}
+    arguments |= {field: field for field in FIELDS if field in names or takes_any}
     for name in names[1:]:
         # In "padding_mask" true means padding, the opposite of a tokenizer's mask.
         if name not in arguments.values() and not any(other in name for other in ("pad", "head", "decoder")):
             for field in (field for hint, field in HINTS.items() if hint in name):
                 arguments.setdefault(field, name)
     return arguments
+
+
+def _max_length(model: Model) -> int | None:
+    """A table of positions that has a padding row, as RoBERTa's does, counts from the row after it."""
+    size = getattr(model.config, "max_position_embeddings", None)
+    if not isinstance(size, int) or size < 1 or model.core is None:
+        return None
+    tables = (
+        each for name, each in model.core.named_modules() if isinstance(each, nn.Embedding) and "pos" in name
+    )
+    unused = [
+        each.padding_idx + 1
+        for each in tables
+        if each.num_embeddings == size and each.padding_idx is not None
+    ]
+    return size - max(unused, default=0)
+
+
+def _decoder_start(model: Model, arguments: Mapping[str, Key] | None, sample: Tensor) -> int | str | None:
+    core: Any = model.core
+    if not (getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in _parameters(core)):
+        return None
+    if arguments is not None and "decoder_input_ids" not in arguments:
+        return None
+    if not model.generates:
+        try:
+            with torch.no_grad():
+                if any(
+                    "logits" in key for key in model(Batch.of({"input_ids": sample})) if isinstance(key, str)
+                ):
+                    return "own"
+        except FAILURES:  # It needs the decoder's input.
+            pass
+    try:
+        starts = core.prepare_decoder_input_ids_from_labels(torch.tensor([[5, 6], [5, 7]]))[:, 0].tolist()
+    except FAILURES:
+        return first_decoder_token(model)
+    return "last" if starts == [6, 7] else int(starts[0])
+
+
+def first_decoder_token(model: Model) -> int:
+    """Where generation starts."""
+    sources = (getattr(model.core, "generation_config", None), model.config)
+    ids = (
+        getattr(each, name, None) for name in ("decoder_start_token_id", "bos_token_id") for each in sources
+    )
+    return next((each for each in ids if isinstance(each, int)), 0)
+
+
+def declared_facts(model: Model, tokenizer: Any) -> dict[str, Any]:
+    arguments = model.overrides.get("arguments", _arguments(_parameters(model.function)))
+    is_told = arguments is None or "attention_mask" in arguments or "lengths" in arguments
+    limit = min(tokenizer.model_max_length, _max_length(model) or NO_LIMIT)
+    return {
+        "arguments": arguments,
+        "padding_side": "right" if is_told else None,
+        "max_length": int(limit) if limit < NO_LIMIT else None,
+        "decoder_start": _decoder_start(model, arguments, torch.tensor([tokenizer("a b")["input_ids"]])),
+    }
+
+
+def require_batches(model: Model, batch: Batch) -> None:
+    """Hugging Face's decoder classifiers find the last token by the padding id, and without one take no batch."""
+    if getattr(model.config, "pad_token_id", 0) is None and model.output_or_none(batch.repeat(2)) is None:
+        raise ValueError(
+            "This classifier cannot find a text's last token without a padding token. Set "
+            "model.config.pad_token_id = tokenizer.eos_token_id."
+        )
+
+
+def padding_changes_nothing(model: Model, alone: Tensor, padded: Batch) -> bool:
+    """Whether the first row of ``padded`` gives the output that its text gives ``alone``."""
+    output = model.output_or_none(padded)
+    if output is None or output.ndim != alone.ndim:
+        return False
+    return agree(output[:1][tuple(map(slice, alone.shape))], alone, model.rounding)
+
+
+@torch.no_grad()
+def is_only_a_vector(model: Model, batch: Batch, blanked: Tensor) -> bool:
+    """Whether the model reads the ``blanked`` ids for their vectors alone, and not as padding or an end."""
+    try:
+        by_id = output_tensor(model(batch.with_inputs({batch.main: blanked})))
+    except FAILURES:
+        return False
+    try:
+        vectors = torch.cat([table[blanked.to(table.device)] for table in embedding_tables(model, batch)], -1)
+        with looked_up_as(batch.inputs[batch.main], vectors, model.facts):
+            return agree(output_tensor(model(batch)), by_id, model.rounding)
+    except FAILURES:  # It looks nothing up, so there is nothing to compare.
+        return True
+
+
+def positions_before(read: Callable[[Batch], Tensor], batch: Batch, tokens: Sequence[int]) -> int | None:
+    """How far behind their ``tokens`` the layer's positions lie: where it changes most when one token does."""
+    ids, intact, shifts = batch.inputs[batch.main], read(batch).float(), set()
+    for token in tokens:
+        other = ids.clone()
+        other[0, token] = next((each for each in ids[0, tokens] if each != ids[0, token]), ids[0, token] - 1)
+        change = (read(batch.with_inputs({batch.main: other})).float() - intact)[0].norm(dim=-1)
+        shifts.add(int(change.argmax()) - token)
+    is_clear = len(shifts) == 1 and 0 <= min(shifts) <= intact.shape[1] - ids.shape[1]
+    return min(shifts) if is_clear else None

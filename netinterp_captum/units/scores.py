@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..base.tensors import in_full_precision
+
 CODING_STEPS = 100
 CACHED_VALUES = 2**19
 
@@ -82,6 +84,10 @@ class Scorer:
         return replace(self, weights=self.weights[index], bias=self.bias[index])
 
     def __call__(self, rows: Tensor) -> Tensor:
+        with in_full_precision(rows):
+            return self._scores(rows)
+
+    def _scores(self, rows: Tensor) -> Tensor:
         rows = compressed(rows) if self.compress else unit_length(rows) if self.unit_rows else rows
         rows = rows.relu() if self.link == "nonnegative" else rows
         weights, bias = (part.to(rows, non_blocking=rows.is_cuda) for part in (self.weights, self.bias))

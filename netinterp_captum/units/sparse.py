@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.tensors import on_device_of
+from ..base.tensors import in_full_precision, on_device_of
 from ..graph.dense import inner
 from ..graph.lasso import nonnegative_lasso
 from .offsets import Offsets
@@ -90,7 +90,7 @@ class SparseCodes:
         return codes * size / lengths
 
     def codes(self, rows: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, enabled=False):
+        with in_full_precision(rows):
             flat = rows.reshape(-1, rows.shape[-1])
             codes = self.code_deviations(flat - self.offset(flat))
         return codes[:, : len(self)].reshape(*rows.shape[:-1], len(self))
@@ -99,11 +99,11 @@ class SparseCodes:
         return self.offsets.origin_of(rows)
 
     def part(self, rows: Tensor, weights: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, enabled=False):
+        with in_full_precision(rows):
             return (self.codes(rows) * weights) @ self.directions[: len(self)].to(rows)
 
     def shares(self, rows: Tensor, gradient: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, enabled=False):
+        with in_full_precision(rows):
             return self.codes(rows) * (gradient @ self.directions[: len(self)].to(rows).T)
 
 

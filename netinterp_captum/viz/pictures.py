@@ -13,7 +13,8 @@ from matplotlib.colors import to_rgb
 from PIL import Image, ImageDraw, ImageOps
 
 from ..data.columns import as_tensor, is_array
-from ..modalities.images import Box, patch_grid
+from ..modalities.images import Box
+from ..modalities.patches import MAX_PREFIX, rows_and_columns
 from ..units.excerpts import Prototype
 from .labels import AGAINST, FOR
 
@@ -115,14 +116,15 @@ def _spotlight(weights: np.ndarray) -> Image.Image:
 
 
 def _cells(weights: np.ndarray, size: tuple[int, int], in_patches: bool) -> np.ndarray | None:
-    """Weights as rows and columns over an image. NaN marks the tokens that stand before the patches."""
+    """Weights as rows and columns over an image. NaN marks the tokens that are no patches."""
     if weights.ndim != 1:
         return weights if weights.ndim == 2 else None
-    n_patches = len(weights) - int(np.isfinite(weights).argmax())
+    patches = weights[np.isfinite(weights)]
     if in_patches or (len(weights) not in size and size[0] == size[1]):
         for width, height in ((1, 1), size):  # Most preprocessing crops to a square.
-            if grid := patch_grid((n_patches,), height, width):
-                return weights[-grid[0] * grid[1] :].reshape(grid[:2])
+            for extra in range(1 if in_patches else MAX_PREFIX + 1):  # Plain tensors mark no class token.
+                if grid := rows_and_columns(len(patches) - extra, height, width):
+                    return patches[extra:].reshape(grid)
     if in_patches:
         return None
     return weights[:, None] if len(weights) == size[1] else weights[None]  # The steps of a signal.
@@ -146,7 +148,8 @@ class Album:
         if weights is not None and cells is not None:
             rows, columns = cells.shape
             flat = int(np.ravel_multi_index(np.atleast_1d(position or 0), weights.shape))
-            row, column = divmod(max(0, flat - weights.size + cells.size), columns)
+            after = int(np.isfinite(weights).ravel()[::-1].argmax()) * (weights.size > cells.size)
+            row, column = divmod(max(0, flat + after - weights.size + cells.size), columns)
             peak = column / columns, row / rows, (column + 1) / columns, (row + 1) / rows
             if box is not None:  # The peak's pixels tell which part of the original the model saw.
                 across, down = box[2] - box[0], box[3] - box[1]

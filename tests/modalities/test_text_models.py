@@ -36,7 +36,9 @@ def test_functions_get_fields_by_name_and_no_padding_without_a_mask(bert):
         concepts = fit(forward, layer, tokenizer)
         torch.testing.assert_close(concepts.transform(TEXTS), expected, atol=1e-3, rtol=1e-3)
     with pytest.warns(UserWarning, match="takes no attention mask"):
-        concepts.attribute(TEXTS[:2], target=(0, 0))
+        concepts.encode(TEXTS[:2])
+    alone = torch.cat([concepts.attribute([text], target=(0, 0)) for text in TEXTS[:3]])
+    torch.testing.assert_close(concepts.attribute(TEXTS[:3], target=(0, 0)), alone)
 
 
 def test_token_ids_with_and_without_padding(bert):

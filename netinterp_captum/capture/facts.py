@@ -1,0 +1,78 @@
+"""What is known about a model, in one object."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ..base.errors import require_choice
+
+TASKS = (
+    *("classes", "labels", "score", "regression", "similarity", "tags", "spans", "dense", "detection"),
+    *("next_token", "sequence_to_sequence", "embedding"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What a fit found out by asking and probing the model. ``LayerConceptGraph(facts={...})`` overrides any field.
+
+    Attributes:
+        task: What the output means, which settles the default target and when a decision flips. None if the
+            output holds no tensor.
+        threshold: The value above which a label is on, or a lone score counts as class 1.
+        padding_side: ``"right"`` if padding there changes nothing. Otherwise only texts of one length share a batch.
+        blank_token: The id that stands for a removed word.
+        max_length: The most tokens that the model takes.
+        arguments: The model's argument, a name or a place, for each of the tokenizer's fields, in the model's
+            order. None passes every field under its own name.
+        extra_positions: How many positions, such as virtual prompt tokens, stand before a text's first token.
+            None if the layer's positions are not the tokens.
+        decoder_start: The id with which a decoder starts; ``"last"`` for its target's last token; ``"own"`` if
+            the model makes the decoder's input from the source. None without a decoder.
+        patch_grid: The rows and columns of the layer's patches on the first picture, and how many other tokens
+            stand before and after them. None if the positions do not follow the picture.
+        n_tables: In how many embedding tables the model looks the ids up.
+        input_gradient: Whether the gradient at the input accounts for changes in the output.
+        layer_gradient: Whether that at the layer does.
+        squeezes: Whether the output for one example lacks its batch axis.
+        repeatable: Whether an example gives the same output alone and beside a copy of itself.
+    """
+
+    task: str | None = None
+    threshold: float = 0.0
+    padding_side: str | None = "right"
+    blank_token: int | None = None
+    max_length: int | None = None
+    arguments: Mapping[str, int | str] | None = None
+    extra_positions: int | None = 0
+    decoder_start: int | str | None = None
+    patch_grid: tuple[int, int, int, int] | None = None
+    n_tables: int = 1
+    input_gradient: bool = True
+    layer_gradient: bool = True
+    squeezes: bool = False
+    repeatable: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("task", self.task, (None, *TASKS))
+        require_choice("padding_side", self.padding_side, ("right", "left", None))
+        if isinstance(self.decoder_start, str):
+            require_choice("decoder_start", self.decoder_start, ("last", "own"))
+        for name in ("blank_token", "max_length", "extra_positions", "n_tables"):
+            if not isinstance(value := getattr(self, name), int | None) or (value or 0) < 0:
+                raise ValueError(f"{name} must be a whole number of 0 or more, not {value!r}.")
+        if self.patch_grid is not None and len(self.patch_grid) != 4:
+            raise ValueError(
+                f"patch_grid is (rows, columns, tokens before, tokens after), not {self.patch_grid}."
+            )
+
+
+def checked_overrides(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(
+            f'facts maps fields to values, as in facts={{"task": "labels"}}, not {overrides!r:.60}.'
+        )
+    for name in overrides or ():
+        require_choice("A key of facts", name, tuple(field.name for field in fields(ModelFacts)))
+    replace(ModelFacts(), **(overrides or {}))
+    return dict(overrides or {})

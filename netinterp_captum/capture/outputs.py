@@ -1,0 +1,35 @@
+"""The tensor in what a model returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class NoOutput(TypeError):
+    """The model's output holds no tensor where one is looked for."""
+
+
+def output_tensor(output: Any) -> Tensor:
+    """The logits of a ``ModelOutput``, the first item of a tuple, or the tensor itself."""
+    if isinstance(output, Mapping):
+        output = output["logits"] if "logits" in output else next(iter(output.values()))
+    if isinstance(output, tuple | list):
+        return output_tensor(output[0])
+    if not isinstance(output, Tensor):
+        raise NoOutput(
+            f"The model returns a {type(output).__name__}. Pass target=function(output, batch) to pick one "
+            "value an example from it."
+        )
+    return output
+
+
+def agree(one: Tensor, other: Tensor, rounding: float) -> bool:
+    """Whether two outputs are the same, but for arithmetic of this precision."""
+    if one.shape != other.shape:
+        return False
+    one, other = (each.detach().float().nan_to_num(0, 0, 0) for each in (one, other))
+    is_masked = other.abs() > 1e4
+    error = torch.where(is_masked, 0, one - other).norm()
+    return bool(error <= min(0.05, 100 * rounding) * torch.where(is_masked, 0, other).norm())

@@ -1,0 +1,150 @@
+"""Finding a model's facts out, on the user's own first examples, before anything rests on them."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attribution.gradients import recording_gradients
+from ..attribution.inputs import Continuous
+from ..attribution.soundness import is_sound
+from ..capture.embedding import embedding_tables
+from ..capture.model import FAILURES, Model
+from ..capture.outputs import agree, output_tensor
+from ..capture.reader import Reader
+from ..capture.tap import Tap
+from ..data.batch import Batch
+from ..modalities import Modality
+
+VECTORS = (
+    "embeds",
+    "embedding",
+    "embeddings",
+    "hidden_state",
+    "hidden_states",
+    "pooler_output",
+    "feature_maps",
+)
+
+# The first examples as this modality encodes them, each alone, beside the example itself.
+Samples = Callable[[Modality], Sequence[tuple[Any, Batch]]]
+
+
+def _task(model: Model, output: Any) -> str:
+    values, keys = (
+        output_tensor(output),
+        list(map(str, output)) if isinstance(output, Mapping) else ["logits"],
+    )
+    problem = getattr(model.config, "problem_type", None)
+    if {"start_logits", "end_logits"} <= set(keys):
+        return "spans"
+    if "logits" not in keys and "depth" in keys[0]:
+        return "regression"
+    if "logits" not in keys and "logits" not in keys[0] and (values.ndim > 2 or keys[0].endswith(VECTORS)):
+        return "embedding"
+    if values.ndim <= 2 and problem == "regression":
+        return "regression"
+    if values.numel() == len(values):
+        return "score"
+    if values.ndim == 2:
+        return "labels" if problem == "multi_label_classification" else "classes"
+    if values.ndim > 3:
+        return "dense"
+    if model.generates:
+        return "sequence_to_sequence" if getattr(model.config, "is_encoder_decoder", False) else "next_token"
+    return "detection" if "pred_boxes" in keys else "tags"
+
+
+def _ends_in_a_sigmoid(model: Model, batch: Batch, values: Tensor) -> bool:
+    if not (0 <= values.min() <= values.max() <= 1):
+        return False
+    with recording_gradients():
+        last = output_tensor(model(batch)).grad_fn
+    return last is not None and last.name().startswith("Sigmoid")
+
+
+def _input_gradient_is_sound(model: Model, batches: Sequence[Batch]) -> bool:
+    try:
+        continuous = replace(Continuous.of(model, batches[0]), keys=(batches[0].main,))
+    except ValueError:
+        return False
+
+    def run(trial: int, values: Tensor) -> Tensor:
+        return output_tensor(continuous.call(model, batches[trial % len(batches)].repeat(3), (values,)))
+
+    def point(trial: int) -> Tensor:
+        return continuous.values(batches[trial % len(batches)])[0]
+
+    # One row of a table may hide a category: nothing moves a 0.
+    return is_sound(run, point, model.rounding, thorough=point(0).ndim == 2)
+
+
+def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, Batch | None]:
+    """The model with its facts, and one short example if the model ran on it alone.
+
+    A model that fails here keeps the facts that it declares. The fit itself then says what is wrong.
+    """
+    model = model.knowing(**modality.declared_facts(model))
+    pairs = sorted(samples(modality.bind(model)), key=lambda pair: pair[1].inputs[pair[1].main].numel())
+    pairs = [pair for pair in pairs if pair[1].inputs[pair[1].main].numel() > 4] or pairs
+    if not pairs:
+        return model, None
+    example, batch = pairs[0]
+    twice = model.output_or_none(batch.repeat(2))
+    try:
+        with torch.no_grad():
+            values = output_tensor(output := model(batch))
+            if twice is not None and twice.shape == (2, *values.shape):
+                model = model.knowing(squeezes=True)
+                values = output_tensor(output := model(batch))
+        task = _task(model, output)
+    except FAILURES:
+        return model, None
+    if model.overrides.get("task", task) in ("classes", "labels") and _ends_in_a_sigmoid(
+        model, batch, values
+    ):
+        task, model = "labels", model.knowing(threshold=0.5)
+    model = model.knowing(task=task)
+    if (
+        twice is not None
+        and twice.shape[1:] == values.shape[1:]
+        and not agree(twice[:1], values, model.rounding)
+    ):
+        if "repeatable" not in model.overrides:
+            warnings.warn(
+                "The model gives two outputs for one example: it samples, or mixes the examples of a batch. Any "
+                "explanation will hold that noise, and none can be checked. Turn the sampling off or, to accept it, "
+                'pass facts={"repeatable": False}.',
+                stacklevel=5,
+            )
+        return model.knowing(repeatable=False), batch
+    if not batch.inputs[batch.main].is_floating_point():
+        with suppress(ValueError):
+            model = model.knowing(n_tables=len(embedding_tables(model, batch, search=True)))
+    model = model.knowing(**modality.bind(model).tried_facts(model, example, batch, values))
+    if "input_gradient" not in model.overrides:
+        model = model.knowing(input_gradient=_input_gradient_is_sound(model, [each for _, each in pairs]))
+    return model, batch
+
+
+def attach(
+    tap: Tap, modality: Modality, batch: Batch | None, mask: Callable[..., Any] | None, pool: str | None
+) -> tuple[Reader, Modality]:
+    """Add the facts that depend on the layer. ``modality`` is the user's own, and ``batch`` one example."""
+    model = tap.model
+    if batch is not None:
+        model = model.knowing(**modality.bind(model).layer_facts(tap, batch))
+    if batch is not None and not model.facts.input_gradient and "layer_gradient" not in model.overrides:
+        rows, values = batch.split(1)[0].repeat(3), tap.read(batch)[0][:1]
+
+        def run(_: int, points: Tensor) -> Tensor:
+            return output_tensor(tap.run(rows, lambda own: points.to(own)))
+
+        model = model.knowing(layer_gradient=is_sound(run, lambda _: values, model.rounding))
+    tap = replace(tap, layer=replace(tap.layer, model=model))
+    modality = modality.bind(model).align(lambda batch: tuple(tap.read(batch)[0].shape[1:-1]))
+    return Reader(tap, modality, mask, pool), modality
