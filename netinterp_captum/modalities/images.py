@@ -174,7 +174,7 @@ class Images(Modality):
             return Excerpt(caption, kind="picture")
         (left, top, right, bottom), height, width = self._view(self._source(example))
         if (cells := self._cells(grid, height, width)) is None:
-            return Excerpt(caption, kind="picture")
+            return Excerpt(caption, kind="bare picture")
         row, column = divmod(position - cells[2], cells[1])
         across, down = (right - left) / cells[1], (bottom - top) / cells[0]
         x, y = left + column * across, top + row * down

@@ -21,7 +21,8 @@ class Excerpt:
         token_spans: The characters in ``text`` of every position; (0, 0) for special tokens.
         box: The position's cell in the original image: left, top, right, bottom, in pixels.
         kind: How to draw the example: as ``"text"``, as a ``"picture"``, as a ``"record"`` of ``fields``, or as
-            a row of ``"token ids"``. If a modality leaves it out, it follows from the example's type.
+            a row of ``"token ids"``. If a modality leaves it out, it follows from the example's type. A
+            ``"bare picture"`` gets no heat map, since the layer's positions do not follow it.
         fields: A record's names and values.
     """
 
@@ -36,7 +37,7 @@ class Excerpt:
     fields: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        require_choice("kind", self.kind, (None, "text", "picture", "record", "token ids"))
+        require_choice("kind", self.kind, (None, "text", "picture", "bare picture", "record", "token ids"))
 
     def __str__(self) -> str:
         if self.span is None:

@@ -69,7 +69,11 @@ def _specimen(
         and len(weights) <= len(example)
     ):
         return _token_ids(example.tolist(), weights**1.5, prototype.position)  # type: ignore[arg-type]
-    if excerpt.kind == "picture" and (picture := album.picture(prototype, weights)) is not None:
+    weights = None if excerpt.kind == "bare picture" else weights
+    if (
+        excerpt.kind in ("picture", "bare picture")
+        and (picture := album.picture(prototype, weights)) is not None
+    ):
         return picture
     fallback = f"example {prototype.index}" if example is None else shorten(repr(example), 200)
     return with_words(excerpt.text or fallback, words)
