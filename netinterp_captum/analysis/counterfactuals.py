@@ -1,5 +1,6 @@
 """``minimal_flip``: the least that must go for the model to decide otherwise."""
 
+import warnings
 from typing import Any
 
 from ..attribution.tasks import Margin
@@ -45,4 +46,11 @@ def minimal_flip(
     fit = concepts.fitted
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
     each = cases(fit, feed, Margin() if target is None and threshold is None else target, threshold)
-    return Flips(find_flip(case, max_calls) for case in with_removal(each, removal))
+    flips = Flips(find_flip(case, max_calls) for case in with_removal(each, removal))
+    is_lone = threshold is None and concepts.facts.task in ("score", "similarity")
+    if is_lone and all(not flip.flipped and 0 <= flip.output <= 1 for flip in flips):
+        warnings.warn(
+            "No decision flipped, and the output lies between 0 and 1. If it is a probability, pass threshold=0.5.",
+            stacklevel=2,
+        )
+    return flips

@@ -79,7 +79,7 @@ def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress:
         for _, batch, _ in feed.batches(title="Measuring effects"):
             run = Attribution(fit.reader, groups, as_readout(target, len(batch)))
             if has_classes:
-                yield from class_shares(run, "gradient", batch, None)
+                yield from class_shares(run, "gradient", batch, None, fit.tap.model.facts.threshold)
             else:
                 yield 0, run.gradient(batch).sum(0), len(batch)
 

@@ -215,9 +215,21 @@ def class_importance(
     means, counts = mean_shares(
         total
         for _, batch, own in feed.batches()
-        for total in class_shares(run, method, batch, None if labels is None else own, threshold or 0)
+        for total in class_shares(
+            run,
+            method,
+            batch,
+            None if labels is None else own,
+            fit.tap.model.facts.threshold if threshold is None else threshold,
+        )
     )
-    if labels is None and threshold is None and list(counts) == [1] and _may_be_a_probability(fit, feed):
+    if (
+        labels is None
+        and threshold is None
+        and not concepts.facts.threshold
+        and list(counts) == [1]
+        and _may_be_a_probability(fit, feed)
+    ):
         warnings.warn(
             "The model's one output is above 0 on every example, so all count as class 1. If it is a "
             "probability, pass threshold=0.5.",

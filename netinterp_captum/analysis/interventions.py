@@ -42,7 +42,14 @@ def _by_unit(name: str, amounts: Mapping[int, float] | None) -> Mapping[int, flo
 def _chosen(units: ConceptUnits, chosen: Any) -> Tensor:
     marked = torch.zeros(len(units), dtype=torch.bool)
     chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
-    for unit in chosen if isinstance(chosen, Iterable) else [chosen]:
+    chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+    if any(isinstance(each, bool | np.bool_) for each in chosen):
+        if len(chosen) != len(units):
+            raise ValueError(
+                f"A mask needs one boolean for each of the {len(units)} units, not {len(chosen)}."
+            )
+        chosen = np.flatnonzero(chosen).tolist()
+    for unit in chosen:
         marked[units[unit].index] = True
     return marked
 

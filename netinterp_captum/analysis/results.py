@@ -73,6 +73,10 @@ class ExampleComparison:
 
     def by_unit(self) -> pd.DataFrame:
         """The scores of ``"concepts"``: one row a feature, one column a leading unit, and then any remainder."""
+        if not self.units and self.remainder is None:
+            raise ValueError(
+                'This result has no units. Compare with "concepts" among the methods, on a fit with units.'
+            )
         columns: dict[int | str, np.ndarray] = {unit.index: unit.scores for unit in self.units}
         columns |= {} if self.remainder is None else {"remainder": self.remainder}
         return pd.DataFrame(columns, index=pd.Index(self.features, name="feature")).rename_axis(

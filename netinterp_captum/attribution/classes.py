@@ -59,7 +59,7 @@ def _each_label(
 ) -> Iterator[tuple[int, Tensor, int]]:
     """Outputs that are no rivals. A label counts on the examples where it is on, and an amount on all."""
     indices = torch.arange(values.shape[-1], device=values.device)
-    on = values > (threshold or facts.threshold) if facts.task == "labels" else torch.ones_like(values).bool()
+    on = values > threshold if facts.task == "labels" else torch.ones_like(values).bool()
     if labels and facts.task == "labels":
         given = torch.tensor(labels).to(indices)
         on = given > 0 if given.shape == on.shape else given.view(-1, 1) == indices

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Any
 
 from ..base.errors import require_choice
@@ -23,8 +24,9 @@ class ModelFacts:
         padding_side: ``"right"`` if padding there changes nothing. Otherwise only texts of one length share a batch.
         blank_token: The id that stands for a removed word.
         max_length: The most tokens that the model takes.
-        arguments: The model's argument, a name or a place, for each of the tokenizer's fields, in the model's
-            order. None passes every field under its own name.
+        arguments: The model's argument, a name or a place, for each of the tokenizer's fields, as in
+            ``{"input_ids": 0, "padding_mask": "pad"}``. None passes every field under its own name.
+        output: Which item of a tuple or mapping of outputs is explained. None takes the logits, or else the first.
         extra_positions: How many positions, such as virtual prompt tokens, stand before a text's first token.
             None if the layer's positions are not the tokens.
         decoder_start: The id with which a decoder starts; ``"last"`` for its target's last token; ``"own"`` if
@@ -44,6 +46,7 @@ class ModelFacts:
     blank_token: int | None = None
     max_length: int | None = None
     arguments: Mapping[str, int | str] | None = None
+    output: int | str | None = None
     extra_positions: int | None = 0
     decoder_start: int | str | None = None
     patch_grid: tuple[int, int, int, int] | None = None
@@ -61,6 +64,13 @@ class ModelFacts:
         for name in ("blank_token", "max_length", "extra_positions", "n_tables"):
             if not isinstance(value := getattr(self, name), int | None) or (value or 0) < 0:
                 raise ValueError(f"{name} must be a whole number of 0 or more, not {value!r}.")
+        if not isinstance(self.threshold, Real):
+            raise ValueError(f"threshold must be a number, not {self.threshold!r}.")
+        if self.arguments is not None and "input_ids" not in self.arguments:
+            raise ValueError(
+                'arguments maps fields to the model\'s arguments, as in {"input_ids": 0, "padding_mask": "pad"}, and '
+                f"needs input_ids. Got {self.arguments}."
+            )
         if self.patch_grid is not None and len(self.patch_grid) != 4:
             raise ValueError(
                 f"patch_grid is (rows, columns, tokens before, tokens after), not {self.patch_grid}."

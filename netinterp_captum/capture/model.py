@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..data.batch import Batch
 from .facts import ModelFacts
-from .outputs import output_tensor
+from .outputs import chosen_item, output_tensor
 from .selection import swap
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -132,6 +132,8 @@ class Model:
         batch = self.placed(batch)
         with hooks_honoured(), self._evaluating():
             output = self.function(*batch.args, **batch.kwargs)
+        if self.facts.output is not None:
+            output = chosen_item(output, self.facts.output)
         if self.facts.squeezes and len(batch) == 1:
             return swap(output, values := output_tensor(output), values[None])
         return output

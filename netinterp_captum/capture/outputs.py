@@ -25,6 +25,30 @@ def output_tensor(output: Any) -> Tensor:
     return output
 
 
+def rival_items(output: Any) -> list[Any]:
+    """The keys or places of an output's tensors, unless it is clear which of them is the prediction."""
+    if type(output).__module__.startswith("transformers.") or not isinstance(output, Mapping | tuple | list):
+        return []
+    items = output.items() if isinstance(output, Mapping) else enumerate(output)
+    keys = [key for key, each in items if isinstance(each, Tensor) and each.is_floating_point()]
+    return keys if len(keys) > 1 and "logits" not in keys else []
+
+
+def chosen_item(output: Any, key: int | str) -> Any:
+    items = dict(
+        output.items()
+        if isinstance(output, Mapping)
+        else enumerate(output)
+        if isinstance(output, tuple | list)
+        else ()
+    )
+    if key not in items:
+        raise ValueError(
+            f'facts={{"output": {key!r}}} names none of the model\'s outputs, which are {list(items)}.'
+        )
+    return items[key]
+
+
 def agree(one: Tensor, other: Tensor, rounding: float) -> bool:
     """Whether two outputs are the same, but for arithmetic of this precision."""
     if one.shape != other.shape:

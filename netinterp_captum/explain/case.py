@@ -160,6 +160,16 @@ class Case:
         return totals.scatter_reduce(0, slots, values.flatten(), reduce, include_self=False)[:-1].numpy()
 
 
+def _intact_output(tap: Tap, batch: Batch, index: int) -> Any:
+    try:
+        return tap.model(batch)
+    except (IndexError, RuntimeError) as error:
+        raise ValueError(
+            f"The model fails on example {index}, of shape {tuple(batch.inputs[batch.main].shape[1:])}: {error}. Pass "
+            "examples like the fitted ones, one a row, as in inputs[:1]."
+        ) from error
+
+
 def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) -> Iterator[Case]:
     """Each example is encoded alone, so that nothing about it depends on the others."""
     tap, modality, examples = fit.reader.tap, fit.modality, feed.examples
@@ -173,7 +183,7 @@ def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) 
         if type(modality) is Modality:  # Other modalities know their own features.
             features, real = unpadded(fit.reader, batch, features)
         with torch.no_grad():
-            output = tap.model(batch)
+            output = _intact_output(tap, batch, index)
             goal = settle(
                 own,
                 Intact(example, batch, output, modality, real, tap.model.facts.extra_positions),

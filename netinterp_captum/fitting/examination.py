@@ -1,5 +1,6 @@
 """Finding a model's facts out, on the user's own first examples, before anything rests on them."""
 
+import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from ..attribution.inputs import Continuous
 from ..attribution.soundness import is_sound
 from ..capture.embedding import embedding_tables
 from ..capture.model import FAILURES, Model
-from ..capture.outputs import agree, output_tensor
+from ..capture.outputs import agree, output_tensor, rival_items
 from ..capture.reader import Reader
 from ..capture.tap import Tap
 from ..data.batch import Batch
@@ -57,6 +58,17 @@ def _task(model: Model, output: Any) -> str:
     if model.generates:
         return "sequence_to_sequence" if getattr(model.config, "is_encoder_decoder", False) else "next_token"
     return "detection" if "pred_boxes" in keys else "tags"
+
+
+def _require_fitting_task(task: str | None, values: Tensor) -> None:
+    is_one = values.numel() == len(values)
+    needs = {"score": is_one, "similarity": is_one, "classes": values.ndim == 2, "labels": values.ndim == 2}
+    needs |= dict.fromkeys(("tags", "next_token", "sequence_to_sequence", "detection"), values.ndim == 3)
+    if not (needs | {"dense": values.ndim > 2}).get(task or "", True):
+        raise ValueError(
+            f"The task {task!r} does not suit an output of shape {tuple(values.shape[1:])} an example. Choose another, "
+            "or leave it to be found."
+        )
 
 
 def _ends_in_a_sigmoid(model: Model, batch: Batch, values: Tensor) -> bool:
@@ -109,6 +121,13 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
     ):
         task, model = "labels", model.knowing(threshold=0.5)
     model = model.knowing(task=task)
+    _require_fitting_task(model.facts.task, values)
+    if rivals := rival_items(output):
+        logging.getLogger("netinterp_captum").warning(
+            'The model returns the outputs %s. Explaining %r; for another, pass facts={"output": ...}.',
+            rivals,
+            rivals[0],
+        )
     if (
         twice is not None
         and twice.shape[1:] == values.shape[1:]

@@ -99,9 +99,8 @@ class Text(Modality):
 
     def _padded(self, batch: Batch) -> Batch:
         names = self._facts.arguments or {name: name for name in batch.kwargs}
-        fills = {
-            key: self._pad_id * ("input_ids" in name) for name, key in names.items() if name != "lengths"
-        }
+        fill = {"input_ids": self._pad_id, "decoder_input_ids": self._pad_id, "padding_mask": True}
+        fills = {key: fill.get(name, 0) for name, key in names.items() if name != "lengths"}
         return batch.with_inputs(
             {
                 key: functional.pad(x, (0, 3), value=fills[key])
@@ -285,10 +284,7 @@ class Text(Modality):
                 "texts of one length, or one at a time.",
                 stacklevel=2,
             )
-        if (arguments := self._facts.arguments) is None:
-            return inputs
-        inputs["lengths"] = inputs["attention_mask"].sum(1)
-        return {key: inputs[name] for name, key in arguments.items() if name in inputs}
+        return text_models.named(inputs, self._facts.arguments)
 
     def _size(self, tokens: Tokens) -> int:
         """The source's length. Where nothing may be padded, it tells targets' lengths apart too."""
@@ -310,11 +306,10 @@ class Text(Modality):
 
     def _source(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The ids, and which of them are not padding."""
-        ids, key = (
-            batch.inputs[batch.main],
-            (self._facts.arguments or {}).get("attention_mask", "attention_mask"),
-        )
-        attended = batch.inputs.get(key)
+        ids, keys = batch.inputs[batch.main], self._facts.arguments or {}
+        if keys.get("padding_mask") in batch.inputs:
+            return ids, ~batch.inputs[keys["padding_mask"]].bool()
+        attended = batch.inputs.get(keys.get("attention_mask", "attention_mask"))
         if attended is None:
             attended = (ids != self._pad_id) | (
                 self._pad_id == self.tokenizer.eos_token_id and not self.may_pad()

@@ -32,11 +32,48 @@ def _arguments(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Key] | 
     arguments: dict[str, Key] = {"input_ids": "input_ids" if "input_ids" in names else 0}
     arguments |= {field: field for field in FIELDS if field in names or takes_any}
     for name in names[1:]:
-        # In "padding_mask" true means padding, the opposite of a tokenizer's mask.
-        if name not in arguments.values() and not any(other in name for other in ("pad", "head", "decoder")):
+        if name in arguments.values() or "head" in name or "decoder" in name:
+            continue
+        if "pad" not in name:
             for field in (field for hint, field in HINTS.items() if hint in name):
                 arguments.setdefault(field, name)
+        elif "mask" in name and "attention_mask" not in arguments:
+            arguments.setdefault("padding_mask", name)
     return arguments
+
+
+def named(fields: Mapping[str, Tensor], arguments: Mapping[str, Key] | None) -> Mapping[Any, Tensor]:
+    """A tokenizer's fields as the model's arguments. In ``padding_mask`` true means padding."""
+    if arguments is None:
+        return fields
+    attended = fields["attention_mask"]
+    fields = {**fields, "lengths": attended.sum(1), "padding_mask": attended == 0}
+    return {key: fields[name] for name, key in arguments.items() if name in fields}
+
+
+def _right_way_round(
+    model: Model, arguments: Mapping[str, Key] | None, ids: Tensor
+) -> Mapping[str, Key] | None:
+    """A name such as ``mask`` does not say whether it marks the words or the padding, so both are tried."""
+    opposite = {"attention_mask": "padding_mask", "padding_mask": "attention_mask"}
+    if arguments is None or not set(opposite) & set(arguments) or "attention_mask" in arguments.values():
+        return arguments
+
+    def hides_padding(tried: Mapping[str, Key]) -> bool:
+        def batch(tokens: Tensor) -> Batch:
+            attended = (torch.arange(tokens.shape[1]) < ids.shape[1]).long()[None]
+            fields = {"input_ids": tokens, "attention_mask": attended, "token_type_ids": 0 * tokens}
+            return Batch.of(named(fields, tried)).repeat(2)
+
+        alone = model.output_or_none(batch(ids))
+        return (
+            alone is not None
+            and bool(alone.isfinite().all())
+            and padding_changes_nothing(model, alone[:1], batch(ids.repeat(1, 2)))
+        )
+
+    turned = {opposite.get(name, name): key for name, key in arguments.items()}
+    return turned if not hides_padding(arguments) and hides_padding(turned) else arguments
 
 
 def _max_length(model: Model) -> int | None:
@@ -87,14 +124,17 @@ def first_decoder_token(model: Model) -> int:
 
 
 def declared_facts(model: Model, tokenizer: Any) -> dict[str, Any]:
-    arguments = model.overrides.get("arguments", _arguments(_parameters(model.function)))
-    is_told = arguments is None or "attention_mask" in arguments or "lengths" in arguments
+    sample = torch.tensor([tokenizer("a b c")["input_ids"]])
+    arguments = model.overrides.get("arguments") or _right_way_round(
+        model, _arguments(_parameters(model.function)), sample
+    )
+    is_told = arguments is None or bool({"attention_mask", "padding_mask", "lengths"} & set(arguments))
     limit = min(tokenizer.model_max_length, _max_length(model) or NO_LIMIT)
     return {
         "arguments": arguments,
         "padding_side": "right" if is_told else None,
         "max_length": int(limit) if limit < NO_LIMIT else None,
-        "decoder_start": _decoder_start(model, arguments, torch.tensor([tokenizer("a b")["input_ids"]])),
+        "decoder_start": _decoder_start(model, arguments, sample),
     }
 
 

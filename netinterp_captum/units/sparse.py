@@ -45,6 +45,14 @@ class SparseCodes:
     max_active: int = MAX_ACTIVE
     n_hidden: int = 0
 
+    def __post_init__(self) -> None:
+        with torch.inference_mode(
+            False
+        ):  # Gradients pass through these later, whatever mode they were made in.
+            for name in ("directions", "emphasis"):
+                if getattr(self, name).is_inference():
+                    object.__setattr__(self, name, getattr(self, name).clone())
+
     def __len__(self) -> int:
         return len(self.directions) - self.n_hidden
 

@@ -95,3 +95,13 @@ def test_generation_is_edited_alike_with_and_without_a_cache(edit, example_names
         cached, uncached = logits(), logits(use_cache=False)
     torch.testing.assert_close(cached, uncached, atol=1e-4, rtol=1e-4)
     assert (cached - plain).abs().max() > 1e-3
+
+
+def test_booleans_are_a_mask_and_not_the_units_0_and_1(concepts, network):
+    model, inputs, _ = network
+    with intervene(concepts, remove=2):
+        expected = model(inputs)
+    with intervene(concepts, remove=torch.arange(len(concepts.units)) == 2):
+        assert torch.equal(model(inputs), expected)
+    with pytest.raises(ValueError, match="one boolean for each"), intervene(concepts, ablate=[True]):
+        pass

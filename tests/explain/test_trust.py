@@ -104,3 +104,15 @@ def test_no_baseline_blanks_both_sides_of_a_pair(form, pretrained):
     np.testing.assert_allclose([shapley[:5].sum(), shapley[5:].sum()], result.output - one_sided, atol=1e-3)
     cells, delta = concepts.attribute(pair, method="conductance", per="neuron", return_convergence_delta=True)
     assert (cells.sum() - delta).item() == pytest.approx(result.output - one_sided.mean(), abs=1e-2)
+
+
+def test_a_fit_made_in_inference_mode_passes_gradients_later():
+    concepts, model, inputs = fit(lambda m, x: m.head(m.first(x)))
+    with torch.inference_mode():
+        other = LayerConceptGraph(model, "first").fit(inputs)
+    one, two = (
+        compare(each, inputs[:1], methods="concepts")[0].scores["concepts"] for each in (concepts, other)
+    )
+    np.testing.assert_allclose(one, two, atol=1e-5)
+    with pytest.raises(ValueError, match="one a row"):
+        other.explain(inputs[0])

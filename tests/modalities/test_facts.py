@@ -330,3 +330,37 @@ def test_a_model_that_samples_gets_a_warning():
     model = mlp(lambda m, x: m.head(m.first(x) + torch.randn(len(x), 24)))
     with pytest.warns(UserWarning, match="two outputs for one example"):
         assert not LayerConceptGraph(model, "first").fit(torch.randn(200, 4)).facts.repeatable
+
+
+@pytest.mark.parametrize("name", ["mask", "padding_mask"])
+@pytest.mark.parametrize("marks_padding", [True, False])
+def test_a_mask_is_passed_the_way_round_that_hides_padding(name, marks_padding):
+    torch.manual_seed(0)
+    table, first, head = nn.Embedding(40, 8), nn.Linear(8, 24), nn.Linear(24, 2)
+
+    def run(ids, mask):
+        hidden = first(table(ids))
+        weights = hidden[..., :1].masked_fill(mask.bool()[..., None] == marks_padding, -1e9).softmax(1)
+        return head((weights * hidden).sum(1))
+
+    forward = run if name == "mask" else lambda ids, padding_mask: run(ids, padding_mask)
+    concepts, ids = (
+        LayerConceptGraph(forward, first, modality=Text(tokenizer(False))).fit(TEXTS),
+        torch.tensor([[0, 5, 6, 2]]),
+    )
+    expected = run(ids, (ids == 1) == marks_padding)[0, 0].item()
+    assert concepts.facts.padding_side == "right" and concepts.explain(["a b"], 0)[0].output == pytest.approx(
+        expected
+    )
+    assert not concepts.codes(["a b", "a b c d"], per="position")[0, 4:].any()
+
+
+def test_of_several_outputs_the_explained_one_is_named_and_can_be_chosen(caplog):
+    model, inputs = mlp(lambda m, x: {"hidden": (h := m.first(x)), "out": m.head(h)}), torch.randn(200, 4)
+    LayerConceptGraph(model, "first").fit(inputs)
+    assert "Explaining 'hidden'" in caplog.text
+    (ledger,) = LayerConceptGraph(model, "first", facts={"output": "out"}).fit(inputs).explain(inputs[:1], 2)
+    assert ledger.output == pytest.approx(model(inputs[:1])["out"][0, 2].item())
+    for facts, message in (({"output": "policy"}, "names none"), ({"task": "tags"}, "does not suit")):
+        with pytest.raises(ValueError, match=message):
+            LayerConceptGraph(model, "first", facts=facts).fit(inputs)
