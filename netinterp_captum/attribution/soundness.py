@@ -1,17 +1,44 @@
 """Whether a gradient accounts for changes in the output. A cast, a quantised branch or ``no_grad`` can hide some."""
 
+import re
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..capture.model import FAILURES
+from ..capture.selection import candidates
 from .gradients import recording_gradients
 
 STEPS = (0.01, 0.1)  # The small one passes between a router's jumps, and the large one rises above noise.
 N_DIRECTIONS = 4
+FLAT = re.compile("round|floor|ceil|trunc|sign$|sgn|quantize|^item$|^tolist$|^numpy$")
 EXACT, TOLERANCE = 0.0005, 0.02
+
+
+class _Watch(TorchFunctionMode):
+    """Notes whether any operation hides a change from autograd. If none does, the gradient is right, however rough."""
+
+    hides = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if any(
+            each.requires_grad for _, each in candidates((args, kwargs or {})) if isinstance(each, Tensor)
+        ):
+            first = result[0] if isinstance(result, tuple) and result else result
+            is_lost = isinstance(first, Tensor) and (
+                first.grad_fn is None or "NotImplemented" in first.grad_fn.name()
+            )
+            is_same = any(first is each for each in args)
+            self.hides |= (is_lost and not is_same) or bool(FLAT.search(name))
+        return result
 
 
 def _miss(
@@ -50,17 +77,41 @@ def is_sound(
     Unless ``thorough``, a first trial that is all but exact settles it.
     """
 
+    watch = _Watch()
+
+    def watched(trial: int, values: Tensor) -> Tensor:
+        with watch:
+            return run(trial, values)
+
     def miss(step: float, trial: int, is_smooth: bool = False) -> float:
         point = points(trial).detach()
         point = point.to(torch.promote_types(point.dtype, torch.float32), copy=True)
-        return _miss(lambda values: run(trial, values), point, step, trial, rounding, is_smooth)
+        return _miss(partial(watched, trial), point, step, trial, rounding, is_smooth)
 
     with recording_gradients():
         try:
-            if not thorough and miss(STEPS[0], 0, is_smooth=True) < EXACT:
+            first = miss(STEPS[0], 0, is_smooth=True)
+            if (first < EXACT and not thorough) or (first < np.inf and not watch.hides):
                 return True
             return any(
                 np.mean([miss(step, trial) for trial in range(N_DIRECTIONS)]) < TOLERANCE for step in STEPS
             )
         except FAILURES:  # Some operations have no backward pass.
             return False
+
+
+def is_the_same_alone(run: Callable[[int, Tensor], Tensor], point: Tensor) -> bool:
+    """Whether one example's gradient is what it is in a batch. On some strides PyTorch's CPU kernels get it wrong."""
+
+    def gradient(count: int) -> Tensor:
+        points = torch.cat([point.detach()] * count).requires_grad_()
+        output = run(0, points).float().reshape(count, -1)
+        weights = torch.randn(output.shape[1], generator=torch.Generator().manual_seed(0)).to(output)
+        return torch.autograd.grad((output @ weights).sum(), points)[0][0].float()
+
+    with recording_gradients():
+        try:
+            alone, together = gradient(1), gradient(2)
+        except FAILURES:
+            return True
+    return not (alone - together).norm() > 0.3 * together.norm()

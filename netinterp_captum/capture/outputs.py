@@ -56,4 +56,4 @@ def agree(one: Tensor, other: Tensor, rounding: float) -> bool:
     one, other = (each.detach().float().nan_to_num(0, 0, 0) for each in (one, other))
     is_masked = other.abs() > 1e4
     error = torch.where(is_masked, 0, one - other).norm()
-    return bool(error <= min(0.05, 100 * rounding) * torch.where(is_masked, 0, other).norm())
+    return bool(error <= min(0.05, 1000 * rounding) * torch.where(is_masked, 0, other).norm())

@@ -182,7 +182,7 @@ def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) 
         features, real = modality.features(example), None
         if type(modality) is Modality:  # Other modalities know their own features.
             features, real = unpadded(fit.reader, batch, features)
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # Gradients pass through what the goal keeps.
             output = _intact_output(tap, batch, index)
             goal = settle(
                 own,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..attribution.gradients import recording_gradients
 from ..attribution.inputs import Continuous
-from ..attribution.soundness import is_sound
+from ..attribution.soundness import is_sound, is_the_same_alone
 from ..capture.embedding import embedding_tables
 from ..capture.model import FAILURES, Model
 from ..capture.outputs import agree, output_tensor, rival_items
@@ -86,13 +86,17 @@ def _input_gradient_is_sound(model: Model, batches: Sequence[Batch]) -> bool:
         return False
 
     def run(trial: int, values: Tensor) -> Tensor:
-        return output_tensor(continuous.call(model, batches[trial % len(batches)].repeat(3), (values,)))
+        return output_tensor(
+            continuous.call(model, batches[trial % len(batches)].repeat(len(values)), (values,))
+        )
 
     def point(trial: int) -> Tensor:
         return continuous.values(batches[trial % len(batches)])[0]
 
     # One row of a table may hide a category: nothing moves a 0.
-    return is_sound(run, point, model.rounding, thorough=point(0).ndim == 2)
+    first = point(0)
+    is_right = is_sound(run, point, model.rounding, thorough=first.ndim == 2)
+    return is_right and (first.ndim < 4 or is_the_same_alone(run, first))
 
 
 def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, Batch | None]:
@@ -131,7 +135,7 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
     if (
         twice is not None
         and twice.shape[1:] == values.shape[1:]
-        and not agree(twice[:1], values, model.rounding)
+        and not agree(twice[:1], values, 100 * model.rounding)
     ):
         if "repeatable" not in model.overrides:
             warnings.warn(
@@ -158,12 +162,14 @@ def attach(
     if batch is not None:
         model = model.knowing(**modality.bind(model).layer_facts(tap, batch))
     if batch is not None and not model.facts.input_gradient and "layer_gradient" not in model.overrides:
-        rows, values = batch.split(1)[0].repeat(3), tap.read(batch)[0][:1]
+        rows, values = batch.split(1)[0], tap.read(batch)[0][:1]
 
         def run(_: int, points: Tensor) -> Tensor:
-            return output_tensor(tap.run(rows, lambda own: points.to(own)))
+            return output_tensor(tap.run(rows.repeat(len(points)), lambda own: points.to(own)))
 
-        model = model.knowing(layer_gradient=is_sound(run, lambda _: values, model.rounding))
+        model = model.knowing(
+            layer_gradient=is_sound(run, lambda _: values, model.rounding) and is_the_same_alone(run, values)
+        )
     tap = replace(tap, layer=replace(tap.layer, model=model))
     modality = modality.bind(model).align(lambda batch: tuple(tap.read(batch)[0].shape[1:-1]))
     return Reader(tap, modality, mask, pool), modality

@@ -56,7 +56,7 @@ OWN = {
     "yolos": {"image_size": [SIDE, SIDE], "num_detection_tokens": 5},
     "deit": {"architectures": ["DeiTForImageClassification"]},
     "pvt": STAGES | {"num_attention_heads": [1, 2, 2, 2]},
-    "cvt": {"embed_dim": [12, 20, 24], "num_heads": [1, 2, 2], "depth": [1, 1, 3]},
+    "cvt": {"embed_dim": [12, 20, 24], "num_heads": [1, 2, 2], "depth": [1, 2, 3]},
     "luke": {"entity_vocab_size": 8},
     "focalnet": {"embed_dim": 12, "patch_size": 4},
     "glpn": STAGES | {"num_attention_heads": [1, 2, 2, 2], "decoder_hidden_size": 16},

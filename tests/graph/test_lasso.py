@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 
 import numpy as np
@@ -166,7 +167,11 @@ def test_unknown_vector_path(monkeypatch):
 
 
 @pytest.mark.parametrize("n_threads", [1, 2])
-def test_releases_the_gil_and_answers_ctrl_c(n_threads):
+def test_releases_the_gil_and_answers_ctrl_c(n_threads, request):
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     matrix = gram(activations(7, 1000, 2000))  # many minutes of work
     timer = threading.Timer(0.2, _thread.interrupt_main)
     with pytest.raises(KeyboardInterrupt):
