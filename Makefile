@@ -10,7 +10,7 @@ demo: .venv/.core
 	$(BIN)/netinterp demo
 
 test: lint .venv/.test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -45,7 +45,9 @@ def minimal_flip(
         raise ValueError(f"max_calls must be at least {PROPOSALS + 1}, not {max_calls}.")
     fit = concepts.fitted
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-    each = cases(fit, feed, Margin() if target is None and threshold is None else target, threshold)
+    each = cases(
+        fit, feed, Margin(over_any=True) if target is None and threshold is None else target, threshold
+    )
     flips = Flips(find_flip(case, max_calls) for case in with_removal(each, removal))
     is_lone = threshold is None and concepts.facts.task in ("score", "similarity")
     if is_lone and all(not flip.flipped and 0 <= flip.output <= 1 for flip in flips):

@@ -203,8 +203,11 @@ INDEXED = ("labels", "regression", "dense")
 class Margin:
     """The prediction's lead over the runner-up: of a class, of the next token, or summed over a tagger's words.
 
-    A model with one output has no runner-up, and its margin is that output.
+    A model with one output has no runner-up, and its margin is that output. With ``over_any``, the rival is
+    whichever is second at the time, so that a class has lost exactly when its margin is negative.
     """
+
+    over_any: bool = False
 
     def settle(self, intact: Intact, model: Model) -> Goal:
         if model.facts.task == "spans":
@@ -222,12 +225,17 @@ class Margin:
         def margin(output: Any, batch: Batch) -> Tensor:
             rows = output_tensor(output).reshape(len(batch), -1, logits.shape[-1])[:, places]
             pair = at_least_float32(rows.take_along_dim(leaders[None], -1))
+            if self.over_any:
+                is_leader = torch.arange(rows.shape[-1], device=rows.device) == leaders[:, :1]
+                return (pair[..., 0] - rows.masked_fill(is_leader, -torch.inf).amax(-1)).sum(1)
             return (pair[..., 0] - pair[..., 1]).sum(1)
 
-        if logits.ndim == 2:
-            label = " over ".join(class_name(model, index) for index in leaders[0].tolist())
-        elif _generates(model):
-            label = " over ".join(map(intact.token_name, leaders[0].tolist()))
+        if logits.ndim == 2 or _generates(model):
+            first, second = (
+                class_name(model, i) if logits.ndim == 2 else intact.token_name(i)
+                for i in leaders[0].tolist()
+            )
+            label = f"{first} over {'the rest' if self.over_any and logits.shape[-1] > 2 else second}"
         else:
             label = "each word's tag over its runner-up"
         return Goal(label, margin, goal.decide)

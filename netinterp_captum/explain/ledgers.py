@@ -98,7 +98,11 @@ class Ledger:
         return "\n".join([self._title, *rows])
 
     def _repr_html_(self) -> str:
-        row = '<tr><td style="text-align:right">{}</td>' + '<td style="text-align:left">{}</td>' * 2 + "</tr>"
+        row = (
+            '<tr><td style="text-align:right">{}</td>'
+            + '<td style="text-align:left;padding-left:1em">{}</td>' * 2
+            + "</tr>"
+        )
         rows = "".join(row.format(*map(html.escape, line)) for line in self._lines())
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self._title)}</b></p>'

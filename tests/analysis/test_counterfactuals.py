@@ -109,3 +109,11 @@ def test_a_planted_word_and_a_planted_region_are_all_that_must_go(example_names)
     )
     assert [flip.features[i] for i in flip.removed] == ["row 1, column 2"]
     assert not flip.changed[0, 4:8, 8:].any() and "The changed input" in flip._repr_html_()
+
+
+def test_the_margin_is_over_whichever_class_wins(concepts, network):
+    flips = [each for each in minimal_flip(concepts, 5 * network[1][:40]) if each.flipped]
+    for flip in flips:
+        logits, top = network[0](flip.changed[None])[0], network[0](flip.example[None]).argmax()
+        assert flip.changed_output == pytest.approx((logits[top] - logits.max()).item(), abs=1e-5)
+    assert flips and "over the rest" in repr(flips[0])
