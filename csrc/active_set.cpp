@@ -26,7 +26,7 @@ double ActiveSet::add(const WorkingSet& set, int position, double sign) {
     if (static_cast<int>(rows_.size()) == k) rows_.emplace_back();
     Aligned<double>& entries = rows_[k];
     entries.resize(set.size());
-    matrix_.gather(set.members[position], set.members.data(), set.size(), entries.data());
+    source_.gather(set.members[position], set.members.data(), set.size(), entries.data());
 
     factor_.resize(std::max(factor_.size(), static_cast<std::size_t>(k + 1) * (k + 2) / 2));
     double* row = factor_row(k);
@@ -110,7 +110,7 @@ void ActiveSet::update_gradient(const WorkingSet& set) {
 double ActiveSet::solve(WorkingSet& set, double tol) {
     const int n = set.size();
     for (auto* vector : {&target_, &excess_, &step_, &cosines_, &sines_}) vector->resize(n);
-    matrix_.gather(set.node, set.members.data(), n, target_.data());
+    source_.gather(set.node, set.members.data(), n, target_.data());
     active_.clear();
     for (int a = 0; a < n; ++a) {
         // The start may hold more members than the matrix has dimensions. Those left out can enter later.

@@ -2,17 +2,15 @@
 // on conditioning, so it takes over for collinear neurons and for tolerances beyond float32.
 #pragma once
 
-#include "kernels.hpp"
-#include "matrix.hpp"
+#include "source.hpp"
 #include "team.hpp"
-#include "working_set.hpp"
 
 namespace netinterp {
 
 class ActiveSet {
 public:
-    ActiveSet(const Matrix& matrix, const Kernels& kernels, Team& team)
-        : matrix_(matrix), kernels_(kernels), team_(team) {}
+    ActiveSet(Source& source, const Kernels& kernels, Team& team)
+        : source_(source), kernels_(kernels), team_(team) {}
 
     // Improves set.x and returns the KKT residual within the working set; infinity if the objective is unbounded.
     double solve(WorkingSet& set, double tol);
@@ -32,7 +30,7 @@ private:
     void minimize(WorkingSet& set, bool singular);
     void update_gradient(const WorkingSet& set);
 
-    const Matrix& matrix_;
+    Source& source_;
     const Kernels& kernels_;
     Team& team_;
     std::vector<Active> active_;

@@ -28,6 +28,23 @@ Matrix view(const py::array& matrix) {
     throw py::value_error("The matrix must be square, C-contiguous, and float32 or float64.");
 }
 
+// The arrays of a SciPy matrix whose format has been checked. Its lines have `length` entries.
+using Lines = std::tuple<Array<std::int64_t>, Array<int>, py::array, int>;
+
+Compressed view(const Lines& lines) {
+    const auto& [starts, indices, values, length] = lines;
+    const bool narrow = py::isinstance<Array<float>>(values);
+    if (!(narrow || py::isinstance<Array<double>>(values)) || starts.size() < 1 || length < 1 ||
+        starts.at(starts.size() - 1) > std::min(indices.size(), values.size()))
+        throw py::value_error("Sparse values must be contiguous float32 or float64, with an index for each.");
+    return {static_cast<int>(starts.size() - 1),
+            length,
+            starts.data(),
+            indices.data(),
+            narrow ? static_cast<const float*>(values.data()) : nullptr,
+            narrow ? nullptr : static_cast<const double*>(values.data())};
+}
+
 std::vector<Row> from_csr(const Csr& csr) {
     const auto& [indptr, indices, values] = csr;
     std::vector<Row> rows;
@@ -62,21 +79,49 @@ void raise_pending_signals() {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-py::tuple solve_arrays(const py::array& matrix, const Array<double>& penalty, const Array<int>& nodes, double tol,
-                       int max_iter, int n_threads, const std::string& vector_path,
-                       const std::optional<Csr>& start) {
-    const Problem problem{view(matrix),
-                          {penalty.data(), penalty.data() + penalty.size()},
+template <class Data>
+py::tuple solve_released(const Data& data, const Array<double>& penalty, const Array<int>& nodes, double tol,
+                         int max_iter, int n_threads, const std::string& vector_path, std::vector<Row> start) {
+    const Problem problem{{penalty.data(), penalty.data() + penalty.size()},
                           {nodes.data(), nodes.data() + nodes.size()},
-                          start ? from_csr(*start) : std::vector<Row>(),
+                          std::move(start),
                           tol,
                           max_iter};
     std::vector<Row> rows;
     {
         const py::gil_scoped_release released;
-        rows = solve(problem, n_threads, vector_path, raise_pending_signals);
+        rows = solve(data, problem, n_threads, vector_path, raise_pending_signals);
     }
     return to_csr_and_residuals(rows);
+}
+
+py::tuple solve_dense(const py::array& matrix, const Array<double>& penalty, const Array<int>& nodes, double tol,
+                      int max_iter, int n_threads, const std::string& vector_path, const std::optional<Csr>& start) {
+    return solve_released(view(matrix), penalty, nodes, tol, max_iter, n_threads, vector_path,
+                          start ? from_csr(*start) : std::vector<Row>());
+}
+
+py::tuple solve_sparse(const Lines& by_row, const Lines& by_column, const Array<double>& mean,
+                       const Array<double>& deviation, const Array<double>& scale, const Array<double>& penalty,
+                       const Array<int>& nodes, double tol, int max_iter, int n_threads,
+                       const std::string& vector_path) {
+    const SparseRows rows{view(by_row), view(by_column), mean.data(), deviation.data(), scale.data()};
+    const int p = rows.by_row.length;
+    if (rows.by_column.lines != p || rows.by_column.length != rows.by_row.lines || mean.size() != p ||
+        deviation.size() != p || scale.size() != p)
+        throw py::value_error("The rows, the columns and their moments must describe one matrix.");
+    return solve_released(rows, penalty, nodes, tol, max_iter, n_threads, vector_path, {});
+}
+
+py::tuple describe_columns(const Lines& by_column) {
+    const Compressed columns = view(by_column);
+    Array<double> means(columns.lines), deviations(columns.lines);
+    double *mean = means.mutable_data(), *deviation = deviations.mutable_data();
+    {
+        const py::gil_scoped_release released;
+        describe(columns, mean, deviation);
+    }
+    return py::make_tuple(means, deviations);
 }
 
 Array<float> code_arrays(const Array<double>& gram, const Array<float>& projections, const Array<float>& penalties,
@@ -99,9 +144,15 @@ Array<float> code_arrays(const Array<double>& gram, const Array<float>& projecti
 
 PYBIND11_MODULE(_solver, module) {
     module.def("vector_paths", &vector_paths, "The vector paths that this processor can run, fastest first.");
-    module.def("solve", &solve_arrays, "Returns CSR indptr, indices and values, and each row's KKT residual.",
+    module.def("solve", &solve_dense, "Returns CSR indptr, indices and values, and each row's KKT residual.",
                py::arg("matrix"), py::arg("penalty"), py::arg("nodes"), py::kw_only(), py::arg("tol"),
                py::arg("max_iter"), py::arg("n_threads"), py::arg("vector_path"), py::arg("start"));
+    module.def("solve_sparse", &solve_sparse, "The same, for the scaled and centred columns of sparse rows.",
+               py::arg("by_row"), py::arg("by_column"), py::arg("mean"), py::arg("deviation"), py::arg("scale"),
+               py::arg("penalty"), py::arg("nodes"), py::kw_only(), py::arg("tol"), py::arg("max_iter"),
+               py::arg("n_threads"), py::arg("vector_path"));
+    module.def("describe", &describe_columns, "Returns each sparse column's mean and standard deviation.",
+               py::arg("by_column"));
     module.def("code", &code_arrays, "Returns each row's non-negative lasso codes.", py::arg("gram"),
                py::arg("projections"), py::arg("penalties"), py::kw_only(), py::arg("max_active"),
                py::arg("n_threads"));

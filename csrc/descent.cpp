@@ -46,12 +46,12 @@ void Descent::extend(const WorkingSet& set) {
     for (auto* vector : {&diagonal_, &inverse_, &target_, &x_, &later_}) reserve(*vector, padded);
 
     std::fill(lower_.begin() + row_start(size_), lower_.begin() + row_start(padded), 0.f);
-    for (int a = size_; a < n; ++a) matrix_.gather(set.members[a], set.members.data(), a, &lower_[row_start(a)]);
+    for (int a = size_; a < n; ++a) source_.gather(set.members[a], set.members.data(), a, &lower_[row_start(a)]);
 
     const int first = std::min(ready_, size_);
-    matrix_.gather(set.node, set.members.data() + first, n - first, target_.data() + first);
+    source_.gather(set.node, set.members.data() + first, n - first, target_.data() + first);
     for (int a = first; a < padded; ++a) {
-        diagonal_[a] = a < n ? static_cast<float>(sketch_.diagonal(set.members[a])) : 0;
+        diagonal_[a] = a < n ? static_cast<float>(source_.diagonal(set.members[a])) : 0;
         inverse_[a] = diagonal_[a] > 1e-30f ? kRelaxation / diagonal_[a] : 0;
         if (a >= n) target_[a] = 0;
         const int lane = a & (lanes - 1), corner = a - lane;
@@ -81,11 +81,11 @@ double Descent::residual(const WorkingSet& set) {
     wide_x_.resize(padded);
     gradient_.assign(target_.begin(), target_.begin() + padded);
     kernels_.subtract_product(panels(), wide_x_.data(), gradient_.data());
-    double worst = 0, mass = sketch_.largest(set.node);
+    double worst = 0, mass = source_.largest(set.node);
     for (int a = 0; a < size_; ++a) {
         const int j = set.members[a];
-        worst = std::max(worst, set.violation(set.x[a], gradient_[a] - sketch_.diagonal(j) * set.x[a]));
-        mass += std::abs(set.x[a]) * sketch_.largest(j);
+        worst = std::max(worst, set.violation(set.x[a], gradient_[a] - source_.diagonal(j) * set.x[a]));
+        mass += std::abs(set.x[a]) * source_.largest(j);
     }
     // Entries were rounded to float32, and may differ from their mirror images by as much again.
     return worst + mass * 0x1p-22;

@@ -1,15 +1,13 @@
 // Coordinate descent in float32 on a dense copy of the working set's triangle: the fast method.
 #pragma once
 
-#include "sketch.hpp"
-#include "working_set.hpp"
+#include "source.hpp"
 
 namespace netinterp {
 
 class Descent {
 public:
-    Descent(const Matrix& matrix, const Sketch& sketch, const Kernels& kernels)
-        : matrix_(matrix), sketch_(sketch), kernels_(kernels) {}
+    Descent(Source& source, const Kernels& kernels) : source_(source), kernels_(kernels) {}
 
     void clear() { size_ = 0; }
     // Follows the working set when it keeps only the members at these increasing positions.
@@ -24,8 +22,7 @@ private:
     std::size_t row_start(int a) const;
     Panels panels();
 
-    const Matrix& matrix_;
-    const Sketch& sketch_;
+    Source& source_;
     const Kernels& kernels_;
     int size_ = 0;   // members whose rows are in lower_
     int ready_ = 0;  // members whose entries in the other arrays are current

@@ -68,11 +68,13 @@ struct Kernels {
     RowSummary (*summarize)(const float* row, const float* u, const float* v, int n);
     // Word j holds entries j and j + half, times scale, as 16-bit integers.
     void (*pack)(const float* row, float scale, int half, std::int32_t* words);
-    // out = |sum of weights[k] * rows[k]|, with entries read as 65536 times their 16-bit value.
+    // out = the sum of weights[k] * rows[k], with entries read as 65536 times their 16-bit value.
     void (*combine)(const std::int32_t* const* rows, const float* weights, int count, int half, float* out);
-    float (*largest)(const float* values, int n);
+    // out += sums * scale - shift * mean, and the sums return to zero.
+    void (*drain)(double* sums, const double* scale, const double* mean, double shift, int n, float* out);
+    float (*largest)(const float* values, int n);  // in absolute value
     int (*count_above)(const float* values, int n, float threshold);
-    int (*list_above)(const float* values, int n, float threshold, int* indices);
+    int (*list_above)(const float* values, int n, float threshold, int* indices);  // in absolute value
     // Sweeps until no coordinate's step exceeds tol (as a gradient). False if max_sweeps were too few.
     bool (*descend)(const Panels& panels, float penalty, float tol, int max_sweeps);
     // gradient -= (lower + lower transposed) * x, in float64.

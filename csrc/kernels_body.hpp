@@ -1,6 +1,8 @@
 // The kernels of kernels.hpp. Each kernels_*.cpp includes this in an unnamed namespace, after defining kName,
 // kLanes and the operations on Vec. Loops that compilers vectorise well are plain C++.
 
+inline Vec magnitude(Vec a) { return max(a, sub(splat(0), a)); }
+
 RowSummary summarize(const float* row, const float* u, const float* v, int n) {
     Vec high = splat(0), low = high, dot_u = high, dot_v = high;
     for (int j = 0; j < n; j += kLanes) {
@@ -36,7 +38,7 @@ void pack(const float* row, float scale, int half, std::int32_t* words) {
 
 // Several rows at once, so that the sums go through memory once for all of them.
 template <int kRows>
-void add_rows(const std::int32_t* const* rows, const float* weights, int half, bool first, bool last, float* out) {
+void add_rows(const std::int32_t* const* rows, const float* weights, int half, bool first, float* out) {
     Vec weight[kRows];
     const std::int32_t* row[kRows];
     for (int k = 0; k < kRows; ++k) weight[k] = splat(weights[k]), row[k] = rows[k];
@@ -46,8 +48,8 @@ void add_rows(const std::int32_t* const* rows, const float* weights, int half, b
             low = mul_add(load_low(row[k] + j), weight[k], low);
             high = mul_add(load_high(row[k] + j), weight[k], high);
         }
-        store(out + j, last ? max(low, sub(splat(0), low)) : low);
-        store(out + half + j, last ? max(high, sub(splat(0), high)) : high);
+        store(out + j, low);
+        store(out + half + j, high);
     }
 }
 
@@ -58,8 +60,16 @@ void combine(const std::int32_t* const* rows, const float* weights, int count, i
                          : group == 4 ? add_rows<4>
                          : group == 2 ? add_rows<2>
                                       : add_rows<1>;
-        add(rows + k, weights + k, half, k == 0, group == left, out);
+        add(rows + k, weights + k, half, k == 0, out);
         k += group;
+    }
+}
+
+void drain(double* sums, const double* scale, const double* mean, double shift, int n, float* out) {
+#pragma omp simd
+    for (int j = 0; j < n; ++j) {
+        out[j] += static_cast<float>(sums[j] * scale[j] - shift * mean[j]);
+        sums[j] = 0;
     }
 }
 
@@ -71,12 +81,9 @@ float largest_lane(Vec values) {
 }
 
 float largest(const float* values, int n) {
-    Vec even = splat(0), odd = even;
-    for (int j = 0; j < n; j += 2 * kLanes) {
-        even = max(even, load(values + j));
-        odd = max(odd, load(values + j + kLanes));
-    }
-    return largest_lane(max(even, odd));
+    Vec best = splat(0);
+    for (int j = 0; j < n; j += kLanes) best = max(best, magnitude(load(values + j)));
+    return largest_lane(best);
 }
 
 int count_above(const float* values, int n, float threshold) {
@@ -88,7 +95,8 @@ int count_above(const float* values, int n, float threshold) {
 
 int list_above(const float* values, int n, float threshold, int* indices) {
     int count = 0;
-    for (int j = 0; j < n; j += kLanes) count += list_lanes(load(values + j), splat(threshold), j, indices + count);
+    for (int j = 0; j < n; j += kLanes)
+        count += list_lanes(magnitude(load(values + j)), splat(threshold), j, indices + count);
     return count;
 }
 
@@ -200,5 +208,5 @@ void add_scaled(double scale, const double* from, double* to, int n) {
     for (int j = 0; j < n; ++j) to[j] += scale * from[j];
 }
 
-constexpr Kernels kTable{kName,      kLanes,  summarize,        pack, combine,   largest, count_above,
-                         list_above, descend, subtract_product, dot,  add_scaled};
+constexpr Kernels kTable{kName,       kLanes,     summarize, pack,             combine, drain,     largest,
+                         count_above, list_above, descend,   subtract_product, dot,     add_scaled};

@@ -1,5 +1,6 @@
 #include "node_solver.hpp"
 
+#include <bitset>
 #include <limits>
 
 namespace netinterp {
@@ -8,27 +9,35 @@ namespace {
 constexpr double kUnknown = std::numeric_limits<double>::infinity();
 constexpr int kPruningRounds = 30;  // after these the working set only grows, which rules out cycles
 
+int lowest_bit(std::uint64_t word) {
+#ifdef __GNUC__
+    return __builtin_ctzll(word);
+#else
+    return static_cast<int>(std::bitset<64>((word - 1) & ~word).count());
+#endif
+}
+
 }  // namespace
 
-NodeSolver::NodeSolver(const Problem& problem, const Sketch& sketch, const Kernels& kernels, Team& team)
+NodeSolver::NodeSolver(const Problem& problem, Source& source, const Kernels& kernels, Team& team)
     : problem_(problem),
-      sketch_(sketch),
+      source_(source),
       kernels_(kernels),
       team_(team),
-      descent_(problem.matrix, sketch, kernels),
-      active_set_(problem.matrix, kernels, team),
-      scores_(sketch.width()),
-      shortlist_(sketch.width()),
-      found_(sketch.width() + kMaxLanes),
-      kept_(found_.size()) {}
+      descent_(source, kernels),
+      active_set_(source, kernels, team),
+      shortlist_(static_cast<int>(problem.penalty.size())),
+      kept_(shortlist_.columns.size()),
+      marks_(problem.penalty.size() / 64 + 1) {}
 
 void NodeSolver::start(int node) {
+    source_.start(node);
     set_.node = node;
     set_.penalty = problem_.penalty[node];
     set_.members.clear();
     set_.x.clear();
     descent_.clear();
-    exact_ = false;
+    exact_ = unbounded_ = false;
     if (problem_.start.empty()) return;
     for (const Entry entry : problem_.start[node].entries) {
         set_.members.push_back(entry.column);
@@ -37,51 +46,28 @@ void NodeSolver::start(int node) {
 }
 
 void NodeSolver::scan() {
-    rows_.clear();
-    weights_.clear();
-    double mass = 0;
-    const auto include = [&](int j, double coefficient) {
-        const double size = coefficient * sketch_.largest(j);
-        rows_.push_back(sketch_.row(j));
-        weights_.push_back(static_cast<float>(size * (1 / (65536.0 * kLevels))));
-        mass += std::abs(size);
-    };
-    include(set_.node, -1);
-    for (int a = 0; a < set_.size(); ++a)
-        if (set_.x[a] != 0) include(set_.members[a], set_.x[a]);
-    const int count = static_cast<int>(rows_.size());
-    kernels_.combine(rows_.data(), weights_.data(), count, sketch_.width() / 2, scores_.data());
-    std::fill(scores_.begin() + problem_.matrix.size(), scores_.end(), 0.f);
-    scores_[set_.node] = 0;
-    for (const int j : set_.members) scores_[j] = 0;
-    top_score_ = kernels_.largest(scores_.data(), sketch_.width());
-    // Half a level for each entry, float32 rounding for each term of the sum, and weights that underflow.
-    scan_error_ = mass * (0.52 / kLevels + (count + 8) * 0x1p-23) + count * 1e-35;
+    source_.scan(set_, problem_.tol, shortlist_);
+    const int padded = round_up(shortlist_.count, kMaxLanes);
+    std::fill(shortlist_.scores.begin() + shortlist_.count, shortlist_.scores.begin() + padded, 0.f);
+    top_score_ = std::max(shortlist_.floor, kernels_.largest(shortlist_.scores.data(), padded));
 }
 
 // A bound on the KKT residual outside the working set. Scores too close to call are recomputed exactly, and
 // real violators join the working set.
 double NodeSolver::certify_outside() {
-    const double limit = set_.penalty + problem_.tol, bound = top_score_ + scan_error_;
+    const double limit = set_.penalty + problem_.tol, bound = top_score_ + shortlist_.error;
     if (bound <= limit) return bound - set_.penalty;
-    const float threshold = std::nextafter(static_cast<float>(limit - scan_error_), -1.f);
-    const int count = kernels_.list_above(scores_.data(), sketch_.width(), threshold, found_.data());
-    const int n = set_.size();
-    entries_.resize(n);
-    double worst = problem_.tol;  // holds for every score under the threshold
-    for (int k = 0; k < count; ++k) {
-        const int j = found_[k];
-        const auto end = set_.members.begin() + n;
-        if (j >= problem_.matrix.size() || j == set_.node || std::find(set_.members.begin(), end, j) != end)
-            continue;
-        problem_.matrix.gather(j, set_.members.data(), n, entries_.data());
-        const double gradient = problem_.matrix(set_.node, j) - kernels_.dot(entries_.data(), set_.x.data(), n);
-        const double violation = set_.violation(0, gradient);
+    double worst = problem_.tol;  // holds for every score that is not recomputed
+    int count = 0;
+    for (int k = 0; k < shortlist_.count; ++k) {
+        if (shortlist_.scores[k] + shortlist_.error <= limit) continue;
+        const double violation = set_.violation(0, source_.gradient(set_, shortlist_.columns[k]));
         if (violation <= problem_.tol / 2) continue;  // the rest of tol covers rounding and asymmetry
         worst = std::max(worst, violation + problem_.tol / 2);
-        set_.members.push_back(j);
-        set_.x.push_back(0);
+        kept_[count++] = shortlist_.columns[k];
     }
+    set_.members.insert(set_.members.end(), kept_.begin(), kept_.begin() + count);
+    set_.x.resize(set_.members.size());
     return worst;
 }
 
@@ -96,33 +82,35 @@ void NodeSolver::prune() {
     set_.x.resize(n);
 }
 
-// Takes in the best scores above the threshold, and returns how many scores exceed the penalty.
-int NodeSolver::grow(float threshold) {
-    const int count = kernels_.list_above(scores_.data(), sketch_.width(), threshold, found_.data());
-    const int padded = round_up(count, kMaxLanes), n = set_.size();
-    for (int k = 0; k < count; ++k) shortlist_[k] = scores_[found_[k]];
-    std::fill(shortlist_.begin() + count, shortlist_.begin() + padded, 0.f);
-
+// Takes in the best of the shortlist, and returns how many scores exceed the penalty. Near misses come in too:
+// they are the likeliest violators of the next round.
+int NodeSolver::grow() {
+    const float* scores = shortlist_.scores.data();
+    const int count = shortlist_.count, padded = round_up(count, kMaxLanes), n = set_.size();
     // Bisection on vectorised counts is far cheaper than a sort. It stops once the room is mostly filled.
-    const int room = round_up(n + std::max(32, n), kMaxLanes) - n;
-    float high = top_score_;
+    const int room = round_up(n + source_.room(n), kMaxLanes) - n;
+    float threshold = static_cast<float>(0.95 * set_.penalty), high = top_score_;
     for (int step = 0, above = count; above > room && step < 24; ++step) {
         const float middle = std::min((threshold + high) / 2, std::nextafter(top_score_, 0.f));
-        const int there = kernels_.count_above(shortlist_.data(), padded, middle);
+        const int there = kernels_.count_above(scores, padded, middle);
         if (4 * there >= 3 * room)
             threshold = middle, above = there;
         else
             high = middle;
     }
-    const int chosen = std::min(room, kernels_.list_above(shortlist_.data(), padded, threshold, kept_.data()));
-    for (int k = 0; k < chosen; ++k) set_.members.push_back(found_[kept_[k]]);
+    const int chosen = std::min(room, kernels_.list_above(scores, padded, threshold, kept_.data()));
+    for (int k = 0; k < chosen; ++k) set_.members.push_back(shortlist_.columns[kept_[k]]);
     set_.x.resize(set_.members.size());
-    return kernels_.count_above(shortlist_.data(), padded, static_cast<float>(set_.penalty));
+    return kernels_.count_above(scores, padded, static_cast<float>(set_.penalty));
 }
 
 // Solves on the working set, roughly or else to the tolerance. Returns the KKT residual within it, if known.
 double NodeSolver::improve(double rough_accuracy) {
     const double tol = problem_.tol;
+    if (const auto residual = source_.solve_if_large(set_, std::max(rough_accuracy, tol / 2))) {
+        exact_ = true;
+        return rough_accuracy > tol ? kUnknown : *residual;
+    }
     if (!exact_ && rough_accuracy > tol) {
         if (descent_.solve(set_, rough_accuracy)) return kUnknown;
     } else if (!exact_) {
@@ -130,16 +118,27 @@ double NodeSolver::improve(double rough_accuracy) {
             if (const double residual = descent_.residual(set_); residual <= tol) return residual;
     }
     exact_ = true;
-    return active_set_.solve(set_, tol / 2);
+    const double residual = active_set_.solve(set_, tol / 2);
+    unbounded_ = residual == kUnknown;
+    return residual;
 }
 
 Row NodeSolver::finish(double residual) {
-    // Marking the columns and listing the marks sorts them with no branches to mispredict.
-    std::fill(scores_.begin(), scores_.end(), 0.f);
-    for (int a = 0; a < set_.size(); ++a) scores_[set_.members[a]] = set_.x[a] != 0, kept_[set_.members[a]] = a;
-    const int n = kernels_.list_above(scores_.data(), sketch_.width(), 0, found_.data());
+    // Marking the columns and listing the marks is quicker than sorting them.
+    int n = 0;
+    for (int a = 0; a < set_.size(); ++a) {
+        const int j = set_.members[a], used = set_.x[a] != 0;
+        marks_[j / 64] |= static_cast<std::uint64_t>(used) << j % 64;
+        kept_[j] = a;
+        n += used;
+    }
     Row row{std::vector<Entry>(n), std::max(residual, 0.0)};
-    for (int k = 0; k < n; ++k) row.entries[k] = {found_[k], set_.x[kept_[found_[k]]]};
+    for (int word = 0, k = 0; k < n; ++word) {
+        for (; marks_[word]; marks_[word] &= marks_[word] - 1) {
+            const int j = 64 * word + lowest_bit(marks_[word]);
+            row.entries[k++] = {j, set_.x[kept_[j]]};
+        }
+    }
     return row;
 }
 
@@ -148,17 +147,16 @@ Row NodeSolver::solve(int node) {
     const double tol = problem_.tol, penalty = set_.penalty;
     double inside = set_.size() ? improve(0.02 * penalty) : 0;  // the KKT residual within the working set
     for (int round = 0;; ++round) {
-        if (exact_ && inside == kUnknown) return {{}, kUnknown};  // the objective has no minimum
+        if (unbounded_) return {{}, kUnknown};
         if (set_.size() > 256) team_.checkpoint();
         scan();
         const double worst = top_score_ - penalty;
         const bool last = round == problem_.max_iter;
         double rough_accuracy = 0;
-        if (worst > tol + scan_error_ && !last) {
+        if (worst > tol + shortlist_.error && !last) {
             if (round < kPruningRounds) prune();
-            // Near misses come in too: they are the likeliest violators of the next round.
             const int before = set_.size();
-            const int violators = grow(static_cast<float>(0.95 * penalty));
+            const int violators = grow();
             const bool settling = violators <= 8 + before / 4;
             if (!settling && round + 1 < problem_.max_iter) rough_accuracy = 0.1 * worst;
         } else if (inside != kUnknown || last) {

@@ -10,38 +10,35 @@ namespace netinterp {
 // Holds one thread's scratch space. Nothing carries over from one node to the next.
 class NodeSolver {
 public:
-    NodeSolver(const Problem& problem, const Sketch& sketch, const Kernels& kernels, Team& team);
+    NodeSolver(const Problem& problem, Source& source, const Kernels& kernels, Team& team);
 
     Row solve(int node);
 
 private:
     void start(int node);
-    double improve(double rough_accuracy);
     void scan();
+    double improve(double rough_accuracy);
     double certify_outside();
     void prune();
-    int grow(float threshold);
+    int grow();
     Row finish(double residual);
 
     const Problem& problem_;
-    const Sketch& sketch_;
+    Source& source_;
     const Kernels& kernels_;
     Team& team_;
     Descent descent_;
     ActiveSet active_set_;
     WorkingSet set_;
-    bool exact_ = false;  // whether the active-set method has taken over
+    bool exact_ = false;      // whether a float64 method has taken over
+    bool unbounded_ = false;  // whether the objective has no minimum
 
-    // The last scan: the absolute gradient outside the working set, its maximum, and a bound on its error.
-    Aligned<float> scores_;
-    float top_score_ = 0;
-    double scan_error_ = 0;
 
-    std::vector<const std::int32_t*> rows_;
-    std::vector<float> weights_;
-    Aligned<float> shortlist_;
-    std::vector<int> found_, kept_;
-    std::vector<double> entries_;
+    Shortlist shortlist_;
+    float top_score_ = 0;  // of the last scan
+
+    std::vector<int> kept_;
+    std::vector<std::uint64_t> marks_;  // a bit for each column; clear between nodes
 };
 
 }  // namespace netinterp

@@ -4,16 +4,11 @@
 #include <stdexcept>
 #include <string>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 namespace netinterp {
 namespace {
 
 constexpr int kRowsPerTask = 64;
-constexpr std::size_t kHugePage = 2 << 20;
-constexpr float kSmallest = 1e-25f, kLargest = 1e25f;  // keep float32 sums and scales finite
+constexpr float kLargest = 1e25f;  // keeps float32 sums finite
 
 Aligned<float> probe(int n, unsigned seed) {
     std::minstd_rand random(seed);
@@ -25,33 +20,21 @@ Aligned<float> probe(int n, unsigned seed) {
 }  // namespace
 
 Sketch::Sketch(const Matrix& matrix, const Kernels& kernels, Team& team)
-    : width_(round_up(matrix.size(), 2 * kMaxLanes)),
-      stride_(width_ / 2 | kMaxLanes),  // an odd number of cache lines, or rows would evict each other
-      largest_(matrix.size()),
-      diagonal_(matrix.size()) {
-    const int p = matrix.size();
-    const std::size_t bytes = p * stride_ * sizeof *words_, alignment = bytes < kHugePage / 4 ? 64 : kHugePage;
-    std::size_t space = bytes + 2 * alignment;
-    storage_.reset(new std::int32_t[space / sizeof *words_]);
-    void* start = storage_.get();
-    words_ = static_cast<std::int32_t*>(std::align(alignment, bytes, start, space));
-#ifdef MADV_HUGEPAGE
-    if (alignment == kHugePage) madvise(words_, space / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-
+    : rows_(matrix.size(), matrix.size()), diagonal_(matrix.size()) {
+    const int p = matrix.size(), width = rows_.width();
     // Symmetry is tested as u'Rv = v'Ru for fixed random u and v, which needs no slow pass down the columns.
-    const Aligned<float> u = probe(width_, 1), v = probe(width_, 2024);
+    const Aligned<float> u = probe(width, 1), v = probe(width, 2024);
     std::vector<double> skew(p);
     // Neighbouring tasks lie far apart, so that two threads do not wait on the same fresh page.
     const int tasks = round_up(p, 2 * kRowsPerTask) / kRowsPerTask;
     team.run(tasks, [&] {
-        return [&, entries = Aligned<float>(width_)](int task) mutable {
+        return [&, entries = Aligned<float>(width)](int task) mutable {
             const int first = (task / 2 + task % 2 * (tasks / 2)) * kRowsPerTask;
             for (int i = first; i < std::min(p, first + kRowsPerTask); ++i) {
                 matrix.copy_row(i, entries.data());
                 entries[i] = 0;
                 diagonal_[i] = matrix(i, i);
-                const RowSummary row = kernels.summarize(entries.data(), u.data(), v.data(), width_);
+                const RowSummary row = kernels.summarize(entries.data(), u.data(), v.data(), width);
                 skew[i] = double{row.dot_u} * v[i] - double{row.dot_v} * u[i];
                 if (!std::isfinite(skew[i]) || !(row.largest < kLargest && std::abs(diagonal_[i]) < kLargest))
                     throw std::invalid_argument(
@@ -61,15 +44,14 @@ Sketch::Sketch(const Matrix& matrix, const Kernels& kernels, Team& team)
                     throw std::invalid_argument(
                         "The matrix has a negative diagonal entry, so it is not a "
                         "correlation or covariance matrix.");
-                largest_[i] = std::max(row.largest, kSmallest);
-                kernels.pack(entries.data(), kLevels / largest_[i], width_ / 2, words_ + i * stride_);
+                rows_.store(i, entries.data(), row.largest, kernels);
             }
         };
     });
 
     double total = 0, scale = 0;
     for (int i = 0; i < p; ++i)
-        total += skew[i], scale += double{largest_[i]} * largest_[i] + diagonal_[i] * diagonal_[i];
+        total += skew[i], scale += double{largest()[i]} * largest()[i] + diagonal_[i] * diagonal_[i];
     // The allowance covers float32 entries, and float32 sums whose error grows with their length.
     if (std::abs(total) > (2e-6 + 4e-8 * std::sqrt(p)) * std::sqrt(scale * p))
         throw std::invalid_argument(

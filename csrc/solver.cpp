@@ -2,19 +2,19 @@
 
 #include <stdexcept>
 
+#include "dense_source.hpp"
 #include "node_solver.hpp"
+#include "sparse_source.hpp"
 
 namespace netinterp {
 namespace {
-
-constexpr int kNodesPerTask = 8;
 
 void require(bool condition, const char* message) {
     if (!condition) throw std::invalid_argument(message);
 }
 
-void validate(const Problem& problem) {
-    const int p = problem.matrix.size();
+void validate(const Problem& problem, int p, int n_threads) {
+    require(n_threads > 0, "n_threads must be at least 1, or None for every core.");
     require(problem.penalty.size() == static_cast<std::size_t>(p), "There must be one penalty for each node.");
     for (const double penalty : problem.penalty)
         require(penalty >= 0 && std::isfinite(penalty), "penalty must be finite and not negative.");
@@ -45,6 +45,23 @@ const Kernels& find_kernels(const std::string& name) {
     throw std::invalid_argument("This processor has no vector path '" + name + "'. Choose from: " + known + ".");
 }
 
+// Each thread makes a source of its own, and takes the nodes a few at a time.
+template <class MakeSource>
+std::vector<Row> solve_nodes(const Problem& problem, const Kernels& kernels, Team& team, int nodes_per_task,
+                             MakeSource make_source) {
+    std::vector<Row> rows(problem.penalty.size());
+    const int count = static_cast<int>(problem.nodes.size());
+    team.run(round_up(count, nodes_per_task) / nodes_per_task, [&] {
+        auto source = make_source();
+        NodeSolver solver(problem, *source, kernels, team);
+        return [&, source = std::move(source), solver = std::move(solver)](int task) mutable {
+            for (int k = task * nodes_per_task; k < std::min(count, (task + 1) * nodes_per_task); ++k)
+                rows[problem.nodes[k]] = solver.solve(problem.nodes[k]);
+        };
+    });
+    return rows;
+}
+
 }  // namespace
 
 std::vector<std::string> vector_paths() {
@@ -53,23 +70,22 @@ std::vector<std::string> vector_paths() {
     return names;
 }
 
-std::vector<Row> solve(const Problem& problem, int n_threads, const std::string& vector_path,
+std::vector<Row> solve(const Matrix& matrix, const Problem& problem, int n_threads, const std::string& vector_path,
                        const std::function<void()>& poll) {
-    validate(problem);
-    require(n_threads > 0, "n_threads must be at least 1, or None for every core.");
+    validate(problem, matrix.size(), n_threads);
     const Kernels& kernels = find_kernels(vector_path);
     Team team(n_threads, poll);
-    const Sketch sketch(problem.matrix, kernels, team);
+    const Sketch sketch(matrix, kernels, team);
+    return solve_nodes(problem, kernels, team, 8, [&] { return std::make_unique<DenseSource>(matrix, sketch, kernels); });
+}
 
-    std::vector<Row> rows(problem.matrix.size());
-    const int count = static_cast<int>(problem.nodes.size());
-    team.run(round_up(count, kNodesPerTask) / kNodesPerTask, [&] {
-        return [&, solver = NodeSolver(problem, sketch, kernels, team)](int task) mutable {
-            for (int k = task * kNodesPerTask; k < std::min(count, (task + 1) * kNodesPerTask); ++k)
-                rows[problem.nodes[k]] = solver.solve(problem.nodes[k]);
-        };
-    });
-    return rows;
+std::vector<Row> solve(const SparseRows& rows, const Problem& problem, int n_threads, const std::string& vector_path,
+                       const std::function<void()>& poll) {
+    validate(problem, rows.by_column.lines, n_threads);
+    const Kernels& kernels = find_kernels(vector_path);
+    Team team(n_threads, poll);
+    const SparseGram gram(rows, kernels, team);
+    return solve_nodes(problem, kernels, team, 1, [&] { return std::make_unique<SparseSource>(gram, kernels, team); });
 }
 
 }  // namespace netinterp

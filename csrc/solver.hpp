@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "compressed.hpp"
 #include "matrix.hpp"
 
 namespace netinterp {
@@ -20,7 +21,6 @@ struct Row {
 };
 
 struct Problem {
-    Matrix matrix;
     std::vector<double> penalty;  // for every node
     std::vector<int> nodes;       // those to solve, increasing
     std::vector<Row> start;       // for every node, or empty to start from zero
@@ -28,12 +28,24 @@ struct Problem {
     int max_iter;
 };
 
+// Stands for R = Z'Z, where column j of Z is that of these rows, less its mean, times scale[j]. The means are
+// subtracted after multiplying, so none may be many times its column's deviation.
+struct SparseRows {
+    Compressed by_row, by_column;
+    const double *mean, *deviation, *scale;
+};
+
+// Each column's mean and standard deviation.
+void describe(const Compressed& columns, double* means, double* deviations);
+
 // The names of the vector paths that this processor can run, fastest first.
 std::vector<std::string> vector_paths();
 
 // One row for every node, the same on any number of threads. Throws std::invalid_argument for a bad problem.
 // `poll` is called on this thread about ten times a second, and may throw to abandon the work.
-std::vector<Row> solve(const Problem& problem, int n_threads, const std::string& vector_path,
+std::vector<Row> solve(const Matrix& matrix, const Problem& problem, int n_threads, const std::string& vector_path,
+                       const std::function<void()>& poll);
+std::vector<Row> solve(const SparseRows& rows, const Problem& problem, int n_threads, const std::string& vector_path,
                        const std::function<void()>& poll);
 
 }  // namespace netinterp

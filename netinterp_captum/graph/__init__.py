@@ -1,6 +1,6 @@
 """From rows of activations to a graph of conditional dependence among neurons. Arrays only."""
 
-from .dependency import DependencyGraph, learn_graph
+from .dependency import DependencyGraph, learn_graph, learn_sparse_graph
 from .estimator import NeighborhoodLasso
 from .lasso import lasso_path, neighborhood_lasso, paper_penalty
 from .moments import MAX_NEURONS, Moments, require_width
@@ -13,6 +13,7 @@ __all__ = [
     "NeighborhoodLasso",
     "lasso_path",
     "learn_graph",
+    "learn_sparse_graph",
     "neighborhood_lasso",
     "paper_penalty",
     "require_width",

@@ -1,16 +1,30 @@
 """The graph of conditional dependence among neurons, and how it is learned from their moments."""
 
+import bz2
+import gzip
+import io
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, sparray, spmatrix
 
-from .lasso import paper_penalty, solve
+from ..base.files import write_atomically
+from .lasso import paper_penalty, solve, solve_sparse
 from .moments import Moments
+from .sparse import prepare
+
+# The endings by which NetworkX chooses to compress a file, and to read it back.
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.compress,
+    ".gzip": gzip.compress,
+    ".bz2": bz2.compress,
+}
 
 
 def _require_rule(rule: str) -> None:
@@ -82,7 +96,10 @@ class DependencyGraph:
 
     def to_graphml(self, path: str | os.PathLike[str]) -> None:
         """Write ``to_networkx()`` in the format that Gephi and Cytoscape read."""
-        nx.write_graphml(self.to_networkx(), path)
+        content = io.BytesIO()
+        nx.write_graphml(self.to_networkx(), content)
+        compress = _COMPRESSORS.get(Path(path).suffix, bytes)
+        write_atomically(path, compress(content.getvalue()))
 
 
 def learn_graph(
@@ -108,10 +125,8 @@ def learn_graph(
     True
     """
     _require_rule(rule)
-    if not 0 <= min_penalty < np.inf:
-        raise ValueError(f"min_penalty must be finite and not negative, got {min_penalty}.")
     std = moments.std
-    penalty = np.full(len(std), max(paper_penalty(moments.count, len(std), alpha), min_penalty))
+    penalty = _penalties(moments.count, len(std), alpha, min_penalty)
     if standardize:
         coefficients, residuals = solve(moments.correlation(), penalty, n_threads=n_threads, nodes=nodes)
     else:
@@ -121,3 +136,45 @@ def learn_graph(
         coefficients, residuals = solve(covariance, penalty / unit, n_threads=n_threads, nodes=nodes)
         residuals *= unit
     return DependencyGraph(coefficients, penalty, residuals, rule)
+
+
+def learn_sparse_graph(
+    rows: sparray | spmatrix,
+    *,
+    alpha: float = 0.05,
+    min_penalty: float = 0.0,
+    rule: str = "or",
+    standardize: bool = True,
+    n_threads: int | None = None,
+    nodes: ArrayLike | None = None,
+) -> DependencyGraph:
+    """``learn_graph`` for SciPy sparse ``(rows, neurons)``, without their ``(neurons, neurons)`` moments.
+
+    The columns are centred implicitly, so the rows stay sparse. Dead and constant columns get no edges.
+    Any sparse format works; float32 CSR with 32-bit indices takes the least memory. The rows are not changed.
+
+    >>> from scipy.sparse import csr_array
+    >>> active = np.random.default_rng(0).random((2000, 3)) < 0.02
+    >>> learn_sparse_graph(csr_array(active[:, [0, 1, 2, 0]])).adjacency.nonzero()[0].tolist()
+    [0, 3]
+    """
+    _require_rule(rule)
+    by_row, by_column, (mean, std) = prepare(rows)
+    penalty = _penalties(by_row.shape[0], len(std), alpha, min_penalty)
+    if standardize:
+        spread, unit = std, 1.0
+    else:
+        penalty *= std
+        unit = np.mean(std**2) or 1.0
+        spread = np.sqrt(unit)
+    scale = np.divide(1, spread, out=np.zeros_like(std), where=std > 0)
+    coefficients, residuals = solve_sparse(
+        by_row, by_column, (mean, std), scale, penalty / unit, n_threads=n_threads, nodes=nodes
+    )
+    return DependencyGraph(coefficients, penalty, residuals * unit, rule)
+
+
+def _penalties(n_rows: int, n_neurons: int, alpha: float, min_penalty: float) -> np.ndarray:
+    if not 0 <= min_penalty < np.inf:
+        raise ValueError(f"min_penalty must be finite and not negative, got {min_penalty}.")
+    return np.full(n_neurons, max(paper_penalty(n_rows, n_neurons, alpha), min_penalty))

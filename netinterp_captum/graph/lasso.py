@@ -4,11 +4,12 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
@@ -100,19 +101,58 @@ def solve(
 ) -> tuple[csr_array, np.ndarray]:
     """The coefficients and a bound on each node's KKT residual (0 for nodes that were not asked for)."""
     matrix = _as_matrix(correlation)
-    p = len(matrix)
+    begin = None if start is None else (start.indptr, start.indices, start.data)
+    call = partial(_solver.solve, matrix, start=begin)
+    return _run(call, len(matrix), penalty, tol, n_threads, nodes, max_iter)
+
+
+def solve_sparse(
+    by_row: csr_array,
+    by_column: csc_array,
+    moments: tuple[np.ndarray, np.ndarray],
+    scale: np.ndarray,
+    penalty: ArrayLike,
+    *,
+    n_threads: int | None = None,
+    nodes: ArrayLike | None = None,
+) -> tuple[csr_array, np.ndarray]:
+    """``solve`` for the covariance of the columns times ``scale``. The first three come from ``sparse.prepare``."""
+    n_rows, p = by_row.shape
+    call = partial(
+        _solver.solve_sparse, _lines(by_row), _lines(by_column), *moments, scale / math.sqrt(n_rows)
+    )
+    return _run(call, p, penalty, TOL, n_threads, nodes, MAX_ITER)
+
+
+def column_moments(columns: csc_array) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation in float64, with no copy of the values."""
+    return _solver.describe(_lines(columns))
+
+
+def _lines(matrix: csr_array | csc_array) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    values = np.require(matrix.data, requirements=("C", "A"))
+    return matrix.indptr, matrix.indices, values, matrix.shape[matrix.format == "csr"]
+
+
+def _run(
+    call: Callable[..., tuple[np.ndarray, ...]],
+    p: int,
+    penalty: ArrayLike,
+    tol: float,
+    n_threads: int | None,
+    nodes: ArrayLike | None,
+    max_iter: int,
+) -> tuple[csr_array, np.ndarray]:
     penalties = np.asarray(penalty, dtype=np.float64)
     if penalties.shape not in ((), (p,)):
         raise ValueError(f"penalty must be one number or one for each of {p} nodes, got {penalties.shape}.")
-    indptr, indices, values, residuals = _solver.solve(
-        matrix,
+    indptr, indices, values, residuals = call(
         np.full(p, penalties),
         _as_nodes(nodes, p),
         tol=tol,
         max_iter=operator.index(max_iter),
         n_threads=_available_cores() if n_threads is None else operator.index(n_threads),
         vector_path=os.environ.get("NETINTERP_VECTOR_PATH") or _solver.vector_paths()[0],
-        start=None if start is None else (start.indptr, start.indices, start.data),
     )
     if missed := np.count_nonzero(~(residuals <= tol)):
         warnings.warn(
@@ -120,7 +160,7 @@ def solve(
             f"{residuals.max():.3g}). Raise the penalty, tol or max_iter, and check that the matrix is "
             "positive semi-definite.",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     if indptr[-1] < 2**31:
         indptr = indptr.astype(np.int32)  # or SciPy would widen the indices, which scikit-learn refuses
