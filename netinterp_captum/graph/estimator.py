@@ -84,12 +84,12 @@ class NeighborhoodLasso(BaseEstimator):
             total = rows if seen is None else vstack([seen, rows], format="csr")
             self.graph_ = learn_sparse_graph(total, **self.get_params())
             self.rows_ = total.copy() if seen is None else total  # the caller may reuse its arrays
-            vars(self).pop("moments_", None)
+            self.__dict__.pop("moments_", None)
         else:
             moments = _moments(rows).merge(seen or Moments())
             self.graph_ = learn_graph(moments, **self.get_params())
             self.moments_ = moments
-            vars(self).pop("rows_", None)
+            self.__dict__.pop("rows_", None)
         self.adjacency_ = self.graph_.adjacency
         return self
 
