@@ -38,7 +38,7 @@ from .explain.readouts import PREDICTION, by_batch
 from .fitting.catalog import best_examples
 from .fitting.fit import Fit, opened, rediscover
 from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
-from .fitting.saving import load_fit, save_fit
+from .fitting.saving import load_fit, remembered, reminded, save_fit
 from .fitting.trials import Recovery
 from .graph import DependencyGraph
 from .modalities import Modality
@@ -434,7 +434,7 @@ class LayerConceptGraph(LayerAttribution):
         return cls(
             forward_func,
             fit.tap.layer.site,
-            modality=modality,
+            modality=modality and reminded(modality, remembered(fit.modality)),
             mask=mask,
             pool=fit.reader.pool,
             facts=fit.tap.model.overrides,

@@ -146,7 +146,9 @@ def compare(
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
     each = with_removal(cases(fit, feed, target, threshold), removal)
     results = Comparison(tuple(_compare(case, chosen, case.seed(seed), curve_steps) for case in each))
-    is_lone = callable(target) or concepts.facts.task in ("score", "similarity", None)
+    is_lone = callable(target) or (
+        concepts.facts.task in ("score", "similarity", None) and not concepts.facts.threshold
+    )
     if threshold is None and is_lone and all(map(_is_stuck_between_0_and_1, results)):
         warnings.warn(
             "No decision flipped, and the target stayed between 0 and 1. If it is the probability of one of two "

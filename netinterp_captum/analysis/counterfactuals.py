@@ -49,7 +49,9 @@ def minimal_flip(
         fit, feed, Margin(over_any=True) if target is None and threshold is None else target, threshold
     )
     flips = Flips(find_flip(case, max_calls) for case in with_removal(each, removal))
-    is_lone = threshold is None and concepts.facts.task in ("score", "similarity")
+    is_lone = (
+        threshold is None and not concepts.facts.threshold and concepts.facts.task in ("score", "similarity")
+    )
     if is_lone and all(not flip.flipped and 0 <= flip.output <= 1 for flip in flips):
         warnings.warn(
             "No decision flipped, and the output lies between 0 and 1. If it is a probability, pass threshold=0.5.",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.classes import NO_CLASSES, WhereFiring, class_shares, mean_shares
+from ..attribution.classes import NO_CLASSES, WhereFiring, class_shares, mean_shares, require_numbers
 from ..attribution.shares import Attribution
 from ..attribution.targets import as_readout
 from ..capture.outputs import output_tensor
@@ -73,15 +73,14 @@ def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress:
     feed = _prototype_feed(fit, extra) if data is None else fit.feed(data, extra=extra)
     feed = replace(feed, batch_size=BATCH_SIZE, show_progress=show_progress)
     has_classes = target is None and _kind_of_output(fit, feed) == "classes"
-    groups = WhereFiring(fit.units.groups.members, fit.units.scorer)
+    groups = WhereFiring(fit.units.groups.members, fit.units.transform)
 
     def totals() -> Iterator[tuple[int, Tensor, int]]:
-        for _, batch, _ in feed.batches(title="Measuring effects"):
+        for examples, batch, _ in feed.batches(title="Measuring effects"):
             run = Attribution(fit.reader, groups, as_readout(target, len(batch)))
             if has_classes:
-                yield from class_shares(run, "gradient", batch, None, fit.tap.model.facts.threshold)
+                yield from class_shares(run, "gradient", examples, batch, None, fit.tap.model.facts.threshold)
             else:
-                yield 0, run.gradient(batch).sum(0), len(batch)
+                yield 0, require_numbers(run.gradient(batch), examples).sum(0), len(batch)
 
-    finite = ((index, total.nan_to_num(0, 0, 0), count) for index, total, count in totals())
-    return MeanEffects(*mean_shares(finite), has_classes, len(feed.examples))
+    return MeanEffects(*mean_shares(totals()), has_classes, len(feed.examples))

@@ -23,6 +23,7 @@ class Evidence:
 
     def __init__(self, recording: Recording, modality: Modality) -> None:
         self.recording, self._catalog = recording, ExampleCatalog(recording, modality)
+        self.labels = self._catalog.labels
         n_kept, n_given = len(recording.kept_examples), len(recording.feed.examples)
         if n_kept < MIN_EXAMPLES:
             raise ValueError(f"Evaluation needs at least {MIN_EXAMPLES} examples, and there are {n_kept}.")
@@ -88,7 +89,7 @@ class Evidence:
     def labelled(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Values, labels and examples of all that has a label: rows of tagging data, or each example's peaks."""
         examples, positions = self.examples, self.positions
-        if not any(isinstance(label, tuple) for label in self.recording.labels.values()):
+        if self.labels.kind != "tags":
             starts = np.flatnonzero(np.diff(examples, prepend=-1))
             values, examples, positions = (
                 np.maximum.reduceat(values, starts),

@@ -202,7 +202,7 @@ def class_importance(
     require_choice("method", method, ("firing", "gradient", "ablation", "code"))
     fit = concepts.fitted
     groups = (
-        WhereFiring(fit.units.groups.members, fit.units.scorer) if method == "firing" else fit.units.groups
+        WhereFiring(fit.units.groups.members, fit.units.transform) if method == "firing" else fit.units.groups
     )
     run = Attribution(
         fit.reader,
@@ -214,10 +214,11 @@ def class_importance(
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
     means, counts = mean_shares(
         total
-        for _, batch, own in feed.batches()
+        for examples, batch, own in feed.batches()
         for total in class_shares(
             run,
             method,
+            examples,
             batch,
             None if labels is None else own,
             fit.tap.model.facts.threshold if threshold is None else threshold,

@@ -15,7 +15,14 @@ from ..base.shuffling import shuffle_keys
 from ..discovery.activations import Activations, Discovery
 from ..discovery.hierarchy import Inside
 from ..evaluation.coherence import unit_coherence, unit_distinctness
-from ..evaluation.probing import ProbeResult, linear_probe, probe_units
+from ..evaluation.probing import (
+    ProbeResult,
+    ValueProbeResult,
+    correlations,
+    linear_probe,
+    probe_units,
+    value_probe,
+)
 from ..evaluation.stability import membership_agreement, unit_redundancy, unit_stability
 from ..fitting.fit import Fit
 from ..fitting.trials import Recovery, measure_recovery
@@ -111,7 +118,7 @@ def evaluate(
         data: Examples in any form that ``fit`` takes, best ones that the fit has not seen. By default its
             own kept activations and labels, with the fit's own ``recovered``, so that the model need not run.
         labels: For ``data``: one an example, or for tagging data a list for each. Labels add the columns
-            ``label`` and ``f1`` to the units that fire most reliably for a label.
+            ``label`` and ``f1`` to the units that fire most reliably for a label. Continuous ones add ``correlation``.
         resamples: How many refits, each on a random half of the examples, give ``stability``. 0 skips it.
         embed: Adds ``coherence``. A function from a list of words (or, on a layer whose positions are not
             words, of examples) to their vectors ``(items, width)``.
@@ -161,8 +168,11 @@ def evaluate(
             _resampled(units, concepts.fitted.discovery, evidence, scores, seed + draw) for draw in draws
         ]
         table["stability"] = np.mean([stability for stability, _ in found], axis=0)
+        table.loc[len(units.discovered) :, "stability"] = np.nan  # No refit looks for a defined unit.
         whole["adjusted_rand_index"] = float(np.mean([agreement for _, agreement in found]))
-    if evidence.recording.labels:
+    if evidence.labels.kind == "values":
+        table["correlation"] = correlations(*evidence.labelled(scores)[:2])
+    elif evidence.labels:
         features, targets, groups = evidence.labelled(scores)
         probes = probe_units(features, targets, groups=groups, seed=seed)
         if probes.empty:
@@ -190,7 +200,10 @@ def evaluate(
             internal_batch_size=batch_size,
             show_progress=show_progress,
         )
-    table.attrs = table.select_dtypes(float).drop(columns="f1", errors="ignore").mean().to_dict() | whole
+    table.attrs = (
+        table.select_dtypes(float).drop(columns=["f1", "correlation"], errors="ignore").mean().to_dict()
+        | whole
+    )
     return table
 
 
@@ -204,11 +217,12 @@ def probe(
     batch_size: int = 32,
     additional_forward_args: Any = None,
     show_progress: bool = False,
-) -> ProbeResult:
+) -> ProbeResult | ValueProbeResult:
     """A linear probe of the labels from all the ``"units"`` or all the layer's ``"neurons"``.
 
     ``data`` and ``labels`` are as in :func:`evaluate`. The result has the held-out ``accuracy``, that of a
-    ``control`` trained on shuffled labels, the ``majority`` label's, and ``selectivity``.
+    ``control`` trained on shuffled labels, the ``majority`` label's, and ``selectivity``. Continuous labels get a
+    held-out ``correlation`` and its ``control`` instead.
 
     Example:
         >>> inputs = torch.randn(1000, 4)
@@ -220,9 +234,11 @@ def probe(
     if on == "units" and not concepts.units:
         raise ValueError('This fit has no units to probe. Pass on="neurons", or fit on more examples.')
     evidence = Evidence.of(concepts, data, labels, batch_size, additional_forward_args, show_progress)
-    if not evidence.recording.labels:
+    if not evidence.labels:
         raise ValueError("A probe needs labels. Give them to fit, or pass data and labels here.")
     features, targets, groups = evidence.labelled(
         evidence.values(concepts.units.transform if on == "units" else lambda rows: rows)
     )
-    return linear_probe(features, targets, groups=groups, seed=seed)
+    return (value_probe if evidence.labels.kind == "values" else linear_probe)(
+        features, targets, groups=groups, seed=seed
+    )

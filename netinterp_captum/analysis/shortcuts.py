@@ -54,16 +54,18 @@ class ShortcutAudit:
         return f"{title}\n{table.round(2).to_string()}"
 
 
-def _labels(recording: Recording) -> pd.Series:
-    indices = recording.feed.examples.indices
-    labels = pd.Series([recording.labels.get(index) for index in indices], pd.Index(indices, name="example"))
+def _labels(catalog: ExampleCatalog) -> pd.Series:
+    indices = catalog.examples.indices
+    labels = pd.Series([catalog.labels.get(index) for index in indices], pd.Index(indices, name="example"))
     if labels.isna().any():
         raise ValueError(
             f"{labels.isna().sum():,} of the {len(labels):,} examples have no label. Pass one for each, as in "
             "audit_shortcuts(concepts, data, labels), or leave those examples out."
         )
-    if any(isinstance(label, tuple) for label in labels):
-        raise ValueError("The audit takes one label an example. For a label a word, use evaluate.")
+    if catalog.labels.kind != "classes":
+        raise ValueError(
+            "The audit takes one label an example, a class. For a label a word or continuous labels, use evaluate."
+        )
     if labels.nunique() < 2:
         raise ValueError(
             f"Every example has the label {labels.iloc[0]!r}. Pass data with two labels or more."
@@ -117,7 +119,7 @@ def audit_shortcuts(
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
     recording = Recording(fit.reader, feed, budget=0)
     scores, positions = _peaks(concepts, recording)
-    known, catalog = _labels(recording), ExampleCatalog(recording, fit.modality)
+    known = _labels(catalog := ExampleCatalog(recording, fit.modality))
     codes, names = pd.factorize(known)
     found = {
         unit: run

@@ -13,7 +13,6 @@ from ..capture.facts import ModelFacts
 from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..units.neurons import NeuronGroups
-from ..units.scores import Scorer
 from .shares import Attribution
 
 MAX_TAGS = 500
@@ -29,7 +28,7 @@ class WhereFiring(NeuronGroups):
     whichever class the unit opposes when it fires.
     """
 
-    scorer: Scorer
+    scorer: Callable[[Tensor], Tensor]
 
     def shares(self, rows: Tensor, gradient: Tensor) -> Tensor:
         shares = super().shares(rows, gradient)
@@ -67,9 +66,21 @@ def _each_label(
         yield index, shares(on & (indices == index)).sum(0), int(on[:, index].sum())
 
 
+def require_numbers(values: Tensor, examples: np.ndarray) -> Tensor:
+    """``values`` has a row for each of the ``examples``. One NaN would spoil every mean. Masked logits may be -inf."""
+    broken = (values.isnan() | values.isposinf()).reshape(len(values), -1).any(1).cpu().numpy()
+    if broken.any():
+        raise ValueError(
+            f"Example {examples[broken][0]} gives a NaN or infinite output or gradient. Remove or repair it; if the "
+            "model runs in float16, try bfloat16 or float32."
+        )
+    return values
+
+
 def class_shares(
     run: Attribution,
     method: str,
+    examples: np.ndarray,
     batch: Batch,
     labels: list[Any] | None,
     threshold: float = 0,
@@ -94,16 +105,17 @@ def class_shares(
     )
     with torch.no_grad():
         logits = torch.cat(seen) if seen else class_logits(run.tap.model(batch), threshold)
+    require_numbers(logits, examples)
 
     def shares(weights: Tensor) -> Tensor:
         def readout(output: Any, rows: Batch) -> Tensor:
             return (class_logits(output, threshold) * weights[rows.origin]).flatten(1).sum(1)
 
-        return getattr(replace(run, readout=readout), method)(batch).cpu().double()
+        return require_numbers(getattr(replace(run, readout=readout), method)(batch).cpu().double(), examples)
 
     is_one_output = logits.shape[-1] == 2 and torch.equal(logits[..., 0], -logits[..., 1])
     classes, indices = logits.argmax(-1), torch.arange(logits.shape[-1], device=logits.device)
-    if facts.task == "labels" or (facts.task == "regression" and not is_one_output):
+    if facts.task in ("labels", "regression") and not is_one_output:
         yield from _each_label(shares, logits, labels, facts, threshold)
         return
     if labels:
@@ -114,7 +126,7 @@ def class_shares(
             )
         classes = torch.tensor(labels).to(classes)
     if logits.ndim == 2:
-        each = shares(classes[:, None] == indices) if each is None else each
+        each = shares(classes[:, None] == indices) if each is None else require_numbers(each, examples)
         for found in classes.unique().tolist():
             yield found, each[classes.cpu() == found].sum(0), int((classes == found).sum())
         return

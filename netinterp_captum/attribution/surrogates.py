@@ -1,5 +1,6 @@
 """LIME, omission and Shapley values by Captum, on any game: over an example's features or a layer's units."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,23 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from captum.attr import FeatureAblation, LimeBase, ShapleyValueSampling
-from sklearn.linear_model import RidgeCV, lars_path
+from sklearn.linear_model import lars_path
 from torch import Tensor
 
 from .games import Game
+from .ridge import ridge
 
 KERNEL_WIDTH = 0.25
 MIN_SAMPLES, SAMPLES_A_PLAYER = 300, 5
 MAX_PLAYERS = 5_000
-PENALTIES = (1e-8, 0.01, 0.1, 1.0, 10.0)
+_drawing = threading.RLock()
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Captum draws from the global generators of PyTorch and NumPy. Both are put back afterwards."""
-    state = np.random.get_state()  # noqa: NPY002
+    """Captum draws from the global generators of PyTorch and NumPy. Threads take turns, and put both back."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices=gpus):
+    with _drawing, torch.random.fork_rng(devices=gpus):
+        state = np.random.get_state()  # noqa: NPY002
         for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
             generator.manual_seed(seed)
         np.random.seed(seed)  # noqa: NPY002
@@ -44,26 +46,31 @@ def require_few_players(n_players: int) -> None:
 class _Surrogate:
     """Ridge regression, on the first ``n_kept`` players of the lasso's path if given.
 
-    Leave-one-out error picks the penalty, so a linear model is recovered exactly and noise is shrunk.
+    Held-out error picks the penalty, so a linear model is recovered exactly and noise is shrunk.
     """
 
     def __init__(self, n_kept: int | None) -> None:
         self.n_kept = n_kept
 
     def fit(self, loader: Any) -> None:
-        keep, values, weights = (part.double().numpy() for part in loader.dataset.tensors)
+        keep, values, weights = loader.dataset.tensors
         self.weights = np.zeros(keep.shape[1])
-        if not np.isfinite(values).all():
+        if not values.isfinite().all():
             self.weights[:] = np.nan
-        elif np.ptp(values) > 0 and len(chosen := self._select(keep, values, weights)):
-            self.weights[chosen] = RidgeCV(PENALTIES).fit(keep[:, chosen], values, weights).coef_
+        elif values.max() == values.min():
+            return
+        elif self.n_kept is None or self.n_kept >= keep.shape[1]:
+            self.weights = ridge(keep, values, weights)
+        elif len(chosen := self._select(keep, values.double(), weights.double(), self.n_kept)):
+            self.weights[chosen] = ridge(keep[:, chosen], values, weights)
 
-    def _select(self, keep: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        if self.n_kept is None or self.n_kept >= keep.shape[1]:
-            return np.arange(keep.shape[1])
-        x, y = ((part - np.average(part, 0, weights)).T * np.sqrt(weights) for part in (keep, values))
-        path = lars_path(x.T, y / y.std(), method="lasso", max_iter=4 * self.n_kept)[2] != 0
-        return np.flatnonzero(path[:, path.sum(0) <= self.n_kept][:, -1])
+    @staticmethod
+    def _select(keep: Tensor, values: Tensor, weights: Tensor, count: int) -> np.ndarray:
+        x = keep.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        x.sub_((x @ weights / weights.sum())[:, None]).mul_(weights.sqrt())
+        y = ((values - values @ weights / weights.sum()) * weights.sqrt()).numpy()
+        path = lars_path(x.numpy().T, y / y.std(), method="lasso", max_iter=4 * count, copy_X=False)[2] != 0
+        return np.flatnonzero(path[:, path.sum(0) <= count][:, -1])
 
     def representation(self) -> Tensor:
         return torch.from_numpy(self.weights)
@@ -98,7 +105,7 @@ def lime(
             n_removed = np.r_[[0] * is_first, rng.integers(1, size + 1, count - is_first)]
             keep[rows, side] = rng.permuted(np.arange(size) >= n_removed[:, None], axis=1)
             distances[rows] = 1 - np.sqrt(keep[rows, side].mean(1))
-    samples = iter(torch.from_numpy(keep).float().split(1))
+    samples = iter(torch.from_numpy(keep).split(1))
     similarities = iter(torch.from_numpy(np.exp(-(distances**2) / 2 / KERNEL_WIDTH**2)).split(1))
     method = LimeBase(
         game,
@@ -110,7 +117,7 @@ def lime(
         to_interp_rep_transform=None,
     )
     return np.asarray(
-        method.attribute(torch.ones(1, n), n_samples=n_samples, perturbations_per_eval=n_samples)
+        method.attribute(torch.ones(1, n), n_samples=n_samples, perturbations_per_eval=64 * game.batch_size)
     )
 
 

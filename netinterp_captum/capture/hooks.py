@@ -1,11 +1,14 @@
 """Hooks that live only inside a ``with``."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+
+from ..base.threads import only_here, this_thread
 
 PADDING_ARGUMENT = {
     nn.TransformerEncoder: "src_key_padding_mask",
@@ -21,8 +24,14 @@ class Reached(BaseException):
 
 
 @contextmanager
-def intercept(module: nn.Module, use_input: bool, visit: Callable[[Any], Any]) -> Iterator[None]:
-    """Pass the module's output, or its arguments by position and keyword, through ``visit`` at each call."""
+def intercept(
+    module: nn.Module, use_input: bool, visit: Callable[[Any], Any], is_ours: Callable[[], bool] | None = None
+) -> Iterator[None]:
+    """Pass the module's output, or its arguments by position and keyword, through ``visit`` at each call.
+
+    Only this thread's calls count, or those of which ``is_ours`` says so.
+    """
+    is_ours = is_ours or this_thread()
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = visit({**dict(enumerate(args)), **kwargs})
@@ -30,22 +39,24 @@ def intercept(module: nn.Module, use_input: bool, visit: Callable[[Any], Any]) -
 
     # The caller of an in-place module may ignore what it returns and read on from its own tensor. So the
     # module works on a copy, and the visited result is written back.
-    originals: list[Tensor] = []
+    own = threading.local()
 
     def protect(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        originals[:] = args[:1]
-        return (*(tensor.clone() for tensor in originals), *args[1:])
+        own.originals = list(args[:1])
+        return (*(tensor.clone() for tensor in own.originals), *args[1:])
 
     def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        visited = output if use_input else visit(output)
+        visited, originals = output if use_input else visit(output), getattr(own, "originals", [])
         return originals.pop().copy_(visited) if originals and output is args[0] else visited
 
     with ExitStack() as stack:
         if getattr(module, "inplace", False) is True:
-            stack.enter_context(module.register_forward_pre_hook(protect))
+            stack.enter_context(module.register_forward_pre_hook(only_here(protect, is_ours)))
         if use_input:
-            stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        stack.enter_context(module.register_forward_hook(after))
+            stack.enter_context(
+                module.register_forward_pre_hook(only_here(before, is_ours), with_kwargs=True)
+            )
+        stack.enter_context(module.register_forward_hook(only_here(after, is_ours)))
         yield
 
 
@@ -63,5 +74,5 @@ def padding_seen(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
     with ExitStack() as stack:
         for module in modules:
             if isinstance(module, tuple(PADDING_ARGUMENT)):
-                stack.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+                stack.enter_context(module.register_forward_pre_hook(only_here(note), with_kwargs=True))
         yield masks

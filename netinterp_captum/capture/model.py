@@ -7,12 +7,13 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..base.threads import jointly, only_here
 from ..data.batch import Batch
 from .facts import ModelFacts
 from .outputs import chosen_item, output_tensor
@@ -23,6 +24,10 @@ WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 FAILURES = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(function, "forward", function)).parameters
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside ``torch.compile`` and the parallel wrappers."""
     inner = module.module if isinstance(module, WRAPPERS) else getattr(module, "_orig_mod", None)
@@ -30,13 +35,38 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def hooks_honoured() -> Iterator[None]:
-    """Turn off what bypasses hooks: compiled graphs, and the fused attention path with its nested tensors."""
+def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
+def hooks_honoured() -> Iterator[None]:
+    """Turn off what bypasses hooks: compiled graphs, and the fused attention path with its nested tensors."""
+    with jointly("fast path", _without_fast_path), ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import takes seconds.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(jointly("stance", partial(torch.compiler.set_stance, "force_eager")))
+        yield
+
+
+@contextmanager
+def _in_evaluation(top: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in top.modules():
+            if module.training:  # Not eval(): its overrides may merge weights.
+                stack.enter_context(_set(module, "training", False))
+            if isinstance(module, nn.DataParallel):  # One replica keeps the rows in order.
+                stack.enter_context(_set(module, "device_ids", module.device_ids[:1]))
         yield
 
 
@@ -81,16 +111,18 @@ class Model:
     @property
     def parameter_names(self) -> list[str]:
         """Those of the model's call, followed by those of its core, to which it may pass any on."""
-        functions = [
-            getattr(self.function, "forward", self.function),
-            *([] if self.core is None else [self.core.forward]),
+        return [
+            name for each in (self.function, self.core) if each is not None for name in parameters_of(each)
         ]
-        return [name for each in functions for name in inspect.signature(each).parameters]
 
     @property
     def _weight(self) -> Tensor | None:
         weights = () if self.root is None else itertools.chain(self.root.parameters(), self.root.buffers())
         return next((weight for weight in weights if weight.is_floating_point()), None)
+
+    @property
+    def dtype(self) -> str | None:
+        return None if self._weight is None else str(self._weight.dtype).removeprefix("torch.")
 
     @property
     def rounding(self) -> float:
@@ -143,24 +175,21 @@ class Model:
         with ExitStack() as stack:
             seen: set[nn.Module] = set()
 
-            def override(owner: Any, name: str, value: Any) -> None:
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
-
             def settle(top: nn.Module, args: Any = None) -> None:
-                for module in () if top in seen else top.modules():
-                    seen.add(module)
-                    if module.training:  # Not eval(): its overrides may merge weights.
-                        override(module, "training", False)
-                    if isinstance(module, nn.DataParallel):  # One replica keeps the rows in order.
-                        override(module, "device_ids", module.device_ids[:1])
-                    if isinstance(module, nn.RNNBase) and torch.is_grad_enabled():
-                        override(torch.backends.cudnn, "enabled", False)  # It has no backward pass in eval.
+                if top in seen:
+                    return
+                seen.update(modules := list(top.modules()))
+                stack.enter_context(jointly(id(top), partial(_in_evaluation, top)))
+                if torch.is_grad_enabled() and any(isinstance(each, nn.RNNBase) for each in modules):
+                    # It has no backward pass in evaluation mode.
+                    stack.enter_context(
+                        jointly("cudnn", partial(_set, torch.backends.cudnn, "enabled", False))
+                    )
 
             if (root := self.root) is not None:
                 settle(root)
             else:  # A function hides its modules until it calls them.
-                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(settle))
+                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(only_here(settle)))
             yield
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .selection import children_of
+
 
 class NoOutput(TypeError):
     """The model's output holds no tensor where one is looked for."""
@@ -27,22 +29,13 @@ def output_tensor(output: Any) -> Tensor:
 
 def rival_items(output: Any) -> list[Any]:
     """The keys or places of an output's tensors, unless it is clear which of them is the prediction."""
-    if type(output).__module__.startswith("transformers.") or not isinstance(output, Mapping | tuple | list):
-        return []
-    items = output.items() if isinstance(output, Mapping) else enumerate(output)
+    items = () if type(output).__module__.startswith("transformers.") else children_of(output).items()
     keys = [key for key, each in items if isinstance(each, Tensor) and each.is_floating_point()]
     return keys if len(keys) > 1 and "logits" not in keys else []
 
 
 def chosen_item(output: Any, key: int | str) -> Any:
-    items = dict(
-        output.items()
-        if isinstance(output, Mapping)
-        else enumerate(output)
-        if isinstance(output, tuple | list)
-        else ()
-    )
-    if key not in items:
+    if key not in (items := children_of(output)):
         raise ValueError(
             f'facts={{"output": {key!r}}} names none of the model\'s outputs, which are {list(items)}.'
         )

@@ -21,7 +21,7 @@ class Recording:
     budget: float
     kept: list[Rows] = field(default_factory=list)
     labels: dict[int, Any] = field(default_factory=dict)
-    tagged: set[int] = field(default_factory=set)  # The examples with a label for each position.
+    lengths: dict[int, int] = field(default_factory=dict)  # The positions of examples that may have tags.
     grid: tuple[int, ...] = ()
 
     def add(self, rows: Rows, labels: list[Any]) -> None:
@@ -29,9 +29,9 @@ class Recording:
         for example, label, real in zip(rows.examples.tolist(), labels, rows.mask, strict=True):
             if label is not None:
                 self.labels[example] = label
-            if isinstance(label, tuple) and rows.grid == (len(label),):
-                self.tagged.add(example)
-                if self.reader.mask is None and label[-2:] == (None, None) and real.all():
+            if label is not None and rows.grid == (len(label) if isinstance(label, tuple) else 1,):
+                self.lengths[example] = rows.grid[0]
+                if self.reader.mask is None and len(real) > 1 and label[-2:] == (None, None) and real.all():
                     warnings.warn(
                         "Some examples end in positions that have no tag. If those are padding, leave them out, as "
                         "in LayerConceptGraph(..., mask=lambda ids: ids != 0).",
@@ -50,7 +50,7 @@ class Recording:
         missing = np.setdiff1d(
             self.feed.examples.indices if examples is None else examples, self.kept_examples
         )
-        for rows in self.kept:
+        for rows in self.kept if examples is None or len(examples) else ():
             if examples is None:
                 yield rows
             elif np.isin(rows.examples, examples).any():

@@ -11,7 +11,7 @@ Step = int | str
 Path = tuple[Step, ...]
 
 
-def _children(value: Any) -> dict[Step, Any]:
+def children_of(value: Any) -> dict[Step, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple | list) and not isinstance(value, PackedSequence):
@@ -23,7 +23,7 @@ def candidates(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every floating-point tensor or packed sequence inside ``value``."""
     if isinstance(value, PackedSequence) or (isinstance(value, Tensor) and value.is_floating_point()):
         yield path, value
-    for step, child in _children(value).items():
+    for step, child in children_of(value).items():
         yield from candidates(child, (*path, step))
 
 
@@ -46,7 +46,7 @@ def choose(value: Any, wanted: Step | Path | None, module: nn.Module, label: str
         path: Path = ()
         inner = value
         for step in wanted if isinstance(wanted, tuple) else (wanted,):
-            steps = list(children := _children(inner))
+            steps = list(children := children_of(inner))
             key = steps[step] if isinstance(step, int) and -len(steps) <= step < len(steps) else step
             path, inner = (*path, key), children.get(key)
         if path in found:
@@ -73,7 +73,7 @@ def swap(value: Any, old: Any, new: Any) -> Any:
     """``value`` with ``new`` wherever it held ``old``: self-attention takes one tensor three times."""
     if value is old:
         return new
-    children = _children(value)
+    children = children_of(value)
     swapped = {step: swap(child, old, new) for step, child in children.items()}
     if all(swapped[step] is child for step, child in children.items()):
         return value

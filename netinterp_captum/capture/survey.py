@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..base.threads import only_here
 from ..data.batch import Batch
 from .axes import AxisTracer
 from .layout import dense
@@ -69,8 +70,8 @@ def trace_calls(model: Model, batch: Batch) -> list[Call]:
     with ExitStack() as stack, torch.no_grad(), tracer:
         for name, module in layers.items():
             if name and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
-                stack.enter_context(module.register_forward_hook(partial(leave, name)))
+                stack.enter_context(module.register_forward_pre_hook(only_here(partial(enter, name))))
+                stack.enter_context(module.register_forward_hook(only_here(partial(leave, name))))
         model(batch)
     return calls
 

@@ -1,6 +1,9 @@
 """Reading and editing the activations at one site."""
 
 import itertools
+import threading
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -88,16 +91,21 @@ class Tap:
         """A copy for the model to overwrite as it likes, with the strides that its ``view`` calls rely on."""
         return like(original, torch.empty_like(dense(original)[0]).copy_(edited))
 
-    def _hooked(self, change: Callable[[Any], Any], calls: Iterator[int]) -> AbstractContextManager[None]:
+    def _hooked(
+        self,
+        change: Callable[[Any], Any],
+        next_call: Callable[[], int],
+        is_ours: Callable[[], bool] | None = None,
+    ) -> AbstractContextManager[None]:
         chosen = self.layer.which_call(self.n_calls)
 
         def visit(value: Any) -> Any:
-            if next(calls) != chosen:
+            if next_call() != chosen:
                 return value
             tensor = self.layer.tensor_in(value)
             return swap(value, tensor, change(tensor))
 
-        return intercept(self.layer.module, self.layer.site.use_input, visit)
+        return intercept(self.layer.module, self.layer.site.use_input, visit, is_ours)
 
     def _require_same_call(self, n_calls: int) -> None:
         if self.layer.which_call(n_calls) != self.layer.which_call(self.n_calls):
@@ -130,7 +138,7 @@ def _run_hooked(changes: Mapping[Tap, Callable[[Any], Any]], batch: Batch) -> An
     calls = {tap: itertools.count() for tap in changes}
     with ExitStack() as stack:
         for tap, change in changes.items():
-            stack.enter_context(tap._hooked(change, calls[tap]))
+            stack.enter_context(tap._hooked(change, calls[tap].__next__))
         output = next(iter(changes)).model(batch)
     for tap in changes:
         tap._require_same_call(next(calls[tap]))
@@ -144,13 +152,40 @@ def run_edited(edits: Mapping[Tap, Edit], batch: Batch) -> Any:
     )
 
 
+def _edited_threads() -> Callable[[], bool]:
+    """This thread and, for the main one, those that start from now on, as when ``generate`` streams its tokens.
+
+    Python does not record who started a thread, so for any other a new thread may be a stranger's.
+    """
+    owner, earlier = threading.current_thread(), set(threading.enumerate())
+
+    def is_ours() -> bool:
+        if (thread := threading.current_thread()) is owner or thread in earlier:
+            return thread is owner
+        if owner is not threading.main_thread():
+            warnings.warn(
+                "A new thread runs the model unedited while another is inside intervene. If the edit is meant for "
+                "it too, enter the block in that thread.",
+                stacklevel=1,
+            )
+        return owner is threading.main_thread()
+
+    return is_ours
+
+
+def _counter(n_calls: int) -> Callable[[], int]:
+    """Which of a pass's calls this is, in each thread."""
+    calls: dict[int, Iterator[int]] = defaultdict(lambda: itertools.cycle(range(n_calls)))
+    return lambda: next(calls[threading.get_ident()])
+
+
 @contextmanager
 def editing(edits: Mapping[Tap, Edit]) -> Iterator[None]:
     """Edit while the user runs the model. An edit sees the neurons last, and no promise on other axes."""
     with hooks_honoured(), ExitStack() as stack:
         for tap, edit in edits.items():
-            calls = itertools.cycle(range(tap.n_calls))
-            stack.enter_context(tap._hooked(partial(tap._edited_anywhere, edit), calls))
+            change = partial(tap._edited_anywhere, edit)
+            stack.enter_context(tap._hooked(change, _counter(tap.n_calls), _edited_threads()))
         yield
 
 

@@ -19,7 +19,9 @@ def _require_outputs(outputs: list[Path | None], source: Path) -> None:
             "Two of the files named are the same, so one would be overwritten. Choose another name."
         )
     for path in paths:
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
+        if path.is_dir() or not os.access(
+            path if path.exists() and not path.is_file() else path.parent, os.W_OK
+        ):
             raise ValueError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
 
 
@@ -50,7 +52,7 @@ def fit(options: Namespace) -> None:
     columns = Columns(options.text_column, options.label_column, options.pair_column)
     data = read_data(options.data, columns, options.encoding).spread(options.limit)
     if data.n_skipped:
-        say(f"warning: left out {data.n_skipped:,} rows that have no text")
+        say(f"warning: left out {data.n_skipped:,} {data.skipped}")
 
     from .. import GraphCommunities, LayerConceptGraph, Site, write_report
     from .hub import HubModel
@@ -97,7 +99,7 @@ def explain(options: Namespace) -> None:
     from ..fitting.storage import read_fit
     from .hub import HubModel
 
-    read_fit(options.fit)
+    stored = read_fit(options.fit)
     hub = HubModel.find(options.model)
     example: Path | str | tuple[str, str]
     if hub.takes_images:
@@ -107,7 +109,7 @@ def explain(options: Namespace) -> None:
     else:
         example = options.example if options.pair is None else (options.example, options.pair)
     target = None if options.target is None else hub.class_index(options.target)
-    model, modality = hub.load(options.device, options.dtype)
+    model, modality = hub.load(options.device, options.dtype or stored.dtype)
     concepts = LayerConceptGraph.load(options.fit, model, modality=modality)
     (result,) = compare(
         concepts, [example], target, methods=options.methods, threshold=options.threshold, show_progress=True

@@ -40,6 +40,30 @@ def _find_header(lines: list[str], column: str) -> tuple[int, str]:
     return number, NO_SEPARATOR if alone else separator
 
 
+def has_header(lines: list[str], column: str) -> bool:
+    """Whether lines that may be plain texts are a table. The word alone counts only in the first."""
+    for number, line in enumerate(lines[:HEADER_WITHIN]):
+        for separator in SEPARATORS:
+            cells, below = _cells(line, separator), lines[number + 1 : number + 100]
+            is_table = len(cells) > 1 and 2 * sum(separator in each for each in below) > len(below)
+            if column_key(column) in map(column_key, cells) and (is_table or not (number or cells[1:])):
+                return True
+    return False
+
+
+def hidden_separator(lines: list[str]) -> str | None:
+    """What divides most lines into columns: a tab, or a mark beside a first or last field that keeps coming back."""
+    some = [line.strip() for line in lines[:1000]]
+    if 2 * sum("\t" in line for line in some) > len(some):
+        return "\t"
+    for separator, side in itertools.product(SEPARATORS[1:], (0, -1)):
+        fields = [line.split(separator)[side].strip() for line in some if separator in line]
+        are_short = all(len(each.split()) <= 2 for each in fields)
+        if len(fields) >= max(4, 0.95 * len(some)) and are_short and len(set(fields)) <= len(fields) / 2:
+            return separator
+    return None
+
+
 def _rows(lines: list[str], separator: str, offset: int) -> Iterator[tuple[int, list[str]]]:
     counts = {line.count(separator) for line in lines if line.strip()}
     if separator == "\t" and len(counts) == 1:

@@ -2,15 +2,36 @@
 
 import gzip
 import json
+import os
+import re
+import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .delimited import column_key, read_delimited
+from .delimited import column_key, has_header, hidden_separator, read_delimited
 
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES = {
+    *(
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".jpe",
+        ".pjpeg",
+        ".mpo",
+        ".jp2",
+        ".j2k",
+        ".png",
+        ".apng",
+        ".gif",
+        ".webp",
+        ".avif",
+    ),
+    *(".bmp", ".dib", ".tif", ".tiff", ".tga", ".pcx", ".ico", ".qoi", ".ppm", ".pgm", ".pbm", ".pnm"),
+}
+DECIMAL_COMMA = re.compile(r"[+-]?\d+(?:,(\d+))?")
 
 
 @dataclass(frozen=True)
@@ -25,37 +46,52 @@ class Data:
     examples: list[Any]
     labels: list[str | None]
     n_skipped: int = 0
+    skipped: str = "rows that have no text"
 
     def spread(self, limit: int | None) -> "Data":
         """Up to ``limit`` examples, evenly spaced, since files are often sorted by label."""
         size = min(limit or len(self.examples), len(self.examples))
         chosen = [i * len(self.examples) // size for i in range(size)]
-        return Data([self.examples[i] for i in chosen], [self.labels[i] for i in chosen], self.n_skipped)
+        return replace(
+            self, examples=[self.examples[i] for i in chosen], labels=[self.labels[i] for i in chosen]
+        )
 
 
 def require_image(path: Path) -> Path:
-    from PIL import Image
+    from ..base.pictures import picture_file
 
-    try:
-        with Image.open(path) as image:
-            image.verify()
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} cannot be read as an image ({error}). Remove or replace it.") from error
+    with picture_file(path) as image:
+        image.verify()
     return path.resolve()
 
 
+def _files_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Through links too, except those that lead back up."""
+    above |= {folder.resolve()}
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if not entry.exists():
+            raise FileNotFoundError(
+                f"{entry} is a link to {os.readlink(entry)}, which is missing. Mend or remove it."
+            )
+        if not entry.is_dir():
+            yield entry
+        elif not any(each.is_relative_to(entry.resolve()) for each in above):
+            yield from _files_in(entry, above)
+
+
 def _read_images(folder: Path) -> Data:
-    files = sorted(
-        file.relative_to(folder) for file in folder.rglob("*") if file.suffix.lower() in IMAGE_SUFFIXES
-    )
-    files = [file for file in files if not any(part.startswith(".") for part in file.parts)]
+    found = list(_files_in(folder))
+    files = [file for file in found if file.suffix.lower() in IMAGE_SUFFIXES]
     if not files:
         raise ValueError(
             f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}). For texts, name the file."
         )
-    return Data(
-        [require_image(folder / file) for file in files], [file.parent.name or None for file in files]
-    )
+    others = sorted({file.suffix.lower() or "no suffix" for file in found} - IMAGE_SUFFIXES)
+    labels = [file.relative_to(folder).parent.name or None for file in files]
+    skipped = f"files that are not named as pictures ({', '.join(others[:5])})"
+    return Data(list(map(require_image, files)), labels, len(found) - len(files), skipped)
 
 
 def _read_text(path: Path, encoding: str) -> str:
@@ -64,7 +100,9 @@ def _read_text(path: Path, encoding: str) -> str:
     try:
         with opener(path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
             content = str(file.read())
-    except (UnicodeError, EOFError) as error:
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"it is not a whole gzip archive ({error}). Copy or pack it again") from error
+    except UnicodeError as error:
         raise ValueError(f"it is not whole {encoding} text ({error}). {advice}") from error
     if "\0" in content:
         raise ValueError(f"it is not {encoding} text. {advice}")
@@ -85,6 +123,21 @@ def _read_json_lines(content: str) -> list[Mapping[str, Any]]:
     return records
 
 
+def _read_lines(content: str, columns: Columns) -> Sequence[Mapping[str, Any]]:
+    """One text a line, unless it is a table: spreadsheets save those as .txt too."""
+    lines = [line for line in content.split("\n") if line.strip()]
+    if columns != Columns() or has_header(lines, columns.text):
+        return read_delimited(content, columns.text)
+    if lines and all(line.startswith("{") and line.rstrip().endswith("}") for line in lines):
+        return _read_json_lines(content)
+    if separator := hidden_separator(lines):
+        raise ValueError(
+            f"its lines look like columns divided by {separator!r}, but none is called {columns.text!r}. Add a header "
+            "row, or name the column with --text-column. For whole lines, save a .csv with one column"
+        )
+    return [{columns.text: line} for line in lines]
+
+
 def _read_records(path: Path, columns: Columns, encoding: str) -> Sequence[Mapping[str, Any]]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv", ".tab"):
@@ -92,7 +145,7 @@ def _read_records(path: Path, columns: Columns, encoding: str) -> Sequence[Mappi
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _read_json_lines(_read_text(path, encoding))
     if suffix == ".txt":
-        return [{columns.text: line} for line in _read_text(path, encoding).split("\n") if line.strip()]
+        return _read_lines(_read_text(path, encoding), columns)
     if suffix in (".parquet", ".pq"):
         from pyarrow import parquet
 
@@ -114,8 +167,19 @@ def _column(records: Sequence[Mapping[str, Any]], name: str, flag: str | None) -
 
 
 def _one_spelling(labels: list[str | None]) -> list[str | None]:
-    """Labels that differ only in letter case take their commonest spelling."""
+    """Labels that differ only in letter case take their commonest spelling, and amounts a decimal point."""
     counts = Counter(label for label in labels if label)
+    numbers = [DECIMAL_COMMA.fullmatch(label) for label in counts]
+    if (
+        len(counts) > 20
+        and all(numbers)
+        and (places := {len(each[1]) for each in numbers if each and each[1]})
+    ):
+        if places == {3}:
+            raise ValueError(
+                "its labels may have a decimal comma or one for thousands. Write them as 1.234 or 1234"
+            )
+        return [label and label.replace(",", ".") for label in labels]
     spellings = {label.casefold(): label for label, _ in reversed(counts.most_common())}
     return [label and spellings[label.casefold()] for label in labels]
 
@@ -134,7 +198,8 @@ def read_data(path: Path, columns: Columns, encoding: str = "utf-8") -> Data:
         rows = [(texts, label) for *texts, label in zip(*parts, labels, strict=True) if all(texts)]
         if not rows:
             raise ValueError(f"column {columns.text!r} is empty")
-    except ValueError as error:
+        labels = _one_spelling([label for _, label in rows])
+    except (ValueError, OSError) as error:
         raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
     examples = [tuple(texts) if columns.pair else texts[0] for texts, _ in rows]
-    return Data(examples, _one_spelling([label for _, label in rows]), len(records) - len(rows))
+    return Data(examples, labels, len(records) - len(rows))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -19,22 +18,12 @@ from torch.utils.data import (
     default_collate,
 )
 
+from ..base.labels import listed, plain
 from ..base.processes import ALONE, Processes
 from .columns import Columns, detached, is_array, is_columns
+from .pairs import ends_in_a_label
 
 LABEL_KEYS = ("label", "labels")
-NO_TAG = -100  # PyTorch's ignore_index
-
-
-def _plain(label: Any) -> Any:
-    label = label.tolist() if isinstance(label, Tensor | np.ndarray | np.generic) else label
-    if isinstance(label, list | tuple):
-        return (
-            _plain(label[0])
-            if len(label) == 1
-            else tuple(None if tag == NO_TAG else tag for tag in map(_plain, label))
-        )
-    return None if pd.isna(label) else label
 
 
 def _unbatch(batch: Any, size: int | None = None) -> Sequence[Any]:
@@ -58,10 +47,16 @@ def _each_alone(collate_fn: Callable[[list[Any]], Any] | None, items: list[Any])
     return [batch[0] for batch in batches]
 
 
-def _looks_batched(item: Any) -> bool:
+def _are_words(item: Any) -> bool:
+    return isinstance(item, list | tuple) and all(isinstance(part, str) for part in item)
+
+
+def _looks_batched(item: Any, of_lists: bool) -> bool:
     """A generator may yield either. A scalar, a string or a lone vector gives an example away."""
     parts = list(item.values()) if isinstance(item, Mapping) else item if isinstance(item, tuple) else [item]
     if not all(is_array(part) or isinstance(part, list | tuple | Mapping) for part in parts):
+        return False
+    if of_lists and any(map(_are_words, parts[:1])):
         return False
     return any(not is_array(part) or part.ndim > 1 for part in parts)
 
@@ -77,6 +72,7 @@ class Examples:
         labels: Labels given apart from the data, which win over those in it.
         collate_fn: A loader's own, which may pad or tokenise.
         offset: The index of the first item, where the data is one shard of several.
+        keeps_targets: Whether tokenised ``labels`` stay in their example.
     """
 
     items: Any
@@ -86,10 +82,11 @@ class Examples:
     collate_fn: Callable[[list[Any]], Any] | None = None
     loader_options: Mapping[str, Any] = field(default_factory=dict)
     offset: int = 0
+    keeps_targets: bool = False
 
     @classmethod
-    def of(cls, data: Any, labels: Any = None) -> "Examples":
-        return cls.shard(data, labels, ALONE)
+    def of(cls, data: Any, labels: Any = None, of_lists: bool = False) -> "Examples":
+        return cls.shard(data, labels, ALONE, of_lists=of_lists)
 
     @classmethod
     def shard(
@@ -99,9 +96,10 @@ class Examples:
         processes: Processes,
         last_is_label: bool | None = None,
         batched: bool | None = None,
+        of_lists: bool = False,
     ) -> "Examples":
-        """This rank's data, numbered so that no index is on two processes."""
-        own = cls._gather(data, labels, last_is_label, batched)
+        """This rank's data, numbered so that no index is on two processes. ``of_lists``: examples are word lists."""
+        own = cls._gather(data, labels, last_is_label, batched, of_lists)
         if processes.size > 1 and isinstance(getattr(data, "sampler", None), DistributedSampler):
             # The indices are the whole data set's already, but the sampler repeats some to even out the shards.
             shards = processes.exchange(own.indices)
@@ -118,7 +116,9 @@ class Examples:
         return own
 
     @classmethod
-    def _gather(cls, data: Any, labels: Any, last_is_label: bool | None, batched: bool | None) -> "Examples":
+    def _gather(
+        cls, data: Any, labels: Any, last_is_label: bool | None, batched: bool | None, of_lists: bool
+    ) -> "Examples":
         if isinstance(data, str | os.PathLike) or not (
             isinstance(data, Iterable) or hasattr(data, "__getitem__")
         ):
@@ -161,12 +161,17 @@ class Examples:
             items = list(map(detached, data))  # Copies, since a generator may refill one buffer.
             if batched is None:
                 batched = isinstance(data, DataLoader) and data.batch_size is not None
-                batched |= not isinstance(data, Dataset) and bool(items) and _looks_batched(items[0])
+                batched |= (
+                    not isinstance(data, Dataset) and bool(items) and _looks_batched(items[0], of_lists)
+                )
             if batched:
                 items = [rows[i] for rows in map(_unbatch, items) for i in range(len(rows))]
         indices = np.arange(len(items)) if indices is None else indices
-        in_items = holds_labels if last_is_label is None else last_is_label
-        return cls(items, indices, in_items, _listed(labels, len(items)), collate_fn, options)
+        own = cls(items, indices, False, listed(labels, data, len(items)), collate_fn, options)
+        if last_is_label is None and holds_labels and len(indices):
+            is_words = of_lists and _are_words(own[indices[0]])
+            last_is_label = not is_words and ends_in_a_label(own.__getitem__, indices, own.labels)
+        return replace(own, last_is_label=bool(last_is_label))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -196,24 +201,11 @@ class Examples:
             item, label = items[row], None
             if self.last_is_label and isinstance(item, tuple | list) and len(item) > 1:
                 item, label = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
-            elif isinstance(item, Mapping):
+            elif isinstance(item, Mapping) and not (
+                self.keeps_targets and {"input_ids", "labels"} <= set(item)
+            ):
                 label = next((value for key, value in item.items() if str(key).lower() in LABEL_KEYS), None)
                 item = {key: value for key, value in item.items() if str(key).lower() not in LABEL_KEYS}
             examples.append(item)
-            labels.append(_plain(label if self.labels is None else self.labels[int(index)]))
+            labels.append(plain(label) if self.labels is None else self.labels[int(index)])
         return examples, labels
-
-
-def _listed(labels: Any, n_items: int) -> list[Any] | None:
-    if labels is None:
-        return None
-    if isinstance(labels, str):
-        raise TypeError(f"labels takes the labels themselves, not a column's name. Pass data[{labels!r}].")
-    labels = labels.to_numpy() if isinstance(labels, pd.DataFrame) else labels
-    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-    if len(values) != n_items:
-        raise ValueError(
-            f"There are {n_items} examples but {len(values)} labels. Pass one label an example; for a loader, "
-            "in the order of its data set."
-        )
-    return values

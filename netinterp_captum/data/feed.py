@@ -30,6 +30,8 @@ class Encoder(Protocol):
 
     def may_pad(self) -> bool: ...
 
+    def labels_are_inputs(self) -> bool: ...
+
 
 @dataclass(frozen=True, eq=False)
 class Feed:
@@ -44,6 +46,8 @@ class Feed:
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
+        if self.encoder.labels_are_inputs():
+            object.__setattr__(self, "examples", replace(self.examples, keeps_targets=True))
 
     def extra_for(self, indices: np.ndarray) -> tuple[Any, ...]:
         def own_part(value: Any) -> Any:

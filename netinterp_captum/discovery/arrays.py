@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.labels import Labels, listed
 from ..base.shuffling import shuffle_keys
 from ..graph import require_width
 from ..units.collection import ConceptUnits
-from ..units.excerpts import Prototype
+from ..units.excerpts import Excerpt, Prototype
 from ..units.prototypes import DEPTH, describe
 from ..units.top_examples import TopExamples
 from .activations import Activations, Discovery
@@ -23,7 +24,7 @@ BLOCK = 4096
 @dataclass(frozen=True)
 class _RowCatalog:
     rows: Any
-    labels: list[Hashable] | None
+    labels: Labels
 
     def holds(self, example: int) -> bool:
         return True
@@ -32,10 +33,10 @@ class _RowCatalog:
         return Prototype(example, score, _floats(self.rows[example]).clone(), label=self.label(example, 0))
 
     def label(self, example: int, position: int) -> Hashable:
-        return None if self.labels is None else self.labels[example]
+        return self.labels.get(example)
 
-    def word_at(self, example: int, position: int) -> None:
-        return None
+    def place(self, example: int, position: int) -> Excerpt:
+        return Excerpt()
 
     def words(self, example: int) -> Iterable[str]:
         return ()
@@ -72,8 +73,7 @@ def find_units(activations: Any, discovery: Discovery | None = None, *, labels: 
             "Move the neurons to the last axis and flatten the others."
         )
     require_width(rows.shape[1])
-    if labels is not None and len(labels) != len(rows):
-        raise ValueError(f"There are {len(rows)} rows but {len(labels)} labels. Pass one label a row.")
+    typed = Labels.of(listed(labels, activations, len(rows), "row") or ())
     discovery = discovery or GraphCommunities()
     blocks = [np.arange(start, min(start + BLOCK, len(rows))) for start in range(0, len(rows), BLOCK)]
 
@@ -91,4 +91,4 @@ def find_units(activations: Any, discovery: Discovery | None = None, *, labels: 
         block = _floats(rows[index[0] : index[-1] + 1])
         scores, firing = units.transform(block), units.codes(block) > 0 if units.sparse_codes else None
         found.add(index, scores, torch.zeros_like(scores, dtype=torch.long), firing)
-    return describe(units, found, _RowCatalog(rows, None if labels is None else np.asarray(labels).tolist()))
+    return describe(units, found, _RowCatalog(rows, typed))

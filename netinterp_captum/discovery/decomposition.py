@@ -132,7 +132,14 @@ class Decomposition:
         rows = self.prepare(activations.sample()).cpu().numpy()
         if isinstance(estimator, NMF | MiniBatchNMF):
             loadings = estimator.fit(rows.clip(min=0, out=rows)).components_
-            scorer = Scorer(_tensor(loadings), torch.zeros(len(loadings)), self.unit_rows, "nonnegative")
+            beta = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}.get(
+                estimator.beta_loss, estimator.beta_loss
+            )
+            penalty = rows.shape[1] * estimator.alpha_W
+            loss = float(beta), penalty * estimator.l1_ratio, penalty * (1 - estimator.l1_ratio)
+            scorer = Scorer(
+                _tensor(loadings), torch.zeros(len(loadings)), self.unit_rows, "nonnegative", loss=loss
+            )
         elif hasattr(estimator.fit(rows), "cluster_centers_"):
             centres = estimator.cluster_centers_
             loadings = centres - activations.moments.mean

@@ -1,11 +1,12 @@
 """How well labels can be read from units: from the best single one, or by a linear probe of them all."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -65,7 +66,9 @@ def probe_units(
     """
     scores, labels = _checked(scores, labels)
     train = _training_half(len(labels), groups, seed)
-    codes, names = pd.factorize(labels, sort=True)
+    codes, names = pd.factorize(labels)
+    with suppress(TypeError):  # Enums have no order.
+        codes, names = pd.factorize(labels, sort=True)
     n_units = scores.shape[1]
     signed = np.concatenate([scores.T, -scores.T]) if both_sides else scores.T
     order = np.argsort(-signed[:, train], axis=1)
@@ -143,3 +146,38 @@ def linear_probe(
         control=accuracy(np.random.default_rng(seed + 1).permutation(codes)),
         majority=float(np.mean(codes[~train] == np.bincount(codes[train]).argmax())),
     )
+
+
+def correlations(scores: ArrayLike, values: ArrayLike) -> NDArray:
+    """``(units,)``: each score's correlation with continuous labels or, of several, the one it follows most."""
+    columns, table = pd.DataFrame(list(values), dtype=float), pd.DataFrame(np.asarray(scores, float))  # type: ignore[arg-type]
+    with np.errstate(all="ignore"):
+        found = np.nan_to_num([table.corrwith(columns[each]) for each in columns.columns[:100]])
+    return np.take_along_axis(found, abs(found).argmax(0)[None], 0)[0]
+
+
+@dataclass(frozen=True)
+class ValueProbeResult:
+    """The held-out correlation of a probe with continuous labels, and of one trained on shuffled labels."""
+
+    correlation: float
+    control: float
+
+    @property
+    def selectivity(self) -> float:
+        return self.correlation - self.control
+
+
+def value_probe(
+    features: ArrayLike, labels: ArrayLike, *, groups: ArrayLike | None = None, seed: int = 0
+) -> ValueProbeResult:
+    """As :func:`linear_probe`, by ridge regression. For several values an example, the correlations' mean."""
+    features, labels = _checked(features, labels)
+    values, train = pd.DataFrame(list(labels), dtype=float), _training_half(len(labels), groups, seed)
+
+    def correlation(targets: pd.DataFrame) -> float:
+        probe = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-2, 4, 7)))
+        guesses = probe.fit(features[train], targets[train].fillna(targets.mean())).predict(features[~train])
+        return float(pd.DataFrame(guesses).corrwith(targets[~train].reset_index(drop=True)).fillna(0).mean())
+
+    return ValueProbeResult(correlation(values), correlation(values.sample(frac=1, random_state=seed + 1)))

@@ -154,6 +154,9 @@ class Case:
         main = self.batch.inputs[self.batch.main]
         index = self.features.index.expand(main.shape[1:]).reshape(-1, 1).cpu()
         values = cells.detach().cpu().double().reshape(len(index), -1)
+        if (spread := self.features.spread) is not None:
+            parts = spread.multiply(values[:, 0].numpy()).tocsr()
+            return np.ravel(parts.sum(1) if reduce == "sum" else parts.max(1).toarray())
         # The cells of no feature land in a last slot, which is dropped.
         slots = (index % (self.n_features + 1)).expand_as(values).flatten()
         totals = values.new_zeros(self.n_features + 1)

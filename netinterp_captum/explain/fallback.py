@@ -11,7 +11,8 @@ FLAG = "no usable gradient, so scored by omission"
 
 def has_gradient(case: Case, at_layer: bool = False) -> bool:
     facts = case.tap.model.facts
-    return facts.layer_gradient if at_layer else facts.input_gradient
+    has_cells = not case.n_features or bool((case.features.index >= 0).any())
+    return facts.layer_gradient if at_layer else facts.input_gradient and has_cells
 
 
 def by_omission(case: Case, signed: bool = True) -> Finding:

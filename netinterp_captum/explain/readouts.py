@@ -1,5 +1,6 @@
 """Targets that are settled example by example, as one readout for each padded batch."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -69,4 +70,11 @@ def by_batch(
         batch = replace(part.whole(), origin=torch.from_numpy(places).long())
         found.append(measure(part, batch, _readout(fit, part, batch, target, count)))
         order.append(batch.origin)
-    return [stack_padded(list(parts))[torch.cat(order).argsort()] for parts in zip(*found, strict=True)]
+    results = [stack_padded(list(parts))[torch.cat(order).argsort()] for parts in zip(*found, strict=True)]
+    if not (finite := results[0].isfinite().flatten(1).all(1)).all():
+        warnings.warn(
+            f"{int((~finite).sum())} examples give NaN or infinity, first example {int(finite.int().argmin())}. "
+            "Remove or repair them.",
+            stacklevel=3,
+        )
+    return results

@@ -16,6 +16,7 @@ from ..modalities import Images
 from ..units.dictionary import Dictionary
 from .case import Case
 from .copies import pull
+from .fallback import has_gradient
 
 
 def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_steps: int) -> np.ndarray:
@@ -27,7 +28,7 @@ def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_st
     """
     if n_steps < 1:
         raise ValueError(f"n_steps must be at least 1, not {n_steps}.")
-    if not case.tap.model.facts.input_gradient:
+    if not has_gradient(case):
         raise NoGradient(
             "The gradient at the input misses changes in the output, as it does for categories and quantised or "
             'frozen parts. Use to="unit", or compare(..., methods="concepts"), which then remove features instead.'

@@ -21,6 +21,7 @@ from ..units.collection import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.prototypes import DEPTH, describe
 from ..units.top_examples import TopExamples
+from .labelling import tag_at, typed_labels
 
 N_ORDINARY = 1000
 CODED_TOGETHER = 8192
@@ -29,8 +30,9 @@ CODED_TOGETHER = 8192
 class ExampleCatalog:
     """Looks up a recording's examples through their modality."""
 
-    def __init__(self, recording: Recording, modality: Modality) -> None:
+    def __init__(self, recording: Recording, modality: Modality, processes: Processes = ALONE) -> None:
         self.recording, self.modality = recording, modality
+        self.labels = typed_labels(recording, modality, processes)
         self.examples = recording.feed.examples
         self._grid = recording.grid
         self._example = lru_cache(None)(lambda index: detached(self.examples[index]))
@@ -48,23 +50,21 @@ class ExampleCatalog:
         return Prototype(example, score, item, position, self.label(example, position), excerpt)
 
     def label(self, example: int, position: int) -> Hashable:
-        label: Any = self.recording.labels.get(example)
-        if not isinstance(label, tuple) or len(self._grid) != 1:
+        label = self.labels.get(example)
+        if label is None or self.labels.kind != "tags" or len(self._grid) != 1:
             return label
-        # Tagging data has a label for each word or, where examples are tensors, for each position.
-        item = self.examples[example]
-        word = self._show(item, position).word_index
-        if word is not None and len(label) == len(self.modality.features(item).names):
-            return label[word]
-        return label[position] if example in self.recording.tagged else label
+        return tag_at(self.recording, self.modality, example, position, label)
 
     @cached_property
     def _word_reader(self) -> Callable[[Any], Iterable[str]] | None:
         spaced = self.examples.indices[:: 1 + len(self.examples) // N_ORDINARY]
         return self.modality.word_reader(map(self.examples.__getitem__, spaced))
 
+    def place(self, example: int, position: int) -> Excerpt:
+        return self._show(self.examples[example], position)
+
     def word_at(self, example: int, position: int) -> str | None:
-        word = self._show(self.examples[example], position).word
+        word = self.place(example, position).word
         return word and word.lower()
 
     def words(self, example: int) -> Iterable[str]:
@@ -145,7 +145,7 @@ def with_prototypes(
     if not units:
         return units
     found = _top_examples(units, processes.paced(recording.replay(among)), DEPTH, firing=True)
-    units = describe(units, found, ExampleCatalog(recording, modality), processes)
+    units = describe(units, found, ExampleCatalog(recording, modality, processes), processes)
     locate = _locator(
         units, recording, [sum(unit.quantiles.values(), unit.prototypes) for unit in units], processes
     )

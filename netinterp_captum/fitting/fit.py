@@ -61,7 +61,8 @@ class Fit:
         show_progress: bool = False,
     ) -> Feed:
         """Any examples, read as the fitted ones were."""
-        return Feed(Examples.of(data, labels), self.modality, batch_size, extra, show_progress)
+        examples = Examples.of(data, labels, self.modality.lists_are_examples())
+        return Feed(examples, self.modality, batch_size, extra, show_progress)
 
     def kept(self) -> tuple[Recording, Activations]:
         if self.recording is None or self.activations is None or not self.recording.kept:
@@ -137,5 +138,7 @@ def rediscover(fit: Fit, discovery: Discovery) -> Fit:
 
 
 def opened(fit: Fit, unit: int, n_units: int | None) -> Fit:
+    if fit.units.definition(unit):
+        raise ValueError(f"Unit {unit} was defined, and is no community of the graph. Open a discovered one.")
     activations, inside = fit.kept()[1], Inside.of(fit.units, unit, fit.discovery, n_units)
     return _with_units(fit, inside, inside.discover(activations, fit.units.graph))

@@ -5,13 +5,17 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from torch import Tensor
+
+from ..base.pictures import converted
 
 PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -47,11 +51,15 @@ class Packer:
             return {"tensor": self._store(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": self._store(torch.from_numpy(value.copy()))}
+        if isinstance(value, date):
+            return {"time" if isinstance(value, datetime) else "date": value.isoformat()}
         if isinstance(value, os.PathLike):
             return {"path": os.fspath(value)}
         if isinstance(value, Image.Image):
             buffer = io.BytesIO()
-            (value if value.mode in PNG_MODES else value.convert("RGB")).save(buffer, "PNG", compress_level=1)
+            (value if value.mode in PNG_MODES else converted(value, "RGB")).save(
+                buffer, "PNG", compress_level=1
+            )
             return {"png": self._store(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8))}
         raise Unpackable(type(value).__name__)
 
@@ -68,6 +76,8 @@ class Packer:
             "tensor": self.tensors.__getitem__,
             "array": lambda name: self.tensors[name].numpy(),
             "path": Path,
+            "date": date.fromisoformat,
+            "time": pd.Timestamp,
             "png": lambda name: Image.open(
                 io.BytesIO(self.tensors[name].numpy().data), formats=["PNG"]
             ).copy(),

@@ -17,7 +17,7 @@ from ..base.shuffling import shuffle_keys
 from ..capture.choice import choose_layer
 from ..capture.layer import Layer
 from ..capture.model import Model
-from ..capture.reader import stream
+from ..capture.reader import Reader, stream
 from ..capture.recording import Recording
 from ..capture.tap import Tap
 from ..data.batch import Batch
@@ -27,9 +27,10 @@ from ..data.feed import Feed
 from ..discovery.activations import Activations, Discovery
 from ..modalities import Modality
 from .catalog import with_prototypes
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, evidence
 from .examination import Samples, attach, examine
 from .fit import Fit, checksums, with_a_graph
+from .promotion import with_promotions
 from .trials import drawn_examples, measure_recovery, sample_gradients
 
 MEMORY_BUDGET = 2 * 2**30
@@ -70,7 +71,12 @@ class Options:
 
 
 def _checkpoint(
-    options: Options, processes: Processes, feed: Feed, modality: Modality, settings: Any
+    options: Options,
+    processes: Processes,
+    feed: Feed,
+    modality: Modality,
+    readers: Sequence[Reader],
+    settings: Any,
 ) -> Checkpoint | None:
     if options.checkpoint is None:
         return None
@@ -80,7 +86,10 @@ def _checkpoint(
     ]
     path = Path(f"{options.checkpoint}.{processes.rank}" if processes.size > 1 else options.checkpoint)
     return Checkpoint(
-        path, options.checkpoint_every, repr((settings, len(indices), int(indices.sum()), some))
+        path,
+        options.checkpoint_every,
+        repr((settings, len(indices), int(indices.sum()), some)),
+        evidence(readers, feed),
     )
 
 
@@ -162,7 +171,9 @@ def fit_all(
     options: Options,
 ) -> list[Fit]:
     with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
-        examples = Examples.shard(data, labels, processes, options.last_is_label, options.batched)
+        examples = Examples.shard(
+            data, labels, processes, options.last_is_label, options.batched, modality.lists_are_examples()
+        )
         feed = Feed(
             examples, modality, options.batch_size, options.additional_forward_args, options.show_progress
         )
@@ -193,7 +204,7 @@ def fit_all(
         summaries = [Activations(discovery, processes) for _ in layers]
         sites = [replace(layer.site, layer=layer.label) for layer in layers]
         settings = (sites, weights, discovery, pool, mask is None)
-        checkpoint = _checkpoint(options, processes, feed, bound, settings)
+        checkpoint = _checkpoint(options, processes, feed, bound, readers, settings)
         _record(recordings, summaries, checkpoint, processes)
 
         fits, n_examples = [], sum(processes.exchange(len(examples)))
@@ -205,6 +216,7 @@ def fit_all(
             summary.gradients = sample_gradients(recording.reader, feed, for_gradients, processes)
             units = with_a_graph(summary.units(discovery), discovery, summary)
             units = with_prototypes(units, recording, aligned, processes=processes)
+            units = with_promotions(units, recording.reader, aligned, feed, processes)
             codes = units.sparse_codes
             fit = Fit(
                 recording.reader,

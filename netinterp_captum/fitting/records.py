@@ -1,7 +1,11 @@
 """A fit as the plain records of the current format. Each field is named here, so a rename changes no file."""
 
+from collections import Counter
+from datetime import date
+from os import PathLike
 from typing import Any
 
+from ..base.labels import as_text
 from ..discovery.activations import Discovery
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
@@ -16,20 +20,31 @@ SETTINGS = {
     GraphCommunities: "n_units alpha min_penalty rule standardize partition resolution refine seed directions",
     SVD: "n_units unit_rows graph",
 }
-SCORER = "weights bias unit_rows link compress"
+SCORER = "weights bias unit_rows link compress loss"
 
 
 def _named(instance: Any, names: str) -> dict[str, Any]:
     return {name: getattr(instance, name) for name in names.split()}
 
 
+def _label(label: Any) -> Any:
+    """No file can hold a class, so an enum is saved as its name, and any other object as its text."""
+    if isinstance(label, tuple):
+        return tuple(map(_label, label))
+    return label if isinstance(label, str | int | float | date | PathLike | None) else as_text(label)
+
+
 def _prototype(prototype: Prototype) -> dict[str, Any]:
     excerpt = _named(prototype.excerpt, "text word span word_index token_spans box kind fields")
-    return _named(prototype, "index score position label profile") | {"excerpt": excerpt}
+    return _named(prototype, "index score position profile") | {
+        "label": _label(prototype.label),
+        "excerpt": excerpt,
+    }
 
 
 def _unit(unit: ConceptUnit) -> dict[str, Any]:
-    return _named(unit, "index neurons name label_counts top_words histogram neighbors") | {
+    return _named(unit, "index neurons name top_words histogram neighbors promotes correlation accuracy") | {
+        "label_counts": sum((Counter({_label(x): n}) for x, n in unit.label_counts.items()), Counter[Any]()),
         "prototypes": list(map(_prototype, unit.prototypes)),
         "quantiles": {quantile: list(map(_prototype, some)) for quantile, some in unit.quantiles.items()},
     }
@@ -68,7 +83,9 @@ def _inside(discovery: Discovery) -> dict[str, Any] | None:
 def as_records(fit: StoredFit) -> dict[str, Any]:
     units = fit.units
     return {
-        "settings": _named(fit, "n_calls ndim modality pool checksums n_examples n_rows reason")
+        "settings": _named(
+            fit, "n_calls ndim modality pool checksums n_examples n_rows reason remembered dtype"
+        )
         | {
             "site": fit.site | {"layer": fit.layer},
             "layout": _named(fit.layout, "batch_axis neuron_axis folded"),
@@ -84,4 +101,8 @@ def as_records(fit: StoredFit) -> dict[str, Any]:
         "recovery": fit.recovery and _named(fit.recovery, "recovered active n_examples"),
         "graph": units.graph and _graph(units.graph),
         "units": list(map(_unit, units)),
+        "definitions": [
+            _named(each, "direction weights bias threshold spread traces") for each in units.definitions
+        ],
+        "thumbnails": {index: _named(each, "path content scale") for index, each in fit.thumbnails.items()},
     }

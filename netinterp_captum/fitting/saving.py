@@ -1,9 +1,12 @@
 """A fit's settings on their way into a file, and checked against the model on their way out."""
 
+import dataclasses
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import pandas as pd
 
 from ..base.files import PathLike
 from ..capture.layer import Layer
@@ -16,6 +19,23 @@ from .fit import Fit, checksums
 from .packing import Packer, Unpackable
 from .storage import read_fit, write_fit
 from .stored import StoredFit
+from .thumbnails import thumbnails, with_stand_ins
+
+
+def remembered(modality: Modality) -> dict[str, Any]:
+    values = {name: getattr(modality, name) for name in modality.remembered}
+    return {name: x.to_dict() if isinstance(x, pd.Series) else x for name, x in values.items()}
+
+
+def reminded(modality: Any, saved: Mapping[str, Any]) -> Modality:
+    """A setting that the user has changed from its default stays as it is."""
+    changes = {
+        name: saved[name]
+        for name in modality.remembered
+        if name in saved
+        and repr(getattr(modality, name)) == repr(getattr(type(modality), name)) != repr(saved[name])
+    }
+    return dataclasses.replace(modality, **changes) if changes else modality
 
 
 def save_fit(path: PathLike, fit: Fit) -> None:
@@ -44,6 +64,9 @@ def save_fit(path: PathLike, fit: Fit) -> None:
         recovery=fit.recovery,
         reason=fit.reason,
         overrides=tap.model.overrides,
+        remembered=remembered(fit.modality),
+        dtype=tap.model.dtype,
+        thumbnails=thumbnails(fit.units, fit.modality),
     )
     write_fit(path, stored)
 
@@ -86,6 +109,8 @@ def load_fit(
     path: PathLike, model: Model, modality: Modality, module: Any, mask: Callable[..., Any] | None
 ) -> Fit:
     stored = read_fit(path)
+    modality = reminded(modality, stored.remembered)
+    units, has_moved = with_stand_ins(stored.units, stored.thumbnails)
     where = stored.layer if module is None else module
     if where is None:
         raise ValueError(f"{path} was fitted through a function, so it has no layer name. Pass layer=module.")
@@ -93,7 +118,7 @@ def load_fit(
         raise ValueError(f"{path} was fitted with a mask function, which no file can hold. Pass it as mask=.")
     site = where if isinstance(where, Site) else Site(where, **stored.site)
     rows = [] if stored.trial_batch is None else stored.trial_batch.split(1)
-    shown = next((each.example for unit in stored.units for each in unit.prototypes), None)
+    shown = next((each.example for unit in units for each in unit.prototypes), None)
     shown = shown if stored.modality == type(modality).__name__ else None
     model = Model(model.forward_func, {**stored.overrides, **model.overrides})
     model, sample = examine(model, modality, lambda _: [(shown, row) for row in rows])
@@ -119,7 +144,7 @@ def load_fit(
         reader,
         modality,
         stored.discovery,
-        stored.units,
+        units,
         stored.trial_batch,
         stored.checksums,
         stored.n_examples,
@@ -127,7 +152,7 @@ def load_fit(
         stored.recovery,
         stored.reason,
     )
-    if same_weights and same_modality and not _reproduces_a_prototype(fit):
+    if same_weights and same_modality and not has_moved and not _reproduces_a_prototype(fit):
         warnings.warn(
             f"A prototype in {path} no longer gets its saved score, so this modality reads examples differently. "
             "Pass the tokenizer, preprocessing or columns that the fit used.",

@@ -11,19 +11,23 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ..base.files import PathLike, write_atomically
-from . import format1, format2
+from . import format1, format2, format3
 from .packing import Packer, Unpackable
 from .records import as_records
 from .stored import StoredFit
 
 FORMAT = "netinterp_captum"
-VERSION = 2
-READERS: dict[str, Callable[[Any, Any], StoredFit]] = {"1": format1.read, "2": format2.read}
+VERSION = 3
+READERS: dict[str, Callable[[Any, Any], StoredFit]] = {
+    "1": format1.read,
+    "2": format2.read,
+    "3": format3.read,
+}
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    """SHA-256 of every tensor's name, type, shape and bytes, in the order of the names."""
-    digest = hashlib.sha256()
+def _checksum(tensors: Mapping[str, torch.Tensor], version: str) -> str:
+    """SHA-256 of the version, from 3 on, and of every tensor's name, type, shape and bytes, by their names."""
+    digest = hashlib.sha256(b"" if version == "2" else version.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")
@@ -44,13 +48,14 @@ def write_fit(path: PathLike, fit: StoredFit) -> None:
     try:
         manifest = json.dumps({"fit": packer.pack(as_records(fit)), "examples": list(examples.items())})
     except Unpackable as error:
-        raise TypeError(
-            f"A label or setting of type {error} cannot be saved. Use strings or numbers."
-        ) from error
+        raise TypeError(f"A setting of type {error} cannot be saved. Use strings or numbers.") from error
     tensors = packer.tensors | {"manifest": torch.frombuffer(bytearray(manifest, "ascii"), dtype=torch.uint8)}
     write_atomically(
         path,
-        save(tensors, {"format": FORMAT, "format_version": str(VERSION), "checksum": _checksum(tensors)}),
+        save(
+            tensors,
+            {"format": FORMAT, "format_version": str(VERSION), "checksum": _checksum(tensors, str(VERSION))},
+        ),
     )
     if lost:
         warnings.warn(
@@ -66,7 +71,7 @@ def _require_version(path: PathLike, metadata: Mapping[str, str]) -> None:
     if metadata.get("format_version") not in READERS:
         raise ValueError(
             f"{path} has format version {metadata.get('format_version')}, newer than version {VERSION}, which "
-            "this release reads. Upgrade netinterp_captum."
+            "this release reads. Upgrade netinterp_captum; if that is the latest, the file is damaged."
         )
 
 
@@ -77,14 +82,21 @@ def read_fit(path: PathLike) -> StoredFit:
             # Copies: the file is memory-mapped, and may be overwritten later.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         has_none = metadata["format_version"] == "1" and "checksum" not in metadata
-        if not has_none and metadata["checksum"] != _checksum(tensors):
+        if not has_none and metadata["checksum"] != _checksum(tensors, metadata["format_version"]):
             raise ValueError(
                 f"{path} is damaged: its content does not match its checksum. Copy it again, or fit and save anew."
             )
         packer, manifest = Packer(tensors), json.loads(tensors["manifest"].numpy().tobytes())
         read = READERS[metadata["format_version"]]
         return read(packer.unpack(manifest["fit"]), dict(packer.unpack(manifest["examples"])))
-    except (SafetensorError, KeyError, json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (
+        SafetensorError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+        json.JSONDecodeError,
+        UnicodeDecodeError,
+    ) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a saved fit ({error}). Copy it again, or fit and save anew."
         ) from error

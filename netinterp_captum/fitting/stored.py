@@ -8,6 +8,7 @@ from ..capture.layout import Layout
 from ..data.batch import Batch
 from ..discovery.activations import Discovery
 from ..units.collection import ConceptUnits
+from .thumbnails import Thumbnail
 from .trials import Recovery
 
 
@@ -32,6 +33,9 @@ class StoredFit:
     recovery: Recovery | None = None
     reason: str | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    remembered: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str | None = None
+    thumbnails: Mapping[int, Thumbnail] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)

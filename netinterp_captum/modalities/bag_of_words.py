@@ -1,5 +1,6 @@
-"""Texts for models that read term counts."""
+"""Texts for models that read what a scikit-learn vectorizer makes of them."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,19 +8,36 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import normalize
 from torch import Tensor
 
+from ..base.text import well_formed
+from ..data.batch import Batch
 from ..data.columns import collate, is_array
 from ..units.excerpts import Excerpt
 from .base import Features, Modality, field_of
 
+WORD = re.compile(r"\w+")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _InText(Features):
+    """Words, and a function that writes the text with only those that some booleans keep."""
+
+    text_with: Callable[[Sequence[bool]], str]
+
 
 @dataclass(frozen=True, eq=False)
 class BagOfWords(Modality):
-    """Strings for a model that takes a dense tensor ``(batch, terms)``. Features are the terms in a text.
+    """Strings for a model that takes a dense tensor ``(batch, columns)``. Features are the words of a text.
+
+    A removed word gives the vector of the text without it: TF-IDF is normalised again, and its n-grams go too.
 
     Args:
-        vectorizer: A fitted scikit-learn ``CountVectorizer`` or ``TfidfVectorizer``.
+        vectorizer: A fitted ``CountVectorizer`` or ``TfidfVectorizer``, a ``HashingVectorizer``, or a pipeline or
+            union that starts from texts.
 
     Example:
         >>> from sklearn.feature_extraction.text import CountVectorizer
@@ -31,9 +49,26 @@ class BagOfWords(Modality):
 
     vectorizer: Any = field(repr=False)
 
+    def __post_init__(self) -> None:
+        if not hasattr(self.vectorizer, "transform"):
+            raise TypeError(
+                f"BagOfWords needs a fitted scikit-learn text vectorizer, not a {type(self.vectorizer).__name__}."
+            )
+
     @cached_property
     def _terms(self) -> np.ndarray:
-        return np.asarray(self.vectorizer.get_feature_names_out())
+        try:
+            return np.asarray(self.vectorizer.get_feature_names_out())
+        except AttributeError:  # Hashed columns have no names.
+            return np.char.add("column ", np.arange(self._vectors([""]).shape[1]).astype(str))
+
+    def _has_a_column_a_word(self, example: Any) -> bool:
+        """A row that comes without its text has only columns to go by."""
+        own = self.vectorizer
+        is_counter = isinstance(own, CountVectorizer)
+        return is_array(example) or (
+            is_counter and (callable(own.analyzer) or (own.analyzer == "word" and own.ngram_range[1] == 1))
+        )
 
     @staticmethod
     def _text(example: Any) -> str:
@@ -41,26 +76,88 @@ class BagOfWords(Modality):
             example = field_of(example, ("text", "sentence"), lambda value: isinstance(value, str), "text")
         if not isinstance(example, str):
             raise TypeError(f"BagOfWords takes strings, not {example!r:.60}. Drop missing values.")
-        return example
+        return well_formed(example)
+
+    def _vectors(self, texts: list[str]) -> sparse.csr_array:
+        return sparse.csr_array(self.vectorizer.transform(texts), dtype=np.float32)
 
     def encode(self, examples: Sequence[Any]) -> Tensor:
         if is_array(examples[0]):
             return torch.as_tensor(collate(examples), dtype=torch.float32)
-        return torch.from_numpy(
-            self.vectorizer.transform(map(self._text, examples)).astype(np.float32).toarray()
-        )
+        return torch.from_numpy(self._vectors(list(map(self._text, examples))).toarray())
 
     def _columns(self, example: Any) -> np.ndarray:
-        return np.flatnonzero(self.encode([example])[0].detach().cpu().numpy())
+        if is_array(example):
+            return np.flatnonzero(self.encode([example])[0].detach().cpu().numpy())
+        return np.sort(self._vectors([self._text(example)]).nonzero()[1])
 
     def _words(self, example: Any) -> list[str]:
-        return list(self._terms[self._columns(example)].tolist())
+        if self._has_a_column_a_word(example):
+            return list(self._terms[self._columns(example)].tolist())
+        return sorted(set(map(self._key, WORD.findall(self._text(example)))))
+
+    def _key(self, word: str) -> str:
+        return word.lower() if getattr(self.vectorizer, "lowercase", True) else word
 
     def features(self, example: Any) -> Features:
+        if not self._has_a_column_a_word(example):
+            return self._features_in(self._text(example))
         columns = self._columns(example)
         index = torch.full((len(self._terms),), -1)
         index[columns] = torch.arange(len(columns))
         return Features(self._terms[columns].tolist(), index)
+
+    def _features_in(self, text: str) -> Features:
+        """The words that count. A column is shared among those whose deletion shrinks it."""
+
+        def without(gone: set[str]) -> str:
+            return (
+                " ".join(WORD.sub(lambda word: "" if self._key(word[0]) in gone else word[0], text).split())
+                if gone
+                else text
+            )
+
+        words = self._words(text)
+        raw = self.vectorizer.transform([text, *(without({word}) for word in words)])
+        vectors = sparse.csr_array(raw, dtype=np.float32)
+        counts = np.flatnonzero(abs(vectors[[0] * len(words)] - vectors[1:]).sum(1) > 1e-7) if words else []
+        names, index, spread = [words[i] for i in counts], torch.full(vectors.shape[1:], -1), None
+        if sparse.issparse(raw) and names:  # In a dense vector every word is in every column.
+            columns = vectors[[0]].nonzero()[1]
+            sizes = abs(vectors[:, columns].toarray())
+            losses = (sizes[0] - sizes[1:][counts]).clip(min=0)
+            index[columns[losses.any(0)]] = torch.from_numpy(losses.argmax(0)[losses.any(0)])
+            owners, places = losses.nonzero()
+            shares = losses[owners, places] / losses.sum(0)[places]
+            spread = sparse.csr_array((shares, (owners, columns[places])), shape=(len(names), len(index)))
+        return _InText(
+            names,
+            index,
+            spread=spread,
+            text_with=lambda keep: without(
+                {name for name, kept in zip(names, keep, strict=True) if not kept}
+            ),
+        )
+
+    def blank(self, batch: Batch) -> Tensor:
+        main = batch.inputs[batch.main]
+        if isinstance(self.vectorizer, CountVectorizer):
+            return torch.zeros_like(main)
+        return self.encode([""]).to(main).expand_as(main)
+
+    def remove(self, batch: Batch, features: Features, keep: Tensor) -> Batch:
+        main = batch.inputs[batch.main]
+        if isinstance(features, _InText):
+            rows = self.encode([features.text_with(row) for row in keep.tolist()])
+            return batch.repeat(len(keep)).with_inputs({batch.main: rows.to(main)})
+        variants = super().remove(batch, features, keep)
+        if (norm := getattr(self.vectorizer, "norm", None)) is None:
+            return variants
+        rows = variants.inputs[batch.main].detach()
+        scaled = torch.from_numpy(normalize(rows.cpu().numpy(), norm)).to(main)
+        return variants.with_inputs(
+            {batch.main: torch.where(keep.all(1, True).to(main.device), rows, scaled)}
+        )
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         return Excerpt(

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..capture.model import Model
 from ..capture.tap import Tap
 from ..data.batch import Batch
-from ..data.columns import collate
+from ..data.columns import collate, is_array
 from ..units.excerpts import Excerpt
 from .kinds import can_be_pictured
 
@@ -28,15 +28,20 @@ class Features:
         index: For each cell of the example's main input (without the batch axis, and broadcast against it),
             the feature that it belongs to; -1 for cells that are never removed, such as special tokens.
         n_first: For a pair, how many features its first part has. Baselines then blank one part at a time.
+        spread: Where features share cells, a sparse ``(features, cells)`` array of each one's part in each cell.
     """
 
     names: Sequence[str]
     index: Tensor
     n_first: int | None = field(default=None, kw_only=True)
+    spread: Any = field(default=None, kw_only=True)
 
 
 class Modality:
     """Subclass this for your own kind of example, and override what differs from plain tensors."""
+
+    # Fields that a saved fit remembers, and puts back where ``load`` is given their defaults.
+    remembered: ClassVar[tuple[str, ...]] = ()
 
     def encode(self, examples: Sequence[Any]) -> Any:
         """The model's inputs, one example a row: a tensor, a tuple of arguments or a mapping of keywords."""
@@ -100,6 +105,18 @@ class Modality:
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]] | None:
         """A function from an example to the words that could name a unit, given some ordinary examples."""
         return None
+
+    def count_words(self, example: Any) -> int | None:
+        """How many tags the example takes, if each word has one."""
+        return None if is_array(example) or type(self) is Modality else len(self.features(example).names)
+
+    def lists_are_examples(self) -> bool:
+        """Whether a list of strings is one example, and not a batch or a text with its label."""
+        return False
+
+    def labels_are_inputs(self) -> bool:
+        """Whether tokenised ``labels`` belong to the example, as a translation's do."""
+        return False
 
     def fingerprint(self, example: Any) -> frozenset[Any]:
         """Examples whose sets mostly overlap count as near-duplicates. By default, only equal ones do."""

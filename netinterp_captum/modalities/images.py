@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
+from ..base.pictures import converted, open_picture
 from ..capture.model import Model
 from ..capture.tap import Tap
 from ..data.batch import Batch
@@ -47,21 +48,29 @@ class Images(Modality):
     _grid: Grid | None = field(default=None, repr=False)
     _views: dict[tuple[int, int], tuple[Box, int, int]] = field(default_factory=dict, init=False, repr=False)
 
+    remembered = ("mode", "regions")
+
+    @staticmethod
+    def _field(example: Any) -> Any:
+        if not isinstance(example, Mapping):
+            return example
+        names = ("image", "img", "pixel_values")
+        return field_of(
+            example, names, lambda value: isinstance(value, Image.Image | str | os.PathLike), "image"
+        )
+
+    def file_of(self, example: Any) -> str | None:
+        """The path, if the example is only that."""
+        return os.fspath(path) if isinstance(path := self._field(example), str | os.PathLike) else None
+
     def _source(self, example: Any) -> Image.Image | Tensor:
-        if isinstance(example, Mapping):
-            names = ("image", "img", "pixel_values")
-            example = field_of(example, names, lambda value: isinstance(value, Image.Image | str), "image")
-        if isinstance(example, str | os.PathLike):
-            with Image.open(example) as file:
-                example = ImageOps.exif_transpose(file)
+        example = self._field(example) if (path := self.file_of(example)) is None else open_picture(path)
         if isinstance(example, Tensor) and example.dtype == torch.uint8 and example.ndim == 3:
             example = example.permute(1, 2, 0).squeeze(2).cpu().numpy()
-        if isinstance(example, Image.Image) and example.mode.startswith("I;16") and example.mode != self.mode:
-            example = (np.asarray(example) >> 8).astype(np.uint8)  # PIL would clip it to white.
         if isinstance(example, np.ndarray) and example.dtype == np.uint8:
             example = Image.fromarray(example)
         if isinstance(example, Image.Image):
-            return example if example.mode == self.mode else example.convert(self.mode)
+            return converted(example, self.mode)
         if is_array(example) and example.ndim == 3:
             return as_tensor(example)
         raise TypeError(
@@ -156,7 +165,7 @@ class Images(Modality):
             channels = pixels if len(pixels) == 3 else pixels.mean(0).expand(3, -1, -1)
             return Image.fromarray(channels.permute(1, 2, 0).byte().contiguous().numpy())
         box, height, width = self._view(source)
-        return source.crop(box).resize((width, height)).convert("RGB")
+        return converted(source.crop(box), "RGB").resize((width, height))
 
     def features(self, example: Any) -> Features:
         _, height, width = self._view(self._source(example))
@@ -200,7 +209,7 @@ class Images(Modality):
         """Where a thumbnail brightens and darkens, which survives resizing and compression."""
         source = self._source(example)
         picture = self.picture(source) if isinstance(source, Tensor) else source
-        levels = np.asarray(picture.convert("L").resize((17, 17), Image.Resampling.BOX), dtype=int)
+        levels = np.asarray(converted(picture, "L").resize((17, 17), Image.Resampling.BOX), dtype=int)
         steps = np.concatenate([np.diff(levels, axis=axis).ravel() for axis in (0, 1)])
         edges = frozenset((int(i), bool(steps[i] > 0)) for i in np.flatnonzero(abs(steps) > 2))
         return edges if min(picture.size) > 17 and edges else super().fingerprint(example)

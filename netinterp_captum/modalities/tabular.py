@@ -34,6 +34,8 @@ class Tabular(Modality):
     _: KW_ONLY
     baseline: Any = 0.0
 
+    remembered = ("baseline",)
+
     def _values(self, example: Any) -> Tensor:
         example = example.to_dict() if isinstance(example, pd.Series) else example
         if isinstance(example, Mapping):

@@ -1,6 +1,7 @@
 """Texts for Hugging Face models."""
 
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.roles import FIRST, ORDINARY, PADDING
+from ..base.text import well_formed
 from ..capture.facts import ModelFacts
 from ..capture.model import Model
 from ..capture.outputs import agree
@@ -26,6 +28,8 @@ from .words import Words, decoded_words, merge_pieces
 VIRTUAL = 2**40  # The role of positions that no token stands behind.
 PLAIN_BLANKS = ("_", "...", ".")  # For a model to which every special token means something.
 REMEMBERED_TOKENS = 200_000
+_tokenizing = threading.Lock()  # A fast tokenizer keeps its limit as state, which each call sets.
+
 Tokens = dict[str, list[int]]
 
 
@@ -60,9 +64,12 @@ class Text(Modality):
     split_into_words: bool = False
     _facts: ModelFacts = field(default=ModelFacts(), repr=False)
     _model_pad_id: int | None = field(default=None, repr=False)
+    _last_position: int | None = field(default=None, repr=False)
     _generation_start: int = field(default=0, repr=False)
     _on_decoder: bool = field(default=False, repr=False)
     _seen: dict[Any, Words] = field(default_factory=dict, init=False, repr=False)
+
+    remembered = ("max_length", "split_into_words")
 
     def __post_init__(self) -> None:
         if not all(hasattr(self.tokenizer, name) for name in ("all_special_ids", "decode", "__call__")):
@@ -140,7 +147,13 @@ class Text(Modality):
 
     def bind(self, model: Model) -> "Text":
         pad_id, start = getattr(model.config, "pad_token_id", None), text_models.first_decoder_token(model)
-        return replace(self, _facts=model.facts, _model_pad_id=pad_id, _generation_start=start)
+        return replace(
+            self,
+            _facts=model.facts,
+            _model_pad_id=pad_id,
+            _generation_start=start,
+            _last_position=text_models.last_position(model),
+        )
 
     def align(self, grid_of: Callable[[Batch], tuple[int, ...]]) -> "Text":
         if self._facts.decoder_start is None:
@@ -163,7 +176,7 @@ class Text(Modality):
     @property
     def _limit(self) -> int:
         own = self._facts.max_length or min(self.tokenizer.model_max_length, text_models.NO_LIMIT)
-        return int(self.max_length or own)
+        return int(min(self.max_length, self._last_position or self.max_length) if self.max_length else own)
 
     @property
     def _pad_id(self) -> int:
@@ -191,15 +204,21 @@ class Text(Modality):
         if isinstance(example, Mapping):
             if "input_ids" in example:
                 fields = (key for key in example if key.endswith(("_ids", "attention_mask")))
-                return {key: torch.as_tensor(example[key]).tolist() for key in fields}
+                tokens = {key: torch.as_tensor(example[key]).tolist() for key in fields}
+                if self._has_targets and "labels" in example and "decoder_input_ids" not in tokens:
+                    target = [
+                        each for each in torch.as_tensor(example["labels"]).reshape(-1).tolist() if each >= 0
+                    ]
+                    tokens["decoder_input_ids"] = self._shifted(target)
+                return tokens
             example = field_of(example, ("text", "sentence"), lambda value: isinstance(value, str), "text")
         if isinstance(example, str):
-            return (example,)
+            return (well_formed(example),)
         if isinstance(example, tuple | list) and all(isinstance(part, str) for part in example):
             if self.split_into_words:
-                return (" ".join(example),)
+                return (well_formed(" ".join(example)),)
             if len(example) in (1, 2):
-                return tuple(example)
+                return tuple(map(well_formed, example))
         elif isinstance(example, tuple) and all(map(is_array, example)):
             return self._parts(
                 dict(zip(("input_ids", "attention_mask", "token_type_ids"), example, strict=False))
@@ -211,6 +230,22 @@ class Text(Modality):
             "words, use Text(tokenizer, split_into_words=True)."
         )
 
+    def _shifted(self, target: list[int]) -> list[int]:
+        """The decoder's input for a target."""
+        *rest, last = target or [self._generation_start]
+        return [start if isinstance(start := self._facts.decoder_start, int) else last, *rest]
+
+    def count_words(self, example: Any) -> int | None:
+        if self.split_into_words and isinstance(example, list | tuple):
+            return len(example)  # Also where the text is cut.
+        return None if isinstance(self._parts(example), dict) else super().count_words(example)
+
+    def lists_are_examples(self) -> bool:
+        return self.split_into_words
+
+    def labels_are_inputs(self) -> bool:
+        return self._has_targets and self._facts.task == "sequence_to_sequence"
+
     def _rendered(self, messages: list[Any]) -> str:
         """Unless the assistant has the last word, the text ends where its answer would begin."""
         if not getattr(self.tokenizer, "chat_template", None):
@@ -219,7 +254,9 @@ class Text(Modality):
             )
         is_open = messages[-1]["role"] != "assistant"
         return _Rendered(
-            self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open)
+            well_formed(
+                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open)
+            )
         )
 
     def _tokenize(self, parts: tuple[str, ...], as_target: bool = False, whole: bool = False) -> Any:
@@ -231,11 +268,13 @@ class Text(Modality):
             len(parts) == 1 and self._only_adds_a_start and parts[0].startswith(start)
         )
         cut = {"verbose": False} if whole else {"truncation": True, "max_length": self._limit}
-        return self.tokenizer(**text, **cut, add_special_tokens=not is_marked)
+        with _tokenizing:
+            return self.tokenizer(**text, **cut, add_special_tokens=not is_marked)
 
     @cached_property
     def _only_adds_a_start(self) -> bool:
-        return bool(self.tokenizer("")["input_ids"] == [self.tokenizer.bos_token_id])
+        with _tokenizing:
+            return bool(self.tokenizer("")["input_ids"] == [self.tokenizer.bos_token_id])
 
     def _tokens(self, example: Any) -> tuple[Tokens, bool]:
         """The example's model inputs, and whether it was cut."""
@@ -253,8 +292,7 @@ class Text(Modality):
         else:
             tokens = tokenized(parts[:1] if self._has_targets else parts)
             if self._has_targets and len(parts) == 2:
-                *target, last = tokenized(parts[1:], as_target=True)["input_ids"] or [self._generation_start]
-                tokens["decoder_input_ids"] = [start if isinstance(start, int) else last, *target]
+                tokens["decoder_input_ids"] = self._shifted(tokenized(parts[1:], as_target=True)["input_ids"])
         # Ids that come without a mask may be padded already.
         padding = {self.tokenizer.pad_token_id} - {self.tokenizer.eos_token_id}
         tokens.setdefault("attention_mask", [int(token not in padding) for token in tokens["input_ids"]])

@@ -8,17 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.embedding import embedding_tables, looked_up_as
-from ..capture.model import FAILURES, Model
+from ..capture.model import FAILURES, Model, parameters_of
 from ..capture.outputs import agree, output_tensor
 from ..data.batch import Batch, Key
 
 HINTS = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "len": "lengths"}
 FIELDS = ("attention_mask", "token_type_ids", "decoder_input_ids", "decoder_attention_mask")
 NO_LIMIT = 1_000_000  # Tokenizers without a limit report an enormous one.
-
-
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(getattr(function, "forward", function)).parameters
 
 
 def _arguments(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Key] | None:
@@ -92,9 +88,19 @@ def _max_length(model: Model) -> int | None:
     return size - max(unused, default=0)
 
 
+def last_position(model: Model) -> int | None:
+    """The length past which a table of positions ends. Other models can read more than they were trained on."""
+    size = getattr(model.config, "max_position_embeddings", None)
+    modules = () if model.core is None or not isinstance(size, int) else model.core.modules()
+    sizes = (each.num_embeddings for each in modules if isinstance(each, nn.Embedding))
+    return _max_length(model) if any(size <= each <= size + 2 for each in sizes) else None  # type: ignore[operator]
+
+
 def _decoder_start(model: Model, arguments: Mapping[str, Key] | None, sample: Tensor) -> int | str | None:
     core: Any = model.core
-    if not (getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in _parameters(core)):
+    if not (
+        getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters_of(core)
+    ):
         return None
     if arguments is not None and "decoder_input_ids" not in arguments:
         return None
@@ -126,7 +132,7 @@ def first_decoder_token(model: Model) -> int:
 def declared_facts(model: Model, tokenizer: Any) -> dict[str, Any]:
     sample = torch.tensor([tokenizer("a b c")["input_ids"]])
     arguments = model.overrides.get("arguments") or _right_way_round(
-        model, _arguments(_parameters(model.function)), sample
+        model, _arguments(parameters_of(model.function)), sample
     )
     is_told = arguments is None or bool({"attention_mask", "padding_mask", "lengths"} & set(arguments))
     limit = min(tokenizer.model_max_length, _max_length(model) or NO_LIMIT)

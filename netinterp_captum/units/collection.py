@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, overload
 
 import numpy as np
@@ -11,19 +11,17 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from ..base.labels import as_text
 from ..graph import DependencyGraph
+from .defined import Definition, WithDefinition
 from .dictionary import Dictionary
 from .excerpts import Prototype
+from .naming import placeholder_name
 from .neurons import NeuronGroups
 from .scores import Scorer
 from .sparse import SparseCodes
 
 N_NEIGHBORS = 5
-
-
-def placeholder_name(index: int) -> str:
-    """What a unit is called when no word or label names it."""
-    return f"unit {index}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +31,7 @@ class ConceptUnit:
     Attributes:
         index: Its place among the units.
         neurons: Its neurons' indices, ascending.
-        name: A short name from its most distinctive words or labels.
+        name: A short name that no other unit has, from its distinctive words, its classes or its labels.
         prototypes: Its best examples, best first, without near-duplicates.
         label_counts: The labels of its top 100 examples (of the top tenth, in data with fewer than 1,000).
         top_words: The words at which it peaks in those examples or, on a layer without token positions,
@@ -42,6 +40,9 @@ class ConceptUnit:
         histogram: Counts and bin edges of its scores over a sample of the examples.
         neighbors: The units most strongly tied to it in the graph, each with its share of this unit's
             outward edge weight.
+        promotes: The classes or next tokens that fall when it is removed from its best prototypes.
+        correlation: With continuous labels, that of its score with them. They have no ``label_counts``.
+        accuracy: For a unit from ``define``, its balanced accuracy on held-out examples.
     """
 
     index: int
@@ -53,6 +54,9 @@ class ConceptUnit:
     quantiles: Mapping[float, tuple[Prototype, ...]] = field(default_factory=dict)
     histogram: tuple[np.ndarray, np.ndarray] | None = None
     neighbors: Mapping[int, float] = field(default_factory=dict)
+    promotes: tuple[str, ...] = field(default=(), kw_only=True)
+    correlation: float | None = field(default=None, kw_only=True)
+    accuracy: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.neurons.setflags(write=False)
@@ -69,19 +73,26 @@ class ConceptUnit:
         return max(counts) / sum(counts) if counts else float("nan")
 
     def __repr__(self) -> str:
-        label = f", {self.purity:.0%} {self.label}" if self.label_counts else ""
+        label = f", {self.purity:.0%} {as_text(self.label)}" if self.label_counts else ""
+        label += "" if self.correlation is None else f", correlation {self.correlation:+.2f}"
+        label += "" if self.accuracy is None else f", held-out accuracy {self.accuracy:.2f}"
+        label += f", promotes {', '.join(map(repr, self.promotes[:3]))}" * bool(self.promotes)
         return f"<Unit {self.index}: {self.name!r}, {len(self.neurons)} neurons{label}>"
 
 
 @dataclass(frozen=True, eq=False)
 class ConceptUnits(Sequence[ConceptUnit]):
-    """An immutable sequence of :class:`ConceptUnit`, largest first."""
+    """An immutable sequence of :class:`ConceptUnit`, largest first. Those with ``definitions`` come last.
+
+    ``scorer`` and ``sparse_codes`` cover the discovered units only.
+    """
 
     units: tuple[ConceptUnit, ...]
     n_neurons: int
     scorer: Scorer
     graph: DependencyGraph | None = None
     sparse_codes: SparseCodes | None = None
+    definitions: tuple[Definition, ...] = field(default=(), kw_only=True)
 
     @classmethod
     def from_membership(
@@ -141,10 +152,14 @@ class ConceptUnits(Sequence[ConceptUnit]):
         return len(self.units)
 
     @property
+    def discovered(self) -> tuple[ConceptUnit, ...]:
+        return self.units[: len(self) - len(self.definitions)]
+
+    @property
     def membership(self) -> np.ndarray:
-        """Each neuron's unit, or -1."""
+        """Each neuron's discovered unit, or -1."""
         membership = np.full(self.n_neurons, -1)
-        for unit in self:
+        for unit in self.discovered:
             membership[unit.neurons] = unit.index
         return membership
 
@@ -156,7 +171,10 @@ class ConceptUnits(Sequence[ConceptUnit]):
     @property
     def dictionary(self) -> Dictionary:
         """The units as parts of the layer: codes times directions or, without directions, their neurons."""
-        return self.groups if self.sparse_codes is None else self.sparse_codes
+        found: Dictionary | None = self.sparse_codes
+        if found is None:
+            found = NeuronGroups(self.groups.members[: len(self.discovered)])
+        return reduce(WithDefinition, self.definitions, found)
 
     @property
     def directions(self) -> Tensor | None:
@@ -164,11 +182,26 @@ class ConceptUnits(Sequence[ConceptUnit]):
 
         None for the paper's method, with ``directions=False``, and in a file of format 1.
         """
-        return None if self.sparse_codes is None else self.sparse_codes.directions[: len(self)].clone()
+        if self.sparse_codes is None:
+            return None
+        found = self.sparse_codes.directions[: len(self.discovered)]
+        return torch.cat([found, *(each.direction[None] for each in self.definitions)])
+
+    def definition(self, unit: int) -> Definition | None:
+        place = self[unit].index - len(self.discovered)
+        return self.definitions[place] if place >= 0 else None
+
+    def _scores(self, rows: Tensor) -> Tensor:
+        scores = self.scorer(rows)
+        return (
+            torch.cat([scores, *(each.score(rows) for each in self.definitions)], -1)
+            if self.definitions
+            else scores
+        )
 
     def transform(self, activations: Any) -> Any:
         """Scores ``(rows, units)`` of activations ``(rows, neurons)``: a tensor for a tensor, else an array."""
-        return self._read(self.scorer, activations)
+        return self._read(self._scores, activations)
 
     def codes(self, activations: Any) -> Any:
         """As :meth:`transform`, the codes. Without directions, a code is the length of the unit's neurons."""
@@ -204,7 +237,10 @@ class ConceptUnits(Sequence[ConceptUnit]):
             "prototypes": lambda unit: [prototype.index for prototype in unit.prototypes],
             "neighbors": lambda unit: list(unit.neighbors),
             "neurons": lambda unit: unit.neurons.tolist(),
+            "promotes": lambda unit: list(unit.promotes),
         }
+        if any(unit.correlation is not None for unit in self):
+            columns["correlation"] = lambda unit: unit.correlation
         table = {column: [read(unit) for unit in self] for column, read in columns.items()}
         return pd.DataFrame(table, index=pd.RangeIndex(len(self), name="unit"))
 

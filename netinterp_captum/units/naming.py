@@ -1,14 +1,17 @@
-"""A unit's distinctive words, and a short name made from them or from its labels."""
+"""A unit's distinctive words, and a short name that no other unit has."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 from sklearn.preprocessing import MultiLabelBinarizer
 
+from ..base.labels import as_text
+
 PRIOR_EXAMPLES = 20
 N_TOP_WORDS = 10
 NAME_LENGTH = 48
+SLASH = " / "
 
 
 def commonest_words(words: Iterable[str]) -> list[str]:
@@ -33,12 +36,42 @@ def distinctive_words(documents: Sequence[Iterable[str]], scores: np.ndarray) ->
     return found
 
 
-def short_name(words: Sequence[str], labels: Sequence[Hashable], majority: Hashable) -> str | None:
-    """Up to three words or else the prototypes' leading labels, with the ``majority`` label of the top examples."""
-    if not words:
-        common = Counter(labels).most_common(3)
-        words = [str(label) for label, count in common if 3 * count > common[0][1]]
-        if majority is not None and str(majority) not in words:
-            words = [*words[:2], str(majority)]
-    name = " / ".join(words[:3])
-    return (name if len(name) <= NAME_LENGTH else name[: NAME_LENGTH - 1] + "…") or None
+def placeholder_name(index: int) -> str:
+    """What a unit is called when no word or label names it."""
+    return f"unit {index}"
+
+
+def label_terms(labels: Sequence[Hashable], majority: Hashable) -> list[str]:
+    """The prototypes' leading labels, with the ``majority`` label of the top examples."""
+    common = Counter(labels).most_common(3)
+    terms = [as_text(label) for label, count in common if 3 * count > common[0][1]]
+    return terms if majority is None or as_text(majority) in terms else [*terms[:2], as_text(majority)]
+
+
+def _choices(terms: Sequence[str]) -> Iterator[list[str]]:
+    """The first three terms, as far as they fit whole, and then the same with each later one in the last place."""
+    first = list(dict.fromkeys(filter(None, terms[:3])))
+    while len(first) > 1 and len(SLASH.join(first)) > NAME_LENGTH:
+        first.pop()
+    yield first
+    yield from ([*first[:2], term] for term in terms if term and term not in first)
+
+
+def unique_names(candidates: Sequence[Sequence[str]]) -> list[str]:
+    """From each unit's terms, best first. The same terms in another order are no new name."""
+    taken: Counter[frozenset[str]] = Counter()
+    names: dict[str, None] = {}
+    for index, terms in enumerate(candidates):
+        choices = list(_choices(terms))
+        chosen = next((each for each in choices if not taken[frozenset(each)]), choices[0])
+        stem, key = (
+            SLASH.join(chosen) or placeholder_name(index),
+            frozenset(chosen or [placeholder_name(index)]),
+        )
+        name = stem
+        while (taken[key] and name == stem) or name in names:
+            taken[key] += 1
+            name = f"{stem} ({max(2, taken[key])})"
+        taken[key] = taken[key] or 1
+        names[name] = None
+    return list(names)

@@ -8,11 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..base.labels import Labels
 from ..base.processes import ALONE, Processes
+from ..evaluation.probing import correlations
 from .collection import ConceptUnit, ConceptUnits
-from .excerpts import Prototype
-from .naming import commonest_words, distinctive_words, short_name
-from .top_examples import TopExamples
+from .excerpts import Excerpt, Prototype
+from .naming import commonest_words, distinctive_words, label_terms, unique_names
+from .phrases import Usage
+from .top_examples import Hits, TopExamples
 
 N_PROTOTYPES = 10
 N_COUNTED = 100
@@ -20,12 +23,16 @@ DEPTH = 1000
 QUANTILES = (0.9, 0.75, 0.5)
 N_AT_QUANTILE = 2
 NEAR_DUPLICATE = 0.8
+N_ORDINARY, LONGEST = 2000, 1500  # texts, and characters of each
 
 Hit = tuple[float, int, int]  # score, example, flat position
 
 
 class Catalog(Protocol):
     """Looks up the ranked examples."""
+
+    @property
+    def labels(self) -> Labels: ...
 
     def holds(self, example: int) -> bool:
         """Whether the example is in this rank's shard."""
@@ -34,7 +41,7 @@ class Catalog(Protocol):
 
     def label(self, example: int, position: int) -> Hashable: ...
 
-    def word_at(self, example: int, position: int) -> str | None: ...
+    def place(self, example: int, position: int) -> Excerpt: ...
 
     def words(self, example: int) -> Iterable[str]: ...
 
@@ -51,6 +58,15 @@ def distinct(hits: list[Hit], fingerprints: Callable[[list[Hit]], list[frozenset
             if all(len(own & other) < NEAR_DUPLICATE * len(own | other) for other in chosen.values()):
                 chosen[hit] = own
     return list(chosen)
+
+
+def _correlations(sample: Hits, labels: Labels) -> list[float | None]:
+    """Each unit's with the labels, if they are continuous."""
+    rows = [row for row, index in enumerate(sample.examples[:, 0].tolist()) if index in labels]
+    if labels.kind != "values" or len(rows) < 3:
+        return [None] * sample.scores.shape[1]
+    values = [labels[index] for index in sample.examples[rows, 0].tolist()]
+    return list(correlations(sample.scores[rows].numpy(), values).tolist())
 
 
 def describe(
@@ -71,30 +87,37 @@ def describe(
     fingerprint = functools.cache(catalog.fingerprint)
     n_counted = min(N_COUNTED, max(N_PROTOTYPES, found.n_examples // 10))
 
+    aligned = sample.take(sample.examples.argsort(dim=0))
+    likeness, has_counts = _correlations(aligned, catalog.labels), catalog.labels.kind != "values"
+
     @functools.cache
     def words_of_examples() -> list[list[str]]:
-        aligned = sample.take(sample.examples.argsort(dim=0))
         documents = ask(lambda _, example, __: list(catalog.words(example)), aligned.of(0))
         return distinctive_words(documents, aligned.scores.double().numpy())
 
-    def described(unit: ConceptUnit) -> ConceptUnit:
+    @functools.cache
+    def usage() -> Usage:
+        some = slice(None, None, -(-len(aligned.scores) // N_ORDINARY))
+        texts = ask(lambda _, *place: catalog.place(*place).text[:LONGEST], aligned.of(0)[some])
+        return Usage(texts, aligned.scores[some].double().numpy())
+
+    def described(unit: ConceptUnit) -> tuple[ConceptUnit, list[str]]:
+        """Also the terms for its name."""
         best, spread = top.of(unit.index), sample.of(unit.index)
         chosen = distinct(best, lambda hits: ask(lambda _, example, __: fingerprint(example), hits))
         prototypes = tuple(ask(catalog.prototype, chosen))
-        labels = ask(lambda _, *place: catalog.label(*place), best[:n_counted])
+        labels = ask(lambda _, *place: catalog.label(*place), best[:n_counted]) if has_counts else []
         if ask(catalog.prototype, spread[:1])[0].excerpt.word is None:
-            words = words_of_examples()[unit.index]
+            words = terms = words_of_examples()[unit.index]
         else:
-            words = commonest_words(
-                filter(None, ask(lambda _, *place: catalog.word_at(*place), best[:n_counted]))
-            )
+            peaks = ask(lambda _, *place: catalog.place(*place), best[:n_counted])
+            words = commonest_words(peak.word.lower() for peak in peaks if peak.word)
+            terms = usage().terms(unit.index, peaks) if words else []
         starts = {quantile: int((1 - quantile) * len(spread)) for quantile in QUANTILES}
         counts = dict(Counter(label for label in labels if label is not None).most_common())
-        shown = [each.label for each in prototypes if each.label is not None]
-        name = short_name(words, shown, next(iter(counts), None))
-        return replace(
+        shown = [each.label for each in prototypes if each.label is not None and has_counts]
+        whole = replace(
             unit,
-            name=name or unit.name,
             prototypes=prototypes,
             label_counts=counts,
             top_words=tuple(words),
@@ -103,6 +126,9 @@ def describe(
                 for quantile, start in starts.items()
             },
             histogram=np.histogram([score for score, _, _ in spread], bins=24),
+            correlation=likeness[unit.index],
         )
+        return whole, terms or label_terms(shown, next(iter(counts), None))
 
-    return replace(units, units=tuple(map(described, units)))
+    wholes, candidates = zip(*map(described, units), strict=True)
+    return replace(units, units=wholes).renamed(dict(enumerate(unique_names(candidates))))

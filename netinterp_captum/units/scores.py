@@ -10,6 +10,7 @@ from torch.nn import functional
 from ..base.tensors import in_full_precision
 
 CODING_STEPS = 100
+FLOOR = 1e-7
 CACHED_VALUES = 2**19
 
 
@@ -50,6 +51,21 @@ def _nonnegative_codes(projections: Tensor, gram: Tensor) -> Tensor:
     return codes / scale
 
 
+def _divergence_codes(rows: Tensor, weights: Tensor, beta: float, l1: float, l2: float) -> Tensor:
+    """Minimise the beta-divergence of ``c @ weights`` from each row, by multiplicative updates."""
+    power = 1 / (2 - beta) if beta < 1 else 1 / (beta - 1) if beta > 2 else 1
+    codes = (rows.sum(-1, keepdim=True) / weights.sum().clamp(min=FLOOR)).expand(
+        *rows.shape[:-1], len(weights)
+    )
+    for _ in range(2 * CODING_STEPS):
+        fitted = (codes @ weights).clamp(min=FLOOR)
+        slope = fitted ** (beta - 1)
+        against = (weights.sum(1) if beta == 1 else slope @ weights.T) + l1 + l2 * codes
+        ratio = (rows * slope / fitted) @ weights.T / against.clamp(min=FLOOR)
+        codes = (codes * ratio.clamp(min=FLOOR) ** power).clamp(min=FLOOR**2)
+    return codes
+
+
 @dataclass(frozen=True, eq=False)
 class Scorer:
     """Scores ``(..., units)`` of rows ``(..., neurons)``: a differentiable function of each row alone.
@@ -63,6 +79,7 @@ class Scorer:
             on the weights, as NMF does. ``"distance"`` gives minus the row's distance from each weight
             vector, as k-means does.
         compress: Replace each row by :func:`compressed` of it first.
+        loss: For ``"nonnegative"``, NMF's beta and its penalties on the codes, L1 and L2.
     """
 
     weights: Tensor
@@ -70,6 +87,7 @@ class Scorer:
     unit_rows: bool = False
     link: str = "linear"
     compress: bool = False
+    loss: tuple[float, float, float] = (2.0, 0.0, 0.0)
 
     def __post_init__(self) -> None:
         if self.link not in ("linear", "nonnegative", "distance"):
@@ -93,7 +111,12 @@ class Scorer:
         weights, bias = (part.to(rows, non_blocking=rows.is_cuda) for part in (self.weights, self.bias))
         scores = functional.linear(rows, weights, bias)
         if self.link == "nonnegative" and self.n_units:
-            return _nonnegative_codes(scores, weights @ weights.T)
+            beta, l1, l2 = self.loss
+            if beta != 2:
+                return _divergence_codes(rows, weights, beta, l1, l2)
+            return _nonnegative_codes(
+                scores - l1, weights @ weights.T + l2 * torch.eye(self.n_units).to(rows)
+            )
         if self.link == "distance":
             squares = rows.square().sum(-1, keepdim=True) - 2 * scores + weights.square().sum(-1)
             return -squares.clamp(min=torch.finfo(rows.dtype).tiny).sqrt()

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..units.collection import ConceptUnit, placeholder_name
+from ..units.collection import ConceptUnit
 from ..units.excerpts import Prototype
+from ..units.naming import placeholder_name
 from .labels import Legend
 from .pictures import Album
 from .specimens import Specimen, specimens

@@ -1,5 +1,6 @@
 """Names and colours of labels and classes, the same in every plot and page."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from typing import Any
 
 from ..analysis.results import ExampleComparison
 from ..attributor import LayerConceptGraph
+from ..base.classes import configured_names
+from ..base.labels import as_text
 from ..units.collection import ConceptUnit, ConceptUnits
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness, then three of Tol's.
@@ -32,13 +35,6 @@ def model_config(concepts: LayerConceptGraph) -> Any:
     return getattr(concepts.fitted.tap.model.root, "config", None)
 
 
-def _configured_names(concepts: LayerConceptGraph) -> dict[Any, str]:
-    """Hugging Face's names, without the placeholders that every configuration has."""
-    names = getattr(model_config(concepts), "id2label", None) or {}
-    # ImageNet's classes are lists of synonyms.
-    return {key: str(name).split(", ")[0] for key, name in names.items() if name != f"LABEL_{key}"}
-
-
 @dataclass(frozen=True)
 class Legend:
     """``names`` are for class numbers. Only the labels that lead most units have a colour."""
@@ -51,7 +47,7 @@ class Legend:
         if isinstance(class_names, str):
             raise TypeError("class_names must be a list or a mapping of names, not one string.")
         if class_names is None:
-            names = _configured_names(source) if isinstance(source, LayerConceptGraph) else {}
+            names = configured_names(model_config(source)) if isinstance(source, LayerConceptGraph) else {}
         else:
             pairs = class_names.items() if isinstance(class_names, Mapping) else enumerate(class_names)
             names = {key: str(name) for key, name in pairs}
@@ -67,7 +63,7 @@ class Legend:
     def name(self, label: Hashable) -> str:
         if isinstance(label, float) and label not in self.names:
             return f"{label:.4g}"
-        return self.names.get(label, str(label))
+        return self.names.get(label, as_text(label))
 
     def phrase(self, label: Hashable) -> str:
         """The name where a bare number would be taken for a count or for a unit's own."""
@@ -79,7 +75,7 @@ class Legend:
     def target_name(self, result: ExampleComparison) -> str:
         unnamed = isinstance(result.target, int) and result.target not in self.names
         if unnamed and result.target_name not in (None, f"LABEL_{result.target}"):
-            return str(result.target_name).split(", ")[0]
+            return str(result.target_name)
         return self.class_name(result.target)
 
     def colour(self, label: Hashable) -> str:
@@ -91,10 +87,16 @@ class Legend:
     def unit_name(self, unit: ConceptUnit) -> str:
         """A unit that is named after class numbers gets the classes' names."""
         known = {str(each.label): self.phrase(each.label) for each in unit.prototypes}
-        parts = unit.name.split(" / ")
+        known |= {f"class {index}": name for index, name in self.names.items()}
+        stem = re.sub(r" \(\d+\)$", "", unit.name)
+        parts = stem.split(" / ")
         if unit.top_words or not all(part in known for part in parts):
             return unit.name
-        return " / ".join(known[part] for part in parts)
+        return " / ".join(known[part] for part in parts) + unit.name[len(stem) :]
+
+    def promoted(self, unit: ConceptUnit) -> list[str]:
+        known = {f"class {index}": name for index, name in self.names.items()}
+        return [known.get(each, each.strip() or repr(each)) for each in unit.promotes]
 
     def key(self, units: Sequence[ConceptUnit]) -> dict[str, str]:
         """What the colours of these units mean: ``{caption: colour}``."""

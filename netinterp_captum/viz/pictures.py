@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image, ImageDraw, ImageOps
 
+from ..base.pictures import converted, open_picture
 from ..data.columns import as_tensor, is_array
 from ..modalities.images import Box
 from ..modalities.patches import MAX_PREFIX, rows_and_columns
@@ -86,12 +87,11 @@ def picture_of(example: Any) -> Image.Image | None:
         if os.path.splitext(example)[1].lower() not in Image.registered_extensions():
             return None
         try:
-            with Image.open(example) as file:
-                example = ImageOps.exif_transpose(file)
+            example = open_picture(example)
         except OSError:
             return None
     if isinstance(example, Image.Image):
-        return _inked(example) if example.mode in ("L", "RGB") else example.convert("RGB")
+        return _inked(converted(example, "L" if example.mode == "L" else "RGB"))
     return _from_array(example) if is_array(example) else None
 
 

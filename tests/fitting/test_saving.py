@@ -117,8 +117,8 @@ def test_refusals(network, saved, tmp_path):
         bad.write_bytes(saved.read_bytes()[:length])
         with pytest.raises(ValueError, match="bad is truncated"):
             LayerConceptGraph.load(bad, model)
-    save_file(load_file(saved), bad, {"format": "netinterp_captum", "format_version": "3"})
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    save_file(load_file(saved), bad, {"format": "netinterp_captum", "format_version": "99"})
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
         LayerConceptGraph.load(bad, model)
     save_file(model.state_dict(), bad)
     with pytest.raises(ValueError, match="not a fit"):

@@ -110,6 +110,8 @@ def test_a_new_fit_gives_what_the_first_release_gave(name):
         found["compare"], expected["compare"] = (
             [row[1:] for row in each["compare"]] for each in (found, expected)
         )
+    for unit in (*found["units"], *expected["units"]):  # A new one's names are unique.
+        del unit["about"][0]
     assert_close(found, expected, name)
 
 

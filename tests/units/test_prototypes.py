@@ -9,7 +9,7 @@ from torch import nn
 from netinterp_captum import BagOfWords, GraphCommunities, LayerConceptGraph, find_units
 from netinterp_captum.base.shuffling import shuffle_keys
 from netinterp_captum.discovery import sample
-from netinterp_captum.units.naming import short_name
+from netinterp_captum.units.naming import label_terms
 from netinterp_captum.units.top_examples import TopExamples
 
 TOPICS = {"pets": "cat dog hamster parrot", "food": "bread soup cheese rice", "sky": "moon star comet cloud"}
@@ -122,5 +122,5 @@ def test_find_units_refuses(rows, message):
 
 
 def test_a_name_from_labels_includes_the_majority():
-    assert short_name([], ["nine"] * 9 + ["seven"], "seven") == "nine / seven"
-    assert short_name([], ["nine"] * 9 + ["seven"], "nine") == "nine"
+    assert label_terms(["nine"] * 9 + ["seven"], "seven") == ["nine", "seven"]
+    assert label_terms(["nine"] * 9 + ["seven"], "nine") == ["nine"]

@@ -1,0 +1,10 @@
+"""Text as tokenizers and fonts take it."""
+
+import re
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """Scraped text may hold half a surrogate pair. It becomes one replacement character, so no span moves."""
+    return text if text.isascii() or not SURROGATE.search(text) else SURROGATE.sub("\ufffd", text)
