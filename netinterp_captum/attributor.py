@@ -36,9 +36,11 @@ from .explain.case import cases
 from .explain.ledgers import Ledgers, ledgers
 from .explain.readouts import PREDICTION, by_batch
 from .fitting.catalog import best_examples
+from .fitting.definition import defined
 from .fitting.fit import Fit, opened, rediscover
 from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
 from .fitting.saving import load_fit, remembered, reminded, save_fit
+from .fitting.search import search_units
 from .fitting.trials import Recovery
 from .graph import DependencyGraph
 from .modalities import Modality
@@ -202,6 +204,41 @@ class LayerConceptGraph(LayerAttribution):
         """Replace names, by ``{unit: name}`` or a function from a unit to its name, and return self."""
         self._fit = replace(self.fitted, units=self.units.renamed(names))
         return self
+
+    def search(self, query: Any, k: int = 5) -> list[ConceptUnit]:
+        """The ``k`` units that respond most to a word, a text, a picture or a row, or to a list of them.
+
+        A model that reads no text is searched for words by its units' names and classes, and may give fewer.
+
+        Example:
+            >>> unit = concepts.search(["dull", "bad"])[0]
+        """
+        return search_units(self.fitted, query, k)
+
+    def define(
+        self,
+        name: str,
+        examples: Any,
+        counterexamples: Any,
+        *,
+        batch_size: int = 32,
+        additional_forward_args: Any = None,
+    ) -> "LayerConceptGraph":
+        """A copy whose last unit is a concept of your own. That unit's ``accuracy`` is from held-out examples.
+
+        The unit learns whatever tells the two apart, so the best counterexamples are the examples themselves
+        without the concept, in the same order.
+
+        Example:
+            >>> mine = concepts.define("negation", [f"{text} not" for text in texts], texts)
+            >>> mine.units[-1].name, mine.units[-1].accuracy > 0.9
+            ('negation', True)
+        """
+        fit = self.fitted
+        feeds = (
+            fit.feed(each, None, batch_size, additional_forward_args) for each in (examples, counterexamples)
+        )
+        return self._holding(defined(fit, name, *feeds))
 
     def transform(
         self,

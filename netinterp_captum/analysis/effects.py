@@ -45,7 +45,10 @@ def _prototype_feed(fit: Fit, extra: Any) -> Feed:
         feed = fit.feed([each for each in chosen.values() if each is not None])
     else:  # It knows the loader's collate_fn and the additional_forward_args.
         feed = fit.recording.feed
-        feed = replace(feed, examples=replace(feed.examples, indices=np.array(list(chosen))))
+        held = np.isin(
+            indices := np.array(list(chosen)), feed.examples.indices
+        )  # A defined unit's may be its own.
+        feed = replace(feed, examples=replace(feed.examples, indices=indices[held]))
     feed = feed if extra is None else replace(feed, extra=extra)
     first = feed.first()
     main = first.inputs[first.main]

@@ -9,20 +9,25 @@ import torch
 from torch import Tensor
 
 from ..attributor import LayerConceptGraph
-from ..capture.tap import editing
+from ..base.tensors import at_least_float32
+from ..capture.tap import Edit, editing
 from ..fitting.fit import Fit
-from ..units.collection import ConceptUnits
+from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.dictionary import reconstruction, without
+
+SINK = 5
 
 
 def _direction(units: ConceptUnits, unit: int) -> Tensor:
     """The unit's direction or, if it has none, the weights of its score, at length 1."""
+    if (definition := units.definition(unit)) is not None:
+        return definition.direction
     directions = units.directions
     weights = (units.scorer.weights if directions is None else directions)[units[unit].index].float()
     return weights / weights.norm().clamp(min=1e-12)
 
 
-def _typical_length(fit: Fit) -> float | None:
+def typical_length(fit: Fit) -> float | None:
     """The median length of the trial batch's rows, which a saved fit has too. None if it has no row that fires."""
     if fit.trial_batch is None:
         return None
@@ -39,7 +44,7 @@ def _by_unit(name: str, amounts: Mapping[int, float] | None) -> Mapping[int, flo
     return amounts or {}
 
 
-def _chosen(units: ConceptUnits, chosen: Any) -> Tensor:
+def chosen_units(units: ConceptUnits, chosen: Any) -> Tensor:
     marked = torch.zeros(len(units), dtype=torch.bool)
     chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
     chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
@@ -50,8 +55,23 @@ def _chosen(units: ConceptUnits, chosen: Any) -> Tensor:
             )
         chosen = np.flatnonzero(chosen).tolist()
     for unit in chosen:
-        marked[units[unit].index] = True
+        marked[units[unit.index if isinstance(unit, ConceptUnit) else unit].index] = True
     return marked
+
+
+def steered(fit: Fit, strengths: Mapping[int, float], typical: float | None) -> Edit:
+    """A causal model parks its attention on a first row of many times the usual length. That one is left alone."""
+    shift = sum(
+        (x * _direction(fit.units, unit) for unit, x in strengths.items()), torch.zeros(fit.tap.width)
+    )
+
+    def edit(values: Tensor) -> Tensor:
+        lengths = torch.linalg.vector_norm(at_least_float32(values), dim=-1, keepdim=True)
+        if typical and fit.tap.model.facts.task == "next_token":
+            return values + (typical * (lengths < SINK * typical) * shift.to(lengths)).to(values)
+        return values + ((typical or lengths) * shift.to(lengths)).to(values)
+
+    return edit
 
 
 @contextmanager
@@ -73,30 +93,27 @@ def intervene(
         amplify: ``{unit: factor}``: the unit's neurons are multiplied. A silent unit stays silent.
         steer: ``{unit: strength}``: the unit's direction is added, which wakes a silent unit too. At strength
             1 the addition is about as long as a row of the layer. A negative strength suppresses the unit.
+            :func:`steering_curve` finds a strength.
 
     Example:
         >>> with intervene(language_concepts, remove=[0], steer={1: 0.5}):
         ...     tokens = language_model.generate(**tokenizer("the film was", return_tensors="pt"), max_new_tokens=5)
     """
     fit = concepts.fitted
-    factors, shift = torch.ones(len(fit.units)), torch.zeros(fit.tap.width)
+    factors = torch.ones(len(fit.units))
     for unit, factor in _by_unit("amplify", amplify).items():
         factors[fit.units[unit].index] *= factor
-    factors[_chosen(fit.units, ablate)] = 0
-    removed = _chosen(fit.units, remove)
-    kept = None if only is None else _chosen(fit.units, only) & ~removed
-    for unit, strength in _by_unit("steer", steer).items():
-        shift += strength * _direction(fit.units, unit)
-
-    typical = _typical_length(fit) if steer else 1.0
+    factors[chosen_units(fit.units, ablate)] = 0
+    removed = chosen_units(fit.units, remove)
+    kept = None if only is None else chosen_units(fit.units, only) & ~removed
+    steer_rows = steered(fit, _by_unit("steer", steer), typical_length(fit) if steer else 1.0)
 
     def edit(values: Tensor) -> Tensor:
-        length = typical or torch.linalg.vector_norm(values, dim=-1, keepdim=True)
         if kept is not None:
             values = reconstruction(fit.units.dictionary, values, kept)
         elif removed.any():
             values = without(fit.units.dictionary, values, removed)
-        return without(fit.units.groups, values, 1 - factors) + length * shift.to(values)
+        return steer_rows(without(fit.units.groups, values, 1 - factors))
 
     with editing({fit.tap: edit}):
         yield

@@ -170,6 +170,12 @@ class Model:
             return swap(output, values := output_tensor(output), values[None])
         return output
 
+    def as_users_run_it(self, batch: Batch) -> Any:
+        """With PyTorch's fused paths, which read their submodules' attributes."""
+        batch = self.placed(batch)
+        with self._evaluating():
+            return self.function(*batch.args, **batch.kwargs)
+
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         with ExitStack() as stack:

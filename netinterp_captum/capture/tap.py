@@ -74,6 +74,12 @@ class Tap:
         """The activations, and the mask of real positions if the model has one. Later layers do not run."""
         return read_all([self], batch)[0]
 
+    def read_through(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None]:
+        """The model's output, and then what :meth:`read` gives, from one whole pass."""
+        outputs: list[Any] = []
+        (reading,) = read_all([self], batch, outputs)
+        return outputs[0], *reading
+
     def run(self, batch: Batch, edit: Edit) -> Any:
         """The model's output when the activations pass through ``edit``, which must not work in place."""
         return run_edited({self: edit}, batch)
@@ -189,10 +195,17 @@ def editing(edits: Mapping[Tap, Edit]) -> Iterator[None]:
         yield
 
 
-def read_all(taps: Sequence[Tap], batch: Batch) -> list[tuple[Tensor, Tensor | None]]:
-    """What :meth:`Tap.read` gives for several sites of one model, from one pass that ends at the last."""
+def read_all(
+    taps: Sequence[Tap], batch: Batch, outputs: list[Any] | None = None
+) -> list[tuple[Tensor, Tensor | None]]:
+    """What :meth:`Tap.read` gives for several sites of one model, from one pass that ends at the last.
+
+    With ``outputs``, it runs on, and the model's output is appended to them.
+    """
     found: dict[Tap, tuple[Tensor, Tensor | None]] = {}
-    may_stop = all((tap.layer.site.call or 0) >= 0 for tap in taps)  # Counting from the end needs the end.
+    may_stop = outputs is None and all(
+        (tap.layer.site.call or 0) >= 0 for tap in taps
+    )  # Counting from the end needs the end.
 
     def keep(tap: Tap, padding: list[Tensor], tensor: Any) -> Any:
         values, real = dense(tensor)
@@ -207,5 +220,7 @@ def read_all(taps: Sequence[Tap], batch: Batch) -> list[tuple[Tensor, Tensor | N
 
     with ExitStack() as stack, torch.no_grad(), suppress(Reached):
         paddings = {tap: stack.enter_context(padding_seen(tap.layer.lineage())) for tap in taps}
-        _run_hooked({tap: partial(keep, tap, padding) for tap, padding in paddings.items()}, batch)
+        output = _run_hooked({tap: partial(keep, tap, padding) for tap, padding in paddings.items()}, batch)
+        if outputs is not None:
+            outputs.append(output)
     return [found[tap] for tap in taps]

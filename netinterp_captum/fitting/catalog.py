@@ -89,7 +89,11 @@ def _coded(units: ConceptUnits, stream: Iterable[Rows]) -> Iterator[tuple[Rows, 
 def _top_examples(units: ConceptUnits, stream: Iterable[Rows], depth: int, firing: bool) -> TopExamples:
     """With ``firing``, an example counts only if the unit's code fires where its score peaks."""
     found = TopExamples(depth)
-    for rows, codes in _coded(units, stream) if firing and units.sparse_codes else zip(stream, repeat(None)):
+    for rows, codes in (
+        _coded(units, stream)
+        if firing and (units.sparse_codes or units.definitions)
+        else zip(stream, repeat(None))
+    ):
         examples, scores, positions = rows.map(units.transform).peaks()
         found.add(
             examples,

@@ -1,0 +1,233 @@
+"""``diagnose``: where the model fails, in terms of its units."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..attribution.classes import require_numbers
+from ..attributor import LayerConceptGraph
+from ..base.labels import Labels, listed
+from ..capture.outputs import output_tensor
+from ..data.feed import Feed
+from ..evaluation.slices import Condition, against_confidence, find_slices, held_out_half
+from ..fitting.fit import Fit
+from ..fitting.labelling import AMOUNTS
+from .outcomes import TASKS, Outcomes, kept_output, outcomes
+
+MIN_EXAMPLES, N_SHOWN = 40, 3
+COLUMNS = [
+    "units",
+    "description",
+    "size",
+    "error_rate",
+    "p_value",
+    "expected",
+    "beyond_confidence",
+    "examples",
+]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis:
+    """What :func:`diagnose` found. Examples are numbered as in the data.
+
+    Attributes:
+        slices: One row a confirmed slice, worst first. ``units`` and ``description`` say which examples belong,
+            ``size`` how many do, and ``examples`` lists them, errors first. ``error_rate`` and the corrected
+            ``p_value`` come from the examples that the search did not see. ``expected`` is the rate that the
+            model's confidence foresees there, and ``beyond_confidence`` whether the slice is surely worse.
+        examples: One row a labelled example: its ``label``, ``prediction``, ``error``, ``confidence``, and
+            whether it was ``held_out`` from the search.
+        error_rate: Over all of them.
+        n_tried: The slices that the search proposed.
+        shown: For each slice, a few of its errors: the index and the example.
+        meaning: What counts as an error.
+    """
+
+    slices: pd.DataFrame
+    examples: pd.DataFrame
+    error_rate: float
+    n_tried: int
+    shown: tuple[tuple[tuple[int, Any], ...], ...]
+    meaning: str
+
+    @property
+    def headline(self) -> str:
+        overall = f"{self.error_rate:.1%} {self.meaning} in {len(self.examples):,} examples."
+        if self.slices.empty:
+            return f"{overall} Nothing found: no slice by one or two units is surely worse ({self.n_tried} tried)."
+        return f"{overall} {len(self.slices)} of the {self.n_tried} slices tried held on unseen examples."
+
+    def __repr__(self) -> str:
+        lines = [self.headline]
+        for row, shown in zip(self.slices.itertuples(), self.shown, strict=True):
+            lines += ["", f"{row.error_rate:.0%} {self.meaning} where {row.description}"]
+            verdict = (
+                "so the slice adds to it" if row.beyond_confidence else "and the slice adds nothing sure"
+            )
+            foreseen = (
+                "" if np.isnan(row.expected) else f" Confidence foresees {row.expected:.0%}, {verdict}."
+            )
+            lines.append(f"  {row.size:,} examples, p = {row.p_value:.1g}.{foreseen}")
+            for index, example in shown:
+                own, text = self.examples.loc[index], f" {example!r:.90}" * isinstance(example, str | tuple)
+                said = f" is {own.label!s:.30}, not {own.prediction!s:.30}" * (own.label is not None)
+                lines.append(f"  example {index}{said}{':' * bool(text)}{text}")
+        return "\n".join(lines)
+
+
+@torch.no_grad()
+def _read(fit: Fit, feed: Feed, keeps_outputs: bool) -> tuple[np.ndarray, dict[int, Any], dict[int, Any]]:
+    """From one pass: each example's peak scores and then codes, what is kept of its output, and its label."""
+    indices, count = feed.examples.indices, len(fit.units)
+    features, outputs, labels = np.full((len(indices), 2 * count), np.nan, np.float32), {}, {}
+    for examples, batch, own in feed.batches(title="Diagnosing"):
+        output, values, mask = fit.tap.read_through(batch)
+        rows = fit.reader.rows(examples, batch, require_numbers(values, examples), mask)
+        present, peaks, _ = rows.map(
+            lambda x: torch.cat([fit.units.transform(x), fit.units.codes(x)], 1)
+        ).peaks()
+        features[indices.searchsorted(present)] = peaks.cpu().numpy()
+        labels.update(zip(examples.tolist(), own, strict=True))
+        for index, row in zip(
+            examples.tolist(),
+            require_numbers(output_tensor(output), examples) if keeps_outputs else (),
+            strict=False,
+        ):
+            example = feed.examples[index] if fit.tap.model.facts.task == "tags" else None
+            outputs[index] = kept_output(row, example, batch, fit.modality, fit.tap.model)
+    least = np.nan_to_num(np.fmin.reduce(features, 0))  # For examples without a real position.
+    return np.where(np.isnan(features), least, features), outputs, labels
+
+
+def _given(errors: Any, data: Any, feed: Feed) -> Outcomes:
+    values = np.array(listed(errors, data, len(feed.examples.items)), float)[feed.examples.indices]
+    known = ~np.isnan(values)
+    if values.ndim != 1 or not ((values[known] >= 0) & (values[known] <= 1)).all():
+        raise ValueError("errors takes one boolean an example, or a number from 0 to 1.")
+    return Outcomes(feed.examples.indices[known], values[known], None, [None] * known.sum(), "wrong")
+
+
+def _phrase(condition: Condition, fit: Fit) -> str:
+    is_code, unit = divmod(condition.column, len(fit.units))
+    name = f"unit {unit} ({fit.units[unit].name})".replace(f" (unit {unit})", "")
+    if is_code and condition.threshold == 0:
+        return f"{name} {'fires' if condition.above else 'is silent'}"
+    side = "above" if condition.above else "at most"
+    return f"{name} {'has a code' if is_code else 'scores'} {side} {condition.threshold:.3g}"
+
+
+def diagnose(
+    concepts: LayerConceptGraph,
+    data: Any,
+    labels: Any = None,
+    *,
+    class_names: Any = None,
+    tolerance: float | None = None,
+    errors: Any = None,
+    alpha: float = 0.02,
+    min_size: int = 10,
+    seed: int = 0,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> Diagnosis:
+    """Find slices of the data, each described by one or two units, where the model is wrong unusually often.
+
+    Half of the examples propose slices, and the other half must confirm them. It takes one pass over the data.
+
+    Args:
+        data, labels: As in ``fit``, best examples that the model was not trained on. Those without a label are
+            left out.
+        class_names: The labels in the order of the model's outputs, if they are neither its class numbers nor the
+            names in its ``config.id2label``.
+        tolerance: For regression, the largest error that counts as right. By default the worst fifth are wrong.
+        errors: In place of labels and for any task, your own verdict on each example: true where it is wrong.
+        alpha: The most that the chance of any slice may be if errors fall at random.
+        min_size: The fewest examples in a slice.
+
+    Example:
+        >>> found = diagnose(concepts, texts, labels, class_names=["negative", "positive"])
+        >>> found.slices.columns.tolist()[:5]
+        ['units', 'description', 'size', 'error_rate', 'p_value']
+    """
+    fit, task = concepts.fitted, concepts.facts.task
+    if not 0 < alpha < 1 or min_size < 1:
+        raise ValueError(
+            f"alpha must lie between 0 and 1, and min_size be at least 1; got {alpha} and {min_size}."
+        )
+    if errors is None and task not in TASKS:
+        raise ValueError(
+            f"For the task {task!r}, labels do not say what is wrong. Pass errors=, one boolean an example."
+        )
+    feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
+    given = None if errors is None else _given(errors, data, feed)
+    if (
+        labels is None
+        and given is None
+        and all(x is None for x in next(feed.examples.read([feed.examples.indices[:64]]))[1])
+    ):
+        raise ValueError("The data has no labels. Pass them, as in diagnose(concepts, data, labels).")
+    features, outputs, raw = _read(fit, feed, given is None)
+    typed = Labels.of(raw, lambda: task == "tags", task in AMOUNTS)
+    if (count := len(typed if given is None else given.examples)) < MIN_EXAMPLES:
+        raise ValueError(
+            f"Only {count} examples have a label, and a search needs {MIN_EXAMPLES}. Pass several hundred."
+        )
+    if count < len(feed.examples):
+        warnings.warn(
+            f"{len(feed.examples) - count:,} examples have no label, and are left out.", stacklevel=2
+        )
+    found = given or outcomes(outputs, typed, fit.tap.model, class_names, tolerance)
+    if given is None and task == "classes" and found.errors.mean() > 0.75:
+        warnings.warn(
+            f"The model is wrong on {found.errors.mean():.0%} of the examples. Check that the labels number classes "
+            "as its outputs do, or pass class_names=.",
+            stacklevel=2,
+        )
+    features, unseen = (
+        features[feed.examples.indices.searchsorted(found.examples)],
+        held_out_half(len(found.errors), seed),
+    )
+    slices, n_tried = find_slices(features, found.errors, unseen, alpha, min_size)
+    rows, shown = [], []
+    for each in slices:
+        expected, beyond = np.nan, None
+        if found.confidence is not None:
+            expected, p_value = against_confidence(
+                found.errors[unseen], found.confidence[unseen], each.members[unseen]
+            )
+            beyond = p_value * len(slices) <= alpha
+        members = np.flatnonzero(each.members)
+        sureness = np.zeros(len(members)) if found.confidence is None else found.confidence[members]
+        examples = found.examples[members[np.lexsort((-sureness, -found.errors[members]))]].tolist()
+        units = tuple(dict.fromkeys(condition.column % len(fit.units) for condition in each.conditions))
+        description = " and ".join(_phrase(condition, fit) for condition in each.conditions)
+        rows.append(
+            (units, description, len(members), each.error_rate, each.p_value, expected, beyond, examples)
+        )
+        shown.append(
+            tuple(
+                (i, feed.examples[i])
+                for i in examples[: min(N_SHOWN, np.count_nonzero(found.errors[members]))]
+            )
+        )
+    table = {
+        "label": pd.Series([typed.get(index) for index in found.examples], found.examples, dtype=object),
+        "prediction": found.predictions,
+        "error": found.errors,
+        "confidence": np.nan if found.confidence is None else found.confidence,
+        "held_out": unseen,
+    }
+    return Diagnosis(
+        pd.DataFrame(rows, columns=COLUMNS).rename_axis("slice"),
+        pd.DataFrame(table, pd.Index(found.examples, name="example")),
+        float(found.errors.mean()),
+        n_tried,
+        tuple(shown),
+        found.meaning,
+    )

@@ -1,0 +1,208 @@
+"""``erase``: a plain model without a concept, by least-squares erasure (Belrose et al., 2023)."""
+
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import linalg
+from torch import Tensor, nn
+
+from ..attributor import LayerConceptGraph
+from ..base.labels import Labels
+from ..capture.model import Model
+from ..capture.outputs import output_tensor
+from ..capture.reader import stream
+from ..capture.surgery import Affine, built_in
+from ..data.feed import Feed
+from ..fitting.fit import Fit
+from ..fitting.labelling import AMOUNTS
+from ..graph import Moments
+from .interventions import chosen_units
+from .outcomes import TASKS, at_real_places, divergence, kept_output, outcomes
+
+MAX_NEURONS, MAX_CLASSES = 8192, 100
+RIDGE = 1e-4  # of the mean variance, with many rows
+MUCH_LEFT, MANY_CHANGED = 0.5, 0.25
+DISTRIBUTIONS = ("classes", "tags", "next_token", "sequence_to_sequence")
+
+
+def _moments(fit: Fit, feed: Feed, units: list[int], labels: Labels) -> Moments:
+    """Of each row, followed by the units' codes there and then by its example's class."""
+    classes = (
+        {label: i for i, label in enumerate(dict.fromkeys(labels.values()))}
+        if labels.kind == "classes"
+        else {}
+    )
+    moments = Moments()
+    for (rows,), _ in stream([replace(fit.reader, pool=None, special=True)], feed.batches(title="Erasing")):
+        columns = [rows.values, fit.units.codes(rows.values)[:, units]]
+        if 1 < len(classes) <= MAX_CLASSES:
+            own = torch.tensor([classes.get(labels.get(example), -1) for example in rows.keys()[0].tolist()])
+            columns.append((own[:, None] == torch.arange(len(classes))).to(rows.values))
+        moments.update(torch.cat(columns, 1))
+    return moments
+
+
+def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
+    """It takes away the units' directions times the best linear reading of how much of each a row holds."""
+    width, count = fit.tap.width, len(units)
+    covariance, mean = moments.covariance(), moments.mean
+    scale = np.sqrt(covariance.diagonal()[width:])
+    if silent := [
+        unit for unit, size in zip(units, scale, strict=False) if not (size or fit.units.definition(unit))
+    ]:
+        raise ValueError(
+            f"Unit {silent[0]} never fires on this data, so nothing is known of it. Pass data where it does."
+        )
+    scale = np.where(scale > 0, scale, 1)
+    causes = covariance[width:, width:] / scale / scale[:, None]
+    slopes = (
+        linalg.pinvh(causes, atol=1e-5) @ (covariance[width:, :width] / scale[:, None]) / scale[:, None]
+    )[:count]
+    shared = covariance[:width, width : width + count] @ slopes
+    rest = (
+        covariance[:width, :width]
+        - shared
+        - shared.T
+        + slopes.T @ covariance[width : width + count, width : width + count] @ slopes
+    )
+    absent = mean[:width] - mean[width : width + count] @ slopes
+    traces = [
+        slope[None] if (own := fit.units.definition(unit)) is None else own.traces.double().numpy()
+        for unit, slope in zip(units, slopes, strict=True)
+    ]
+    removed = linalg.orth(
+        np.concatenate([x / linalg.norm(x, axis=1, keepdims=True) for x in traces]).T, rcond=1e-4
+    ).T
+    ridge = (RIDGE + 0.1 * width / moments.count) * (
+        np.median(rest.diagonal()[rest.diagonal() > 0]) if rest.any() else 1
+    )
+    whitened = linalg.solve(rest + ridge * np.eye(width), removed.T, assume_a="sym")
+    reading = linalg.solve(removed @ whitened, whitened.T)
+    return Affine(*map(torch.from_numpy, (reading, removed, absent @ reading.T @ removed)))
+
+
+@torch.no_grad()
+def _cost(
+    fit: Fit, erased: Model, edit: Affine, units: list[int], feed: Feed, labels: Labels, names: Any
+) -> dict[str, Any]:
+    """Measured on the new model itself."""
+    sums: dict[str, list[Tensor]] = defaultdict(list)
+    kept: tuple[dict[int, Any], ...] = ({}, {})
+    task, reader = fit.tap.model.facts.task, replace(fit.reader, pool=None, special=True)
+    for examples, batch, _ in feed.batches(title="Measuring the cost"):
+        output, values, mask = fit.tap.read_through(batch)
+        both = output_tensor(output), output_tensor(erased(batch))
+        rows = reader.rows(examples, batch, values, mask).values
+        codes, left = (fit.units.codes(each)[:, units] for each in (rows, edit(rows)))
+        sums["codes"].append(torch.stack([codes.sum(), left[codes > 0].sum()])[None])
+        before, after = (at_real_places(each, batch).float() for each in both)
+        if task in DISTRIBUTIONS:
+            sums["changed"].append(before.argmax(1) != after.argmax(1))
+            sums["kl"].append(divergence(before, after))
+        else:
+            sums["mean_change"].append((after - before).abs().mean(1))
+        for store, rows in zip(kept, both if labels and task in TASKS else (), strict=False):
+            for index, row in zip(examples.tolist(), rows, strict=True):
+                example = feed.examples[index] if task == "tags" else None
+                store[index] = kept_output(row, example, batch, fit.modality, fit.tap.model)
+    total, left = torch.cat(sums.pop("codes")).sum(0)
+    cost = {"left": float(left / total)} | {
+        name: float(torch.cat(x).float().mean()) for name, x in sums.items()
+    }
+    for name, store in zip(("before", "after"), filter(None, kept), strict=False):
+        found = outcomes(store, labels, fit.tap.model, names, None)
+        if found.confidence is not None:
+            cost[f"accuracy_{name}"] = 1 - float(found.errors.mean())
+        else:
+            truth = np.array([labels[index] for index in found.examples], float)
+            cost[f"error_{name}"] = float(abs(np.reshape(found.predictions, truth.shape) - truth).mean())
+    return cost
+
+
+def _say(cost: dict[str, Any]) -> None:
+    figures = ", ".join(
+        f"{name} {x:.3g}".replace("_", " ") for name, x in cost.items() if isinstance(x, float)
+    )
+    logging.getLogger("netinterp_captum").warning(
+        "Erased units %s, %s. On %d examples: %s.", cost["units"], cost["where"], cost["n_examples"], figures
+    )
+    if not cost["folded"]:
+        warnings.warn(
+            "The site has no weights to hold the edit, so the model has a new module. Save it whole, with "
+            "torch.save(model, path): from_pretrained or a freshly built model would lose the edit. To keep the "
+            "architecture, fit the output or the input of a linear layer.",
+            stacklevel=3,
+        )
+    if cost["left"] > MUCH_LEFT:
+        warnings.warn(
+            f"The units' codes are still {cost['left']:.0%} of what they were: the layer holds them in a way that no "
+            "linear edit removes. Try an earlier layer.",
+            stacklevel=3,
+        )
+
+
+def erase(
+    concepts: LayerConceptGraph,
+    units: int | Iterable[int],
+    data: Any,
+    *,
+    labels: Any = None,
+    class_names: Any = None,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> nn.Module:
+    """A copy of the model whose layer no longer holds these units. It needs only PyTorch and the model's own class.
+
+    The edit is affine. It goes into existing weights where that gives the same outputs, and else into a new module.
+
+    Args:
+        data: Ordinary examples, on which the edit is kept as small as it can be. Two passes are made.
+        labels: One an example. They add the accuracy before and after. They also keep a discovered unit's
+            erasure from taking the rest of a class with it.
+        class_names: As in :func:`diagnose`.
+
+    Returns:
+        The model. Its dictionary ``erasure`` says ``where`` the edit went and what it cost on the data: the share
+        of the codes ``left``, of the predictions ``changed``, and the mean ``kl``.
+
+    Example:
+        >>> network, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(500, 4)
+        >>> erase(LayerConceptGraph(network, "0").fit(rows), [0], rows).erasure["where"]
+        "folded into the weights of '0'"
+    """
+    fit = concepts.fitted
+    chosen = np.flatnonzero(chosen_units(fit.units, units)).tolist()
+    if not chosen:
+        raise ValueError("There is no unit to erase. Pass their numbers, as in erase(concepts, [3], data).")
+    if fit.tap.model.root is None or fit.tap.layer.name is None:
+        raise ValueError(
+            "Only an nn.Module can be copied. Give LayerConceptGraph the module, not a function that calls it."
+        )
+    if fit.tap.width > MAX_NEURONS:
+        raise ValueError(
+            f"Erasure takes at most {MAX_NEURONS:,} neurons, and this layer has {fit.tap.width:,}. Fit a narrower one."
+        )
+    feed, task = (
+        fit.feed(data, labels, batch_size, additional_forward_args, show_progress),
+        concepts.facts.task,
+    )
+    given = (
+        {index: feed.examples.labels[index] for index in feed.examples.indices.tolist()}
+        if feed.examples.labels
+        else {}
+    )
+    typed = Labels.of(given, lambda: task == "tags", task in AMOUNTS)
+    edit = _eraser(fit, chosen, _moments(fit, feed, chosen, typed))
+    erased, is_folded, where = built_in(fit.tap, feed.first(4).map(Tensor.detach), edit)
+    cost = {"units": chosen, "where": where, "folded": is_folded, "n_examples": len(feed.examples)}
+    assert erased.root is not None
+    vars(erased.root)["erasure"] = cost = cost | _cost(fit, erased, edit, chosen, feed, typed, class_names)
+    _say(cost)
+    return erased.root

@@ -1,0 +1,158 @@
+"""Parts of the data where errors gather: searched for in one half, and confirmed in the other."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special, stats
+from sklearn.linear_model import LogisticRegression
+
+SHARES = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+MAX_CANDIDATES, BEAM = 8, 48
+MAX_SEARCHED, MAX_COLUMNS = 10_000, 256
+MIN_EVIDENCE, SECOND_CONDITION = 4.0, 3.0  # in nats
+SHARPNESS = 1.0
+
+
+@dataclass(frozen=True)
+class Condition:
+    column: int
+    above: bool
+    threshold: float
+
+    def holds(self, features: np.ndarray) -> np.ndarray:
+        return np.asarray((features[:, self.column] > self.threshold) == self.above)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """``members`` marks all the rows. The rate and the corrected p-value come from those that the search never saw."""
+
+    conditions: tuple[Condition, ...]
+    members: np.ndarray
+    error_rate: float
+    p_value: float
+
+
+def _evidence(wrong: np.ndarray, size: np.ndarray, total_wrong: float, total: float) -> np.ndarray:
+    """The log-likelihood ratio of a higher error rate inside than outside, against one rate for all."""
+
+    def likelihood(k: np.ndarray | float, n: np.ndarray | float) -> np.ndarray:
+        rate = np.clip(k / np.maximum(n, 1), 0, 1)
+        return np.asarray(-n * (special.entr(rate) + special.entr(1 - rate)))
+
+    ratio = (
+        likelihood(wrong, size)
+        + likelihood(total_wrong - wrong, total - size)
+        - likelihood(total_wrong, total)
+    )
+    return np.where(wrong * total > total_wrong * size, ratio, 0)
+
+
+def _conditions(features: np.ndarray, errors: np.ndarray) -> list[Condition]:
+    columns = np.arange(features.shape[1])
+    if len(columns) > MAX_COLUMNS:
+        likeness = abs((errors - errors.mean()) @ features) / features.std(0).clip(min=1e-30)
+        columns = np.sort(np.argsort(-likeness)[:MAX_COLUMNS])
+    return [
+        Condition(int(column), above, float(threshold))
+        for column in columns
+        for threshold in np.unique(
+            [*np.quantile(x := features[:, column], 1 - np.array(SHARES), method="lower"), x.min()]
+        )
+        for above in (True, False)
+        if threshold < x.max()
+    ]
+
+
+def _best(
+    holds: np.ndarray, columns: np.ndarray, errors: np.ndarray, min_size: int
+) -> tuple[list[int], float]:
+    """One or two of the conditions ``holds``, ``(conditions, rows)``, and the evidence for their slice."""
+    total_wrong, total = float(errors.sum()), len(errors)
+
+    def merits(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        size, wrong = (parents @ holds.T).astype(float), ((parents * errors) @ holds.T).astype(float)
+        evidence = _evidence(wrong, size, total_wrong, total) * ((size >= min_size) & (size <= total / 2))
+        # Evidence alone favours a wide slice that holds the failing group among others. A user needs the group.
+        excess = (wrong - size * total_wrong / total).clip(min=0) / (size + min_size)
+        return evidence * excess**SHARPNESS, evidence
+
+    loose = _evidence(holds @ errors, holds.sum(1), total_wrong, total)
+    (merit,), (evidence,) = merits(np.ones((1, total), np.float32))
+    chosen, best, found = [int(merit.argmax())], merit.max(), evidence[merit.argmax()]
+    order = np.argsort(-loose, kind="stable")
+    beam = order[np.sort(np.unique(columns[order], return_index=True)[1])[:BEAM]]
+    best *= 1 + SECOND_CONDITION / max(found, 1)
+    for _ in range(3):
+        merit, evidence = merits(holds[beam])
+        first, second = np.unravel_index(merit.argmax(), merit.shape)
+        if merit.max() > best:
+            chosen, best, found = [int(beam[first]), int(second)], merit.max(), evidence[first, second]
+        beam = np.unique(merit.argmax(1))  # Each partner now looks for a better one of its own.
+    return chosen, float(found)
+
+
+def _candidates(features: np.ndarray, errors: np.ndarray, min_size: int) -> list[tuple[Condition, ...]]:
+    """Each is the best for the rows that the earlier ones leave."""
+    conditions, found = _conditions(features, errors), []  # type: ignore[var-annotated]
+    holds = np.array([each.holds(features) for each in conditions], np.float32)
+    columns = np.array([each.column for each in conditions])
+    while conditions and len(found) < MAX_CANDIDATES and len(errors) >= 2 * min_size:
+        chosen, evidence = _best(holds, columns, errors.astype(np.float32), min_size)
+        if evidence < MIN_EVIDENCE:
+            break
+        found.append(tuple(conditions[each] for each in chosen))
+        left = ~holds[chosen].all(0)
+        holds, errors = holds[:, left], errors[left]
+    return found
+
+
+def _p_value(errors: np.ndarray, inside: np.ndarray) -> float:
+    """Fisher's exact test or, for shares of errors, Mann and Whitney's."""
+    if inside.all() or not inside.any() or not np.ptp(errors):
+        return 1.0
+    if np.isin(errors, (0, 1)).all():
+        return float(stats.hypergeom.sf(errors[inside].sum() - 1, len(errors), errors.sum(), inside.sum()))
+    return float(stats.mannwhitneyu(errors[inside], errors[~inside], alternative="greater").pvalue)
+
+
+def held_out_half(n_rows: int, seed: int) -> np.ndarray:
+    return np.asarray(
+        np.random.default_rng([seed, n_rows]).permutation(n_rows) >= min(n_rows // 2, MAX_SEARCHED)
+    )
+
+
+def find_slices(
+    features: np.ndarray, errors: np.ndarray, held_out: np.ndarray, alpha: float, min_size: int
+) -> tuple[list[Slice], int]:
+    """The confirmed slices, worst first, and the number that were tried, by which each p-value is multiplied.
+
+    A slice is tested without the rows of those confirmed before it, so that it is no mere echo of them.
+    """
+    candidates = _candidates(features[~held_out], errors[~held_out], max(2, min_size // 2))
+    confirmed, left = [], held_out.copy()
+    for conditions in candidates:
+        members = np.all([each.holds(features) for each in conditions], 0)
+        p_value = len(candidates) * max(_p_value(errors[rows], members[rows]) for rows in (left, held_out))
+        if p_value <= alpha and members.sum() >= min_size:
+            confirmed.append(Slice(conditions, members, float(errors[members & held_out].mean()), p_value))
+            left &= ~members
+    return sorted(confirmed, key=lambda each: -each.error_rate), len(candidates)
+
+
+def against_confidence(
+    errors: np.ndarray, confidence: np.ndarray, members: np.ndarray
+) -> tuple[float, float]:
+    """The error rate that confidence alone foresees in a slice, and the p-value of the slice's excess over it.
+
+    It is the score test for adding the slice to a logistic regression on a cubic of the confidence's rank.
+    """
+    design = np.vander(2 * stats.rankdata(confidence) / len(errors) - 1, 4)
+    both = np.tile(design[:, :-1], (2, 1)), np.repeat([1, 0], len(errors)), np.r_[errors, 1 - errors]
+    expected = LogisticRegression(C=100, max_iter=1000).fit(*both).predict_proba(design[:, :-1])[:, 1]
+    root = np.sqrt(expected * (1 - expected))
+    own = members - design @ np.linalg.lstsq(design * root[:, None], members * root, rcond=None)[0]
+    spread = np.linalg.norm(own * (root if np.isin(errors, (0, 1)).all() else errors - expected))
+    return float(expected[members].mean()), float(
+        stats.norm.sf(own @ (errors - expected) / max(spread, 1e-12))
+    )

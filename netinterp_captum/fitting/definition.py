@@ -1,0 +1,90 @@
+"""A fit with one more unit, which a user has defined by examples and counterexamples."""
+
+import math
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..capture.reader import stream
+from ..capture.recording import Recording
+from ..data.feed import Feed
+from ..discovery.contrast import Bag, learn_definition
+from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.defined import Definition
+from ..units.scores import Scorer
+from .catalog import with_prototypes
+from .fit import Fit
+from .promotion import with_promotions
+
+MIN_EXAMPLES = 3
+MAX_BYTES = 2**30
+
+
+def _bags(fit: Fit, feed: Feed, what: str) -> list[Bag]:
+    bags, size = {}, 0
+    for (rows, others), _ in stream([fit.reader], feed.batches(), others=True):
+        if (size := size + rows.values.nbytes + others.values.nbytes) > MAX_BYTES:
+            raise ValueError(
+                f"The {what}' activations take more than 1 GiB. A few hundred examples are plenty."
+            )
+        for example in np.unique(rows.keys()[0]):
+            parts = [each.only(np.array([example])) for each in (rows, others)][: 1 if fit.reader.pool else 2]
+            roles = [np.zeros(len(each.values), int) if each.roles is None else each.roles for each in parts]
+            values = torch.cat([each.values for each in parts]).cpu()
+            bags[example] = Bag(values, np.concatenate(roles), np.arange(len(values)) < len(parts[0].values))
+    if len(bags) < MIN_EXAMPLES:
+        raise ValueError(
+            f"A concept needs at least {MIN_EXAMPLES} {what} that are not empty, and there are {len(bags)}. Pass a "
+            "list of them; 50 or more make its accuracy worth reading."
+        )
+    return [bags[example] for example in sorted(bags)]
+
+
+def _recording(fit: Fit, examples: Feed) -> tuple[Recording, np.ndarray | None]:
+    """Prototypes come from the fitted data, if its rows were kept. Else from the examples, numbered after it."""
+    if fit.recording is not None and fit.recording.kept:
+        return fit.recording, fit.recording.kept_examples
+    shown = (each.index for unit in fit.units for each in sum(unit.quantiles.values(), unit.prototypes))
+    start = max(fit.n_examples, 1 + max(shown, default=0))
+    moved = replace(examples.examples, indices=examples.examples.indices + start, offset=start)
+    return Recording(fit.reader, replace(examples, examples=moved, show_progress=False), MAX_BYTES), None
+
+
+def _described(
+    fit: Fit, definition: Definition, recording: Recording, among: np.ndarray | None
+) -> ConceptUnit:
+    size = int(np.median([len(unit.neurons) for unit in fit.units] or [1]).clip(1, fit.tap.width))
+    neurons = np.sort(definition.direction.abs().topk(size).indices.numpy())
+    nothing = Scorer(torch.zeros(0, fit.tap.width), torch.zeros(0))
+    alone = ConceptUnits((ConceptUnit(0, neurons, ""),), fit.tap.width, nothing, definitions=(definition,))
+    return with_prototypes(alone, recording, fit.modality, among)[0]
+
+
+def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
+    if not isinstance(name, str) or not name.strip():
+        raise TypeError(f"The first argument is the concept's name, not {name!r:.40}.")
+    if any(unit.name == name for unit in fit.units):  # The user's name wins, and the other says whose it is.
+        fit = replace(
+            fit, units=fit.units.renamed(lambda x: f"{name} (unit {x.index})" if x.name == name else x.name)
+        )
+    yes, no = _bags(fit, examples, "examples"), _bags(fit, counterexamples, "counterexamples")
+    with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
+        definition, accuracy = learn_definition(yes, no)
+    if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(yes) + 1 / len(no)) / 2):
+        warnings.warn(
+            f"The concept {name!r} has a held-out accuracy of {accuracy:.2f}, where chance gives 0.50. The layer may "
+            "not hold it. Pass more examples, counterexamples that differ only in the concept, or another layer.",
+            stacklevel=3,
+        )
+    recording, among = _recording(fit, examples)
+    unit = _described(fit, definition, recording, among)
+    if not unit.prototypes and among is not None:  # It fires nowhere in the fitted data.
+        recording, among = _recording(replace(fit, recording=None), examples)
+        unit = _described(fit, definition, recording, among)
+    unit = replace(unit, index=len(fit.units), name=name, accuracy=accuracy)
+    units = replace(fit.units, units=(*fit.units, unit), definitions=(*fit.units.definitions, definition))
+    return replace(
+        fit, units=with_promotions(units, fit.reader, fit.modality, recording.feed, first=unit.index)
+    )
