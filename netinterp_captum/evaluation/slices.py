@@ -55,10 +55,8 @@ def _conditions(features: np.ndarray, errors: np.ndarray) -> list[Condition]:
         columns = np.sort(np.argsort(-likeness)[:MAX_COLUMNS])
     return [
         Condition(int(column), above, float(threshold))
-        for column in columns
-        for threshold in np.unique(
-            [*np.quantile(x := features[:, column], 1 - np.array(SHARES), method="lower"), x.min()]
-        )
+        for column, x in zip(columns, features.T[columns], strict=True)
+        for threshold in np.unique([*np.quantile(x, 1 - np.array(SHARES), method="lower"), x.min()])
         for above in (True, False)
         if threshold < x.max()
     ]
