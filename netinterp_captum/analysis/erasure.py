@@ -17,7 +17,9 @@ from ..base.labels import Labels
 from ..capture.model import Model
 from ..capture.outputs import output_tensor
 from ..capture.reader import stream
-from ..capture.surgery import Affine, built_in
+from ..capture.surgery import Affine, built_in, first_linear_input
+from ..capture.tap import Tap, run_edited
+from ..data.batch import Batch
 from ..data.feed import Feed
 from ..fitting.fit import Fit
 from ..fitting.labelling import AMOUNTS
@@ -87,9 +89,31 @@ def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
     return Affine(*map(torch.from_numpy, (reading, removed, absent @ reading.T @ removed)))
 
 
+def _at_input(fit: Fit, units: list[int], batch: Batch) -> tuple[Tap, Affine] | None:
+    """The same erasure by the definitions' own readings, where all of them have one at the model's input."""
+    known = [own.at_input for unit in units if (own := fit.units.definition(unit)) and own.at_input]
+    if len(known) < len(units) or (tap := first_linear_input(fit.tap, batch)) is None:
+        return None
+    removed, weights = (
+        torch.stack([getattr(x, name) for x in known]).double() for name in ("direction", "weights")
+    )
+    unmixing = torch.linalg.pinv(weights @ removed.T, rtol=1e-4)
+    return tap, Affine(
+        unmixing @ weights, removed, -unmixing @ removed.new_tensor([x.bias for x in known]) @ removed
+    )
+
+
+def _edited_layer(fit: Fit, tap: Tap, edit: Affine, batch: Batch, values: Tensor) -> Tensor:
+    if tap is fit.tap:
+        return edit(values)
+    seen: list[Tensor] = []
+    run_edited({tap: edit, fit.tap: lambda rows: seen.append(rows) or rows}, batch)  # type: ignore[func-returns-value]
+    return seen[0]
+
+
 @torch.no_grad()
 def _cost(
-    fit: Fit, erased: Model, edit: Affine, units: list[int], feed: Feed, labels: Labels, names: Any
+    fit: Fit, erased: Model, tap: Tap, edit: Affine, units: list[int], feed: Feed, labels: Labels, names: Any
 ) -> dict[str, Any]:
     """Measured on the new model itself."""
     sums: dict[str, list[Tensor]] = defaultdict(list)
@@ -98,8 +122,10 @@ def _cost(
     for examples, batch, _ in feed.batches(title="Measuring the cost"):
         output, values, mask = fit.tap.read_through(batch)
         both = output_tensor(output), output_tensor(erased(batch))
-        rows = reader.rows(examples, batch, values, mask).values
-        codes, left = (fit.units.codes(each)[:, units] for each in (rows, edit(rows)))
+        layers = values, _edited_layer(fit, tap, edit, batch, values)
+        codes, left = (
+            fit.units.codes(reader.rows(examples, batch, each, mask).values)[:, units] for each in layers
+        )
         sums["codes"].append(torch.stack([codes.sum(), left[codes > 0].sum()])[None])
         before, after = (at_real_places(each, batch).float() for each in both)
         if task in DISTRIBUTIONS:
@@ -199,10 +225,16 @@ def erase(
         else {}
     )
     typed = Labels.of(given, lambda: task == "tags", task in AMOUNTS)
-    edit = _eraser(fit, chosen, _moments(fit, feed, chosen, typed))
-    erased, is_folded, where = built_in(fit.tap, feed.first(4).map(Tensor.detach), edit)
+    batch = feed.first(4).map(Tensor.detach)
+    tap, edit = _at_input(fit, chosen, batch) or (
+        fit.tap,
+        _eraser(fit, chosen, _moments(fit, feed, chosen, typed)),
+    )
+    erased, is_folded, where = built_in(tap, batch, edit)
     cost = {"units": chosen, "where": where, "folded": is_folded, "n_examples": len(feed.examples)}
     assert erased.root is not None
-    vars(erased.root)["erasure"] = cost = cost | _cost(fit, erased, edit, chosen, feed, typed, class_names)
+    vars(erased.root)["erasure"] = cost = cost | _cost(
+        fit, erased, tap, edit, chosen, feed, typed, class_names
+    )
     _say(cost)
     return erased.root

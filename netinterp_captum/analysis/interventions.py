@@ -12,7 +12,7 @@ from ..attributor import LayerConceptGraph
 from ..base.tensors import at_least_float32
 from ..capture.tap import Edit, editing
 from ..fitting.fit import Fit
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.collection import ConceptUnits
 from ..units.dictionary import reconstruction, without
 
 SINK = 5
@@ -55,7 +55,7 @@ def chosen_units(units: ConceptUnits, chosen: Any) -> Tensor:
             )
         chosen = np.flatnonzero(chosen).tolist()
     for unit in chosen:
-        marked[units[unit.index if isinstance(unit, ConceptUnit) else unit].index] = True
+        marked[units[unit].index] = True
     return marked
 
 

@@ -15,10 +15,11 @@ from torch import Tensor, fx, nn
 from ..data.batch import Batch
 from .hooks import intercept
 from .layer import Layer
+from .layout import Layout
 from .model import FAILURES, Model
 from .outputs import output_tensor
 from .selection import choose
-from .site import named_layers
+from .site import Site, named_layers
 from .survey import Call, trace_calls
 from .tap import Tap
 
@@ -170,6 +171,23 @@ def _ways(tap: Tap, batch: Batch, like: Tensor) -> Iterator[tuple[bool, str, Way
             yield False, where, partial(_insert, root, call, before, make)
     hook = partial(_hook, layer, _place_in_tuple(layer, batch), tap.layout.neuron_axis - tap.ndim, like)
     yield False, f"as a new module, hooked to {layer.name!r}", hook
+
+
+def first_linear_input(tap: Tap, batch: Batch) -> Tap | None:
+    """The input of the one linear layer that stands between the model's flat input and the site, if that is so."""
+    if tap.ndim != 2 or tap.layer.name is None:
+        return None
+    calls = trace_calls(tap.model, batch)
+    ends = [x.started if tap.layer.site.use_input else x.ended for x in calls if x.module is tap.layer.module]
+    weighted = [x for x in calls if any(each.ndim > 1 for each in x.module.parameters(recurse=False))]
+    before = [call for call in weighted if call.ended <= max(ends, default=0)]
+    if len(before) != 1 or type(first := before[0].module) is not nn.Linear or len(before[0].shape) != 2:
+        return None
+    if sum(call.module is first for call in calls) > 1:
+        return None
+    return Tap(
+        Layer.find(tap.model, Site(before[0].name, use_input=True)), Layout(0, 1), 1, first.in_features, 2
+    )
 
 
 def _trial(rows: Tensor) -> Affine:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from sklearn.covariance import ledoit_wolf_shrinkage
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -15,6 +14,7 @@ from ..units.defined import Definition
 N_FOLDS, ROUNDS = 4, 3
 MAX_ROWS, MAX_ROLES = 2048, 8
 MIN_SHRINKAGE = 1e-3
+SURE, NEAR_THE_SUREST = 3.0, 0.3  # standard errors, and a share of the most
 CLEAR = 4.0  # A trace's squared length over that of its sampling error.
 
 
@@ -34,6 +34,13 @@ class Bag:
     def ordinary(self) -> Tensor:
         plain = self.counts & (self.roles == ORDINARY)
         return self.rows[plain if plain.any() else self.counts]
+
+
+def _shrinkage(rows: Tensor, gram: Tensor) -> float:
+    """Ledoit and Wolf's, from either Gram matrix of the centred rows."""
+    lengths, size = rows.square().sum(1), gram.square().sum() / len(rows) ** 2
+    noise, signal = (lengths.square().mean() - size) / len(rows), size - lengths.mean() ** 2 / rows.shape[1]
+    return float((noise / signal).nan_to_num(1).clamp(MIN_SHRINKAGE, 0.9)) if len(rows) > 2 else 0.9
 
 
 class _Background:
@@ -57,12 +64,10 @@ class _Background:
             torch.linalg.qr(torch.stack(far, 1)).Q if far and len(far) < len(self.mean) / 2 else rows[:0].T
         )
         rows = self._seen(rows)
-        share = (
-            float(np.clip(ledoit_wolf_shrinkage(rows.numpy()), MIN_SHRINKAGE, 0.9)) if len(rows) > 2 else 0.9
-        )
-        self.ridge = share / (1 - share) * float(rows.square().mean()) * len(rows) or 1.0
         self.rows, self.is_wide = rows, rows.shape[1] > len(rows)
         gram = rows @ rows.T if self.is_wide else rows.T @ rows
+        share = _shrinkage(rows, gram)
+        self.ridge = share / (1 - share) * float(rows.square().mean()) * len(rows) or 1.0
         self.factor = torch.linalg.cholesky(gram + self.ridge * torch.eye(len(gram)))
 
     def _seen(self, vectors: Tensor) -> Tensor:
@@ -124,6 +129,21 @@ def _learn(yes: Sequence[Bag], no: Sequence[Bag]) -> Definition:
     )
 
 
+def _learn_on_few_columns(yes: Sequence[Bag], no: Sequence[Bag]) -> Definition:
+    """Columns that differ only a little go along with the concept by chance, or by way of the label."""
+    one, other = (torch.cat([bag.rows for bag in bags]) for bags in (yes, no))
+    error = (
+        one.var(0) / len(one) + other.var(0) / len(other) + torch.cat([one, other]).var(0) / len(one)
+    ).sqrt()
+    surety = ((one.mean(0) - other.mean(0)).abs() / error).nan_to_num(0)
+    kept = surety >= max(min(SURE, surety.max()), NEAR_THE_SUREST * surety.max())
+    found = _learn(*([replace(bag, rows=bag.rows[:, kept]) for bag in bags] for bags in (yes, no)))
+    direction, weights = (
+        torch.zeros(len(kept)).masked_scatter(kept, x) for x in (found.direction, found.weights)
+    )
+    return replace(found, direction=direction, weights=weights)
+
+
 def _traces(definition: Definition, yes: Sequence[Bag], no: Sequence[Bag]) -> Tensor:
     """A model spreads a concept from where it stands to the other positions, along other directions."""
 
@@ -143,14 +163,17 @@ def _traces(definition: Definition, yes: Sequence[Bag], no: Sequence[Bag]) -> Te
     return torch.stack(traces)
 
 
-def learn_definition(yes: Sequence[Bag], no: Sequence[Bag]) -> tuple[Definition, float]:
+def learn_definition(
+    yes: Sequence[Bag], no: Sequence[Bag], few_columns: bool = False
+) -> tuple[Definition, float]:
     """Also its balanced accuracy by cross-validation. The two lists' n-th examples, often twins, share a fold."""
     n_folds, right, readings = min(N_FOLDS, len(yes), len(no)), np.zeros(2), ([], [])  # type: ignore[var-annotated]
+    learn = _learn_on_few_columns if few_columns else _learn
     for fold in range(n_folds):
-        found = _learn(*([bag for i, bag in enumerate(bags) if i % n_folds != fold] for bags in (yes, no)))
+        found = learn(*([bag for i, bag in enumerate(bags) if i % n_folds != fold] for bags in (yes, no)))
         for side, bags in enumerate((yes, no)):
             readings[side].append(peaks := _peaks(found, bags[fold::n_folds]))
             right[side] += int(((peaks > found.threshold) != bool(side)).sum()) / len(bags)
-    whole = _learn(yes, no)
+    whole = learn(yes, no)
     whole = replace(whole, threshold=_best_cut(*map(torch.cat, readings)))
     return replace(whole, traces=_traces(whole, yes, no)), float(right.mean())

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..capture.reader import stream
+from ..capture.reader import Reader, stream
 from ..capture.recording import Recording
+from ..capture.surgery import first_linear_input
 from ..data.feed import Feed
 from ..discovery.contrast import Bag, learn_definition
 from ..units.collection import ConceptUnit, ConceptUnits
@@ -22,15 +23,15 @@ MIN_EXAMPLES = 3
 MAX_BYTES = 2**30
 
 
-def _bags(fit: Fit, feed: Feed, what: str) -> list[Bag]:
+def _bags(reader: Reader, feed: Feed, what: str) -> list[Bag]:
     bags, size = {}, 0
-    for (rows, others), _ in stream([fit.reader], feed.batches(), others=True):
+    for (rows, others), _ in stream([reader], feed.batches(), others=True):
         if (size := size + rows.values.nbytes + others.values.nbytes) > MAX_BYTES:
             raise ValueError(
                 f"The {what}' activations take more than 1 GiB. A few hundred examples are plenty."
             )
         for example in np.unique(rows.keys()[0]):
-            parts = [each.only(np.array([example])) for each in (rows, others)][: 1 if fit.reader.pool else 2]
+            parts = [each.only(np.array([example])) for each in (rows, others)][: 1 if reader.pool else 2]
             roles = [np.zeros(len(each.values), int) if each.roles is None else each.roles for each in parts]
             values = torch.cat([each.values for each in parts]).cpu()
             bags[example] = Bag(values, np.concatenate(roles), np.arange(len(values)) < len(parts[0].values))
@@ -40,6 +41,17 @@ def _bags(fit: Fit, feed: Feed, what: str) -> list[Bag]:
             "list of them; 50 or more make its accuracy worth reading."
         )
     return [bags[example] for example in sorted(bags)]
+
+
+def _at_input(fit: Fit, feeds: tuple[Feed, Feed], accuracy: float) -> Definition | None:
+    """A narrow first layer blurs a word together with the label, and so would an erasure there. Its input does not."""
+    if (tap := first_linear_input(fit.tap, feeds[0].first())) is None:
+        return None
+    count = MAX_BYTES // (8 * tap.width)
+    some = (replace(x, examples=replace(x.examples, indices=x.examples.indices[:count])) for x in feeds)
+    yes, no = (_bags(Reader(tap, fit.modality), feed, "examples") for feed in some)
+    found, own = learn_definition(yes, no, few_columns=True)
+    return found if own >= accuracy - 0.01 else None
 
 
 def _recording(fit: Fit, examples: Feed) -> tuple[Recording, np.ndarray | None]:
@@ -69,9 +81,10 @@ def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
         fit = replace(
             fit, units=fit.units.renamed(lambda x: f"{name} (unit {x.index})" if x.name == name else x.name)
         )
-    yes, no = _bags(fit, examples, "examples"), _bags(fit, counterexamples, "counterexamples")
+    yes, no = _bags(fit.reader, examples, "examples"), _bags(fit.reader, counterexamples, "counterexamples")
     with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
         definition, accuracy = learn_definition(yes, no)
+        definition = replace(definition, at_input=_at_input(fit, (examples, counterexamples), accuracy))
     if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(yes) + 1 / len(no)) / 2):
         warnings.warn(
             f"The concept {name!r} has a held-out accuracy of {accuracy:.2f}, where chance gives 0.50. The layer may "

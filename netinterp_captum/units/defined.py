@@ -20,6 +20,7 @@ class Definition:
         threshold: The reading above which the unit fires. Its code is then the whole reading.
         spread: The reading's standard deviation on the counterexamples, in which the score is given.
         traces: ``(kinds, neurons)``: what the concept adds to the rows where it fires, and to the other rows.
+        at_input: The same concept in the input of a first linear layer, if it shows at least as clearly there.
     """
 
     direction: Tensor
@@ -28,6 +29,7 @@ class Definition:
     threshold: float
     spread: float
     traces: Tensor
+    at_input: "Definition | None" = None
 
     def reading(self, rows: Tensor) -> Tensor:
         with in_full_precision(rows):

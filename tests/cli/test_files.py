@@ -93,3 +93,34 @@ def test_folder_of_images(tmp_path):
     (tmp_path / "broken.png").write_text("not a picture")
     with pytest.raises(ValueError, match=r"broken\.png cannot be read"):
         read_data(tmp_path, Columns())
+
+
+@pytest.mark.parametrize("name", ["unquoted.tsv", "semicolons.csv", "title.csv", "lines.jsonl"])
+def test_a_table_named_txt_is_a_table(tmp_path, name):
+    assert read(tmp_path, "a.txt", VARIANTS[name]) == (TEXTS, LABELS)
+
+
+@pytest.mark.parametrize("separator", "\t,;")
+def test_labels_without_a_header_never_join_the_texts(tmp_path, separator):
+    with pytest.raises(ValueError, match="look like columns"):
+        read(tmp_path, "a.txt", "".join(f"film number {i}{separator}{i % 2}\n" for i in range(8)))
+
+
+def test_decimal_commas_and_damaged_archives(tmp_path):
+    rows = "".join(f"a;{i},25\n" for i in range(30))
+    assert read(tmp_path, "a.csv", "text;label\n" + rows)[1][:2] == ["0.25", "1.25"]
+    packed = gzip.compress(rows.encode())
+    for content in (packed[:-12], packed[:12] + b"\xff" * 20 + packed[32:], b"plain"):
+        with pytest.raises(ValueError, match=r"a\.csv\.gz: it is not a whole gzip"):
+            read(tmp_path, "a.csv.gz", content)
+
+
+def test_linked_folders_rare_suffixes_and_other_files(tmp_path):
+    for name in ("data/cat/a.jfif", "store/b.ppm"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / name)
+    (tmp_path / "data/dog").symlink_to(tmp_path / "store")
+    (tmp_path / "data/cat/loop").symlink_to(tmp_path / "data")
+    (tmp_path / "data/cat/c.heic").touch()
+    data = read_data(tmp_path / "data", Columns())
+    assert (data.labels, data.n_skipped) == (["cat", "dog"], 1) and ".heic" in data.skipped
