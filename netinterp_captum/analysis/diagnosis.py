@@ -82,16 +82,21 @@ class Diagnosis:
 
 @torch.no_grad()
 def _read(fit: Fit, feed: Feed, keeps_outputs: bool) -> tuple[np.ndarray, dict[int, Any], dict[int, Any]]:
-    """From one pass: each example's peak scores and then codes, what is kept of its output, and its label."""
+    """From one pass: each example's peak scores, peak codes and mean scores, what is kept of its output, and its label."""
     indices, count = feed.examples.indices, len(fit.units)
-    features, outputs, labels = np.full((len(indices), 2 * count), np.nan, np.float32), {}, {}
+    has_means = (fit.tap.ndim > 2 or fit.tap.layout.folded is not None) and not fit.reader.pool
+    features, outputs, labels = (
+        np.full((len(indices), (3 if has_means else 2) * count), np.nan, np.float32),
+        {},
+        {},
+    )
     for examples, batch, own in feed.batches(title="Diagnosing"):
         output, values, mask = fit.tap.read_through(batch)
         rows = fit.reader.rows(examples, batch, require_numbers(values, examples), mask)
-        present, peaks, _ = rows.map(
-            lambda x: torch.cat([fit.units.transform(x), fit.units.codes(x)], 1)
-        ).peaks()
-        features[indices.searchsorted(present)] = peaks.cpu().numpy()
+        scores = rows.map(fit.units.transform)
+        present, peaks, _ = scores.peaks()
+        parts = [peaks, rows.map(fit.units.codes).peaks()[1], *[scores.pooled("mean").values] * has_means]
+        features[indices.searchsorted(present)] = torch.cat(parts, 1).cpu().numpy()
         labels.update(zip(examples.tolist(), own, strict=True))
         for index, row in zip(
             examples.tolist(),
@@ -113,12 +118,12 @@ def _given(errors: Any, data: Any, feed: Feed) -> Outcomes:
 
 
 def _phrase(condition: Condition, fit: Fit) -> str:
-    is_code, unit = divmod(condition.column, len(fit.units))
+    kind, unit = divmod(condition.column, len(fit.units))
     name = f"unit {unit} ({fit.units[unit].name})".replace(f" (unit {unit})", "")
-    if is_code and condition.threshold == 0:
+    if kind == 1 and condition.threshold == 0:
         return f"{name} {'fires' if condition.above else 'is silent'}"
     side = "above" if condition.above else "at most"
-    return f"{name} {'has a code' if is_code else 'scores'} {side} {condition.threshold:.3g}"
+    return f"{name} {('scores', 'has a code', 'scores on average')[kind]} {side} {condition.threshold:.3g}"
 
 
 def diagnose(

@@ -15,6 +15,7 @@ N_FOLDS, ROUNDS = 4, 3
 MAX_ROWS, MAX_ROLES = 2048, 8
 MIN_SHRINKAGE = 1e-3
 SURE, NEAR_THE_SUREST = 3.0, 0.3  # standard errors, and a share of the most
+MAX_TRACES, LEFT_OVER = 8, 0.03
 CLEAR = 4.0  # A trace's squared length over that of its sampling error.
 
 
@@ -144,6 +145,22 @@ def _learn_on_few_columns(yes: Sequence[Bag], no: Sequence[Bag]) -> Definition:
     return replace(found, direction=direction, weights=weights)
 
 
+def _place_traces(yes: Sequence[Bag], no: Sequence[Bag]) -> Tensor:
+    """Where all examples have the same positions, as pictures do, a concept may look different at each."""
+    if len({bag.rows.shape for bag in (*yes, *no)}) > 1 or len(yes[0].rows) == 1:
+        return yes[0].rows[:0]
+    one, other = (torch.stack([bag.rows for bag in bags]) for bags in (yes, no))
+    differences, noise = (
+        one.mean(0) - other.mean(0),
+        (one.var(0) / len(one) + other.var(0) / len(other)).sum(1),
+    )
+    _, sizes, axes = torch.linalg.svd(
+        differences[differences.square().sum(1) > 4 * CLEAR * noise], full_matrices=False
+    )
+    is_needed = sizes.square().flip(0).cumsum(0).flip(0) > LEFT_OVER * sizes.square().sum()
+    return axes[is_needed][: min(MAX_TRACES, one.shape[2] // 4)]
+
+
 def _traces(definition: Definition, yes: Sequence[Bag], no: Sequence[Bag]) -> Tensor:
     """A model spreads a concept from where it stands to the other positions, along other directions."""
 
@@ -160,7 +177,7 @@ def _traces(definition: Definition, yes: Sequence[Bag], no: Sequence[Bag]) -> Te
             noise = min(noise, (one - other).var(0).sum() / len(one)) if one.shape == other.shape else noise
             if (difference := one.mean(0) - other.mean(0)).square().sum() > CLEAR * noise:
                 traces.append(normalize(difference, dim=0))
-    return torch.stack(traces)
+    return torch.cat([torch.stack(traces), _place_traces(yes, no)])
 
 
 def learn_definition(

@@ -10,7 +10,7 @@ SHARES = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.
 MAX_CANDIDATES, BEAM = 8, 48
 MAX_SEARCHED, MAX_COLUMNS = 10_000, 256
 MIN_EVIDENCE, SECOND_CONDITION = 4.0, 3.0  # in nats
-SHARPNESS = 1.0
+PLENTY = 15.0  # nats
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,10 @@ def _best(
     def merits(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         size, wrong = (parents @ holds.T).astype(float), ((parents * errors) @ holds.T).astype(float)
         evidence = _evidence(wrong, size, total_wrong, total) * ((size >= min_size) & (size <= total / 2))
-        # Evidence alone favours a wide slice that holds the failing group among others. A user needs the group.
+        # Evidence alone favours a wide slice that holds the failing group among others. A user needs the group
+        # itself, so where there is plenty, some is traded for a higher error rate.
         excess = (wrong - size * total_wrong / total).clip(min=0) / (size + min_size)
-        return evidence * excess**SHARPNESS, evidence
+        return evidence * excess ** (2 if loose.max() > PLENTY else 0.5), evidence
 
     loose = _evidence(holds @ errors, holds.sum(1), total_wrong, total)
     (merit,), (evidence,) = merits(np.ones((1, total), np.float32))
@@ -143,11 +144,13 @@ def against_confidence(
 ) -> tuple[float, float]:
     """The error rate that confidence alone foresees in a slice, and the p-value of the slice's excess over it.
 
-    It is the score test for adding the slice to a logistic regression on a cubic of the confidence's rank.
+    It is the score test for adding the slice to a logistic regression on a broken line in the confidence's rank.
     """
-    design = np.vander(2 * stats.rankdata(confidence) / len(errors) - 1, 4)
-    both = np.tile(design[:, :-1], (2, 1)), np.repeat([1, 0], len(errors)), np.r_[errors, 1 - errors]
-    expected = LogisticRegression(C=100, max_iter=1000).fit(*both).predict_proba(design[:, :-1])[:, 1]
+    n_pieces = int(np.clip(len(errors) // 40, 2, 20))
+    places = n_pieces * stats.rankdata(confidence)[:, None] / len(errors)
+    design = (1 - abs(places - np.arange(n_pieces + 1))).clip(min=0)
+    both = np.tile(design, (2, 1)), np.repeat([1, 0], len(errors)), np.r_[errors, 1 - errors]
+    expected = LogisticRegression(C=30, max_iter=1000).fit(*both).predict_proba(design)[:, 1]
     root = np.sqrt(expected * (1 - expected))
     own = members - design @ np.linalg.lstsq(design * root[:, None], members * root, rcond=None)[0]
     spread = np.linalg.norm(own * (root if np.isin(errors, (0, 1)).all() else errors - expected))

@@ -52,7 +52,7 @@ def _through_neurons(case: Case, n_units: int, n_steps: int, at_layer: bool) -> 
     groups = case.fit.units.groups
     shares = total_shares(groups, *case.layer_gradients())
     chosen = _leaders(shares, n_units)
-    if at_layer and len(chosen) and has_fine_grid(case):
+    if at_layer and len(chosen):
         return _finding(case, shares, chosen, where_units_act(case, groups, chosen)[:-1])
     return _finding(case, shares, chosen, through_units(case, groups, chosen, n_steps))
 
@@ -121,10 +121,11 @@ def by_concepts(
     require_choice("maps", maps, ("auto", "input"))
     if not has_gradient(case, at_layer=True):
         return by_omission(case)
-    if not has_gradient(case) and not (maps == "auto" and has_fine_grid(case)):
+    on_a_grid = maps == "auto" and has_fine_grid(case)
+    if not (has_gradient(case) or on_a_grid):
         return _without_input_gradient(case, n_units)
     if case.fit.units.sparse_codes is None:
-        return _through_neurons(case, n_units, n_steps, maps == "auto")
-    if maps == "auto" and has_fine_grid(case):
+        return _through_neurons(case, n_units, n_steps, on_a_grid)
+    if on_a_grid:
         return _codes_on_a_grid(case, n_units)
     return _through_codes(case, seed, n_units, n_samples)

@@ -1,0 +1,1 @@
+"""Finding and fixing a model's faults. docs/debugging.md gives the method and the figures."""

@@ -1,0 +1,110 @@
+"""``diagnose`` finds a planted group for each kind of task, and nothing where errors fall at random."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+
+import netinterp_captum as nc
+from netinterp_captum.evaluation.slices import find_slices, held_out_half
+from tests.words import LETTERS, random_texts, word_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:The units of layer")
+
+
+def problem(n_outputs, task=None):
+    """A model, its outputs on some rows, and a cluster among those."""
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(6, 48), nn.ReLU(), nn.Linear(48, n_outputs)), torch.randn(1200, 6)
+    group = torch.rand(1200) < 0.1
+    rows[group, 5] += 6
+    concepts = nc.LayerConceptGraph(model, "1", facts={"task": task} if task else None).fit(rows)
+    return concepts, rows, model(rows).detach(), group.numpy()
+
+
+LABELS = {
+    "classes": (3, None, lambda out, wrong: (out.argmax(1) + wrong) % 3),
+    "one-hot": (3, None, lambda out, wrong: torch.eye(3)[(out.argmax(1) + wrong) % 3]),
+    "one logit": (1, None, lambda out, wrong: (out[:, 0] > 0) ^ wrong),
+    "several labels": (3, "labels", lambda out, wrong: (out > 0) ^ wrong[:, None]),
+    "lists of labels": (
+        3,
+        "labels",
+        lambda out, wrong: [x.nonzero()[:, 0] for x in (out > 0) ^ wrong[:, None]],
+    ),
+    "regression": (1, None, lambda out, wrong: out[:, 0] + 3 * wrong + 0.1 * torch.randn(1200)),
+    "two amounts": (
+        2,
+        "regression",
+        lambda out, wrong: out + 3 * wrong[:, None] + 0.1 * torch.randn(1200, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_the_top_slice_is_the_planted_group(kind):
+    n_outputs, task, make = LABELS[kind]
+    concepts, rows, outputs, group = problem(n_outputs, task)
+    wrong = torch.rand(1200) < torch.where(torch.from_numpy(group), 0.8, 0.05)
+    found = nc.diagnose(concepts, rows, make(outputs, wrong))
+    top = found.slices.iloc[0]
+    assert (
+        group[top.examples].mean() >= 0.8
+        and top["size"] == len(top.examples) > 60
+        and 1 <= len(top.units) <= 2
+    )
+    assert found.examples.error[wrong.numpy()].all() and top.description in repr(found)
+    members = found.examples.loc[top.examples]
+    assert top.error_rate == members[members.held_out].error.mean()
+    unseen = found.examples[found.examples.held_out]
+    table = stats.contingency.crosstab(unseen.index.isin(top.examples), unseen.error).count
+    assert top.p_value >= 0.999 * found.n_tried * stats.fisher_exact(table, "greater").pvalue
+
+
+def test_tags_and_words():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(12, 16), nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 3))
+    texts = [text.split() for text in random_texts(600)]
+    tags = dict(zip(LETTERS, model(torch.arange(2, 12)).argmax(1).tolist(), strict=True))
+    tags["c"] = (tags["c"] + 1) % 3
+    concepts = nc.LayerConceptGraph(
+        model, "2", modality=nc.Text(word_tokenizer(), split_into_words=True)
+    ).fit(texts)
+    found = nc.diagnose(
+        concepts, texts, [["xyz"[tags[word]] for word in text] for text in texts], class_names=list("xyz")
+    )
+    np.testing.assert_allclose(found.examples.error, [text.count("c") / len(text) for text in texts])
+    assert np.mean(["c" in texts[index] for index in found.slices.examples[0]]) > 0.95
+
+
+def test_random_errors_give_nothing():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(400, 6))
+    found = [
+        find_slices(features, 1.0 * (rng.random(400) < 0.2), held_out_half(400, i), 0.02, 10)
+        for i in range(100)
+    ]
+    assert sum(bool(slices) for slices, _ in found) <= 5 < sum(tried > 0 for _, tried in found)
+
+
+def test_a_slice_that_confidence_explains_says_so():
+    concepts, rows, outputs, group = problem(2)
+    lead = (outputs[:, 0] - outputs[:, 1]).abs()
+    for wrong, is_news in ((lead < lead.quantile(0.2), False), (torch.from_numpy(group), True)):
+        found = nc.diagnose(concepts, rows, outputs.argmax(1) ^ (wrong & (torch.rand(1200) < 0.6)))
+        assert found.slices.beyond_confidence[0] == is_news
+    assert "Nothing found" in repr(nc.diagnose(concepts, rows, outputs.argmax(1)))
+
+
+def test_labels_that_are_no_classes_are_refused():
+    concepts, rows, outputs, _ = problem(2)
+    for labels, message in (
+        (["a", "b"] * 600, "class_names"),
+        (outputs.argmax(1) * 0 + 2, "from 0 to 1"),
+        (None, "no labels"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            nc.diagnose(concepts, rows, labels)
+    with pytest.warns(UserWarning, match="600 examples have no label"):
+        assert len(nc.diagnose(concepts, rows, [0, None] * 600).examples) == 600
