@@ -1,19 +1,29 @@
-"""Working with several layers: listing them, and fitting many in one pass over the data."""
+"""Working with several layers: listing them, fitting many in one pass, and keeping their fits together."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 from torch import nn
 
 from ..attributor import LayerConceptGraph, fit_together
+from ..base.files import PathLike
+from ..base.processes import ALONE, all_processes
+from ..capture.choice import Choice, choose_layers
+from ..capture.facts import checked_overrides
 from ..capture.model import Model
 from ..capture.site import Site
 from ..capture.survey import survey
+from ..data.columns import detached
 from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Discovery
-from ..fitting.pipeline import Options
+from ..fitting.bundle import save_fits, unpacked
+from ..fitting.examination import examine
+from ..fitting.pipeline import Options, samples_of
 from ..modalities import Modality
 
 
@@ -31,10 +41,36 @@ def list_layers(
     return survey(plain, Feed(Examples.of(inputs), bound, extra=additional_forward_args).first())
 
 
+class LayerFits(list[LayerConceptGraph]):
+    """A list with one fit a layer, which can be saved as one file."""
+
+    def save(self, path: PathLike) -> None:
+        """Write all the fits to one safetensors file, atomically. :func:`load_layers` reads it."""
+        if not self:
+            raise ValueError("There are no fits to save.")
+        save_fits(path, [each.fitted for each in self])
+
+
+def _choices(model: Model, data: Any, modality: Modality, options: Options) -> list[Choice]:
+    if model.root is None:
+        raise ValueError("Layers can be chosen only in an nn.Module, not in a function. Pass layers=[module, ...].")
+    with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
+        examples = Examples.shard(data, None, processes, options.last_is_label, options.batched)
+        samples = samples_of(Feed(examples, modality, extra=options.additional_forward_args), processes)
+    model, _ = examine(model, modality, samples)
+    choices = choose_layers(model, samples(modality.bind(model))[0][1].repeat(2))
+    if not choices:
+        raise ValueError("No hidden layer was found. Name some; list_layers(model, inputs) shows them all.")
+    for each in choices:
+        side = "the input of " * each.site.use_input
+        logging.getLogger("netinterp_captum").warning("Fitting %slayer %r: %s.", side, each.site.layer, each.reason)
+    return choices
+
+
 def fit_layers(
     forward_func: Callable[..., Any],
-    layers: Sequence[nn.Module | str | Site],
-    data: Any,
+    layers: Sequence[nn.Module | str | Site] | None = None,
+    data: Any = None,
     labels: Any = None,
     *,
     modality: Modality | None = None,
@@ -43,15 +79,26 @@ def fit_layers(
     pool: str | None = None,
     facts: Mapping[str, Any] | None = None,
     **options: Any,
-) -> list[LayerConceptGraph]:
+) -> LayerFits:
     """One fitted :class:`LayerConceptGraph` a layer, from one pass over the data.
 
-    ``options`` are those of :meth:`LayerConceptGraph.fit`. The layers share the memory budget.
+    With ``layers=None`` it chooses up to four for :func:`trace`, and says which. ``options`` are those of
+    :meth:`LayerConceptGraph.fit`. The layers share the memory budget. The result is a list that has ``save``.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 8))
         >>> first, second = fit_layers(model, ["1", "2"], torch.randn(500, 4))
+        >>> len(fit_layers(language_model, None, texts, modality=Text(tokenizer)))
+        2
     """
+    if data is None:
+        raise TypeError("fit_layers needs data. To have the layers chosen, call fit_layers(model, None, data).")
+    settings, choices = Options(**options), []
+    if layers is None:
+        kept = list(map(detached, data)) if isinstance(data, Iterator) else None  # It is read twice.
+        model = Model(forward_func, checked_overrides(facts))
+        choices = _choices(model, data if kept is None else iter(kept), modality or Modality(), settings)
+        layers, data = [each.site for each in choices], data if kept is None else iter(kept)
     if isinstance(layers, str | Site) or len(layers) == 0:
         raise ValueError("layers must be a list of at least one module, name or Site.")
     graphs = [
@@ -60,5 +107,34 @@ def fit_layers(
         )
         for layer in layers
     ]
-    fit_together(graphs, data, labels, Options(**options))
-    return graphs
+    fit_together(graphs, data, labels, settings)
+    for number, choice in enumerate(choices):
+        graphs[number] = graphs[number]._holding(replace(graphs[number].fitted, reason=choice.reason))
+    return LayerFits(graphs)
+
+
+def load_layers(
+    path: PathLike,
+    forward_func: Callable[..., Any],
+    *,
+    modality: Modality | None = None,
+    layers: Sequence[nn.Module | str | Site] | None = None,
+    mask: Callable[..., Any] | None = None,
+    facts: Mapping[str, Any] | None = None,
+) -> LayerFits:
+    """Read the fits that ``fit_layers(...).save`` wrote, each as :meth:`LayerConceptGraph.load` would.
+
+    Pass the ``modality`` and ``mask`` again, and the ``layers`` if they have no names.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 8))
+        >>> fit_layers(model, ["1", "2"], torch.randn(500, 4)).save("fits.safetensors")
+        >>> first, second = load_layers("fits.safetensors", model)
+    """
+    with unpacked(path) as members:
+        if layers is not None and (isinstance(layers, str | Site) or len(layers) != len(members)):
+            raise ValueError(f"{path} holds {len(members)} fits, so layers must be a list of as many.")
+        return LayerFits(
+            LayerConceptGraph.load(member, forward_func, modality=modality, layer=layer, mask=mask, facts=facts)
+            for member, layer in zip(members, [None] * len(members) if layers is None else layers, strict=True)
+        )

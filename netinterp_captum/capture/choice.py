@@ -1,6 +1,7 @@
-"""Choosing a layer through which the decision passes, from one traced pass."""
+"""Choosing one layer or several through which the decision passes, from one traced pass."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
@@ -12,6 +13,7 @@ from .site import Site, named_layers
 from .survey import Call, trace_calls
 
 MAJOR = 0.4  # of the weights in the largest stack of blocks
+MAX_LAYERS, MAX_STAGES = 4, 3
 PASS_ON = (nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
@@ -25,8 +27,8 @@ def _weights(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _residual_stream(calls: list[Call], layers: dict[str, nn.Module]) -> Choice | None:
-    """Two thirds up the first large stack of like blocks that keep the shape of a sequence."""
+def _stack(calls: list[Call], layers: dict[str, nn.Module]) -> list[Call]:
+    """The first large stack of like blocks that keep the shape of a sequence, if there is one."""
     stacks: dict[object, list[Call]] = defaultdict(list)
     for call in calls:
         parent, block = call.name.rpartition(".")[0], layers[call.name]
@@ -39,18 +41,23 @@ def _residual_stream(calls: list[Call], layers: dict[str, nn.Module]) -> Choice 
         for key, stack in stacks.items()
         if len(stack) > 1
     }
-    for key, size in sizes.items():
-        if size >= MAJOR * max(sizes.values()):
-            stack = stacks[key]
-            depth = -(-2 * len(stack) // 3)
-            reason = f"the residual stream after block {depth} of {len(stack)}, which all later blocks read"
-            return Choice(_site(stack[depth - 1], calls), reason)
-    return None
+    return next((stacks[key] for key, size in sizes.items() if size >= MAJOR * max(sizes.values())), [])
 
 
-def _last_feature_map(calls: list[Call], head: Call) -> Choice | None:
+def _residual_streams(calls: list[Call], stack: list[Call], sixths: Iterable[int]) -> list[Choice]:
+    """Those that lie so many sixths of the way up the stack."""
+    return [
+        Choice(
+            _site(stack[depth - 1], calls),
+            f"the residual stream after block {depth} of {len(stack)}, which all later blocks read",
+        )
+        for depth in sorted({-(-each * len(stack) // 6) for each in sixths} - {0})
+    ]
+
+
+def _feature_maps(calls: list[Call], head: Call) -> list[Call]:
     """Calls stand in the order in which they end, so the last before the head is also the outermost."""
-    maps = [
+    return [
         call
         for call in calls
         if call.ended <= head.started
@@ -58,19 +65,34 @@ def _last_feature_map(calls: list[Call], head: Call) -> Choice | None:
         and call.axis == 1
         and max(call.shape[2:], default=1) > 1
     ]
-    return (
-        Choice(_site(maps[-1], calls), "the last convolutional stage that still has positions")
-        if maps
-        else None
-    )
 
 
-def _last_hidden_layer(calls: list[Call], head: Call) -> Choice:
-    reason = "the last hidden layer, which the output layer reads"
+def _read_by(reader: Call, calls: list[Call], reason: str) -> Choice:
     makers = [
-        call for call in calls if call.is_bare and call.ended <= head.started and call.gives is head.takes
+        call for call in calls if call.is_bare and call.ended <= reader.started and call.gives is reader.takes
     ]
-    return Choice(_site(makers[-1], calls) if makers else _site(head, calls, use_input=True), reason)
+    return Choice(_site(makers[-1], calls) if makers else _site(reader, calls, use_input=True), reason)
+
+
+def _stages(calls: list[Call], maps: list[Call]) -> list[Choice]:
+    """For each size of map, the last output of the largest module that gives it. No short cut passes that."""
+    by_size: dict[tuple[int, ...], Call] = {}
+    for call in maps:
+        known = by_size.get(call.shape[2:])
+        is_branch = known is not None and call.name.count(".") > known.name.count(".")
+        by_size[call.shape[2:]] = known if known and is_branch else call
+    return [
+        Choice(_site(call, calls), f"the convolutional stage of size {' x '.join(map(str, call.shape[2:]))}")
+        for call in sorted(by_size.values(), key=lambda call: call.ended)[-MAX_STAGES:]
+    ]
+
+
+def _hidden_layers(calls: list[Call], weighted: list[Call]) -> list[Choice]:
+    """What the modules with weights read, after the first. Spread evenly, and the head's is among them."""
+    readers = list({call.takes: call for call in sorted(weighted, key=lambda call: call.started)}.values())
+    readers = [call for call in readers[1:] if not isinstance(call.module, nn.Embedding | nn.EmbeddingBag)]
+    places = sorted({-(-each * len(readers) // MAX_LAYERS) - 1 for each in range(1, MAX_LAYERS + 1)} - {-1})
+    return [_read_by(readers[i], calls, f"the hidden layer that {readers[i].name!r} reads") for i in places]
 
 
 def _site(call: Call, calls: list[Call], use_input: bool = False) -> Site:
@@ -78,8 +100,8 @@ def _site(call: Call, calls: list[Call], use_input: bool = False) -> Site:
     return Site(call.name, call=same.index(call) if len(same) > 1 else None, use_input=use_input)
 
 
-def choose_layer(model: Model, batch: Batch) -> tuple[Layer, str]:
-    """The layer, and why it was chosen."""
+def _survey(model: Model, batch: Batch) -> tuple[list[Call], list[Call], list[Call]]:
+    """The calls that matter, those of them that have weights, and the stack of blocks."""
     assert model.root is not None
     calls = [
         call for call in trace_calls(model, batch) if call.shape and not isinstance(call.module, PASS_ON)
@@ -92,10 +114,26 @@ def choose_layer(model: Model, batch: Batch) -> tuple[Layer, str]:
             "No hidden layer was found: fewer than two modules with weights were seen to run. Name one with "
             "layer=...; list_layers(model, inputs) shows them all."
         )
+    return calls, weighted, _stack(calls, named_layers(model.root))
+
+
+def choose_layer(model: Model, batch: Batch) -> tuple[Layer, str]:
+    """The layer, and why it was chosen."""
+    calls, weighted, stack = _survey(model, batch)
     head = max(weighted, key=lambda call: call.started)
-    choice = (
-        _residual_stream(calls, named_layers(model.root))
-        or _last_feature_map(calls, head)
-        or _last_hidden_layer(calls, head)
-    )
+    if stack:
+        (choice,) = _residual_streams(calls, stack, [4])
+    elif maps := _feature_maps(calls, head):
+        choice = Choice(_site(maps[-1], calls), "the last convolutional stage that still has positions")
+    else:
+        choice = _read_by(head, calls, "the last hidden layer, which the output layer reads")
     return Layer.find(model, choice.site), choice.reason
+
+
+def choose_layers(model: Model, batch: Batch) -> list[Choice]:
+    """Up to four layers for a circuit, in the order in which they run."""
+    calls, weighted, stack = _survey(model, batch)
+    if stack:
+        return _residual_streams(calls, stack, [2, 3, 4, 5])
+    stages = _stages(calls, _feature_maps(calls, max(weighted, key=lambda call: call.started)))
+    return stages if len(stages) > 1 else _hidden_layers(calls, weighted) or stages

@@ -1,0 +1,1 @@
+"""Several layers at once: the circuit behind one decision, and the flow between units over a data set."""

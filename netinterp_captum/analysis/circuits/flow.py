@@ -1,0 +1,202 @@
+"""``unit_flow``: which units feed which over a data set, by the neighbourhood lasso on all the layers' codes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ...attributor import LayerConceptGraph
+from ...base.errors import require_choice
+from ...base.tensors import at_least_float32
+from ...capture.reader import stream
+from ...capture.rows import Rows
+from ...capture.tap import run_edited
+from ...data.batch import Batch
+from ...data.feed import Feed
+from ...fitting.fit import Fit
+from ...graph import Moments, learn_graph, require_width
+from ...units.dictionary import without
+from .exports import as_digraph
+from .stages import fits_of, layer_name, running_order
+
+N_PRINTED = 10
+
+
+def _coded(fits: Sequence[Fit], feed: Feed) -> Iterator[tuple[Batch, list[Rows]]]:
+    """Each batch, and every layer's codes at all its positions but padding."""
+    readers = [replace(fit.reader, pool=None, special=True) for fit in fits]
+    for step in feed.batches():
+        for layers, _ in stream(readers, [step]):
+            yield step[1], [rows.map(fit.units.codes) for fit, rows in zip(fits, layers, strict=True)]
+
+
+def _peaks(codes: Tensor) -> Tensor:
+    """``(examples, units)`` from ``(examples, *positions, units)``."""
+    return codes.flatten(1, -2).amax(1) if codes.ndim > 2 else codes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Flow:
+    """Dependence between the units of different layers. An edge is a statistical tie until it is checked.
+
+    Attributes:
+        nodes: Every unit, with its ``layer`` (an index into the fits), ``unit``, ``name`` and mean ``code``.
+        edges: Strongest first, each from an earlier layer to a later one. ``coefficient`` is the source's, in
+            standard deviations, in the lasso that predicts the target from all the other units; or the
+            target's in the source's lasso, if that is larger.
+        per: Whether a row of the lasso was a ``"position"`` or an ``"example"``.
+        layers, order: Each fit's layer by name, and the fits' indices in the order in which they run.
+    """
+
+    nodes: pd.DataFrame
+    edges: pd.DataFrame
+    per: str
+    n_rows: int
+    layers: Sequence[str]
+    order: Sequence[int]
+    _fits: Sequence[Fit] = field(kw_only=True)
+
+    def _read_without(self, source: Any, layers: set[int], batch: Batch, intact: list[Rows]) -> dict[int, Tensor]:
+        """The later layers' padded codes, with the source's part taken from every position."""
+        found, dictionary = {}, self._fits[source.layer].units.dictionary
+
+        def remove(values: Tensor) -> Tensor:
+            return without(dictionary, values, torch.arange(len(dictionary)) == source.unit)
+
+        def read(layer: int, values: Tensor) -> Tensor:
+            rows = Rows.gather(intact[layer].examples, at_least_float32(values), intact[layer].mask)
+            found[layer] = rows.map(self._fits[layer].units.codes).padded(0.0)
+            return values
+
+        edits = {self._fits[layer].tap: partial(read, layer) for layer in layers}
+        run_edited({**edits, self._fits[source.layer].tap: remove}, batch)
+        return found
+
+    @torch.no_grad()
+    def check(
+        self,
+        data: Any,
+        edges: int | pd.DataFrame = 20,
+        *,
+        batch_size: int = 32,
+        additional_forward_args: Any = None,
+        show_progress: bool = False,
+    ) -> pd.DataFrame:
+        """Remove each edge's source from the examples in which it fires, and watch the target's code.
+
+        Args:
+            data: Examples, best not those that the flow was learned on. They run once for each source.
+            edges: How many of the strongest, or some rows of :attr:`edges`.
+
+        Returns:
+            The edges with ``weight``, the mean drop in the target's code where the source fires; ``share``,
+            that drop over the larger of the target's mean codes there with and without the source; and
+            ``count``, the rows on which it fired. A tie that has only a common cause has a share near 0.
+        """
+        if not isinstance(edges, pd.DataFrame) and edges < 1:
+            raise ValueError(f"edges must be at least 1, or some rows of .edges, not {edges}.")
+        chosen = (edges if isinstance(edges, pd.DataFrame) else self.edges[:edges]).copy()
+        targets, sums = self.nodes.loc[chosen.target], np.zeros((len(chosen), 3))
+        feed = self._fits[0].feed(data, None, batch_size, additional_forward_args, show_progress)
+        reduce = _peaks if self.per == "example" else lambda codes: codes
+        for batch, intact in _coded(self._fits, feed):
+            codes = [rows.padded(0.0) for rows in intact]
+            for label, own in chosen.groupby("source").indices.items():
+                source = self.nodes.loc[label]
+                if not (fires := reduce(codes[source.layer])[..., source.unit] > 0).any():
+                    continue
+                changed = self._read_without(source, set(targets.layer.iloc[own]), batch, intact)
+                for row, target in zip(own, targets.iloc[own].itertuples(), strict=True):
+                    pair = (reduce(each[target.layer])[..., target.unit][fires] for each in (codes, changed))
+                    sums[row] += [*(float(each.sum()) for each in pair), int(fires.sum())]
+        before, after, count = (pd.Series(column, chosen.index) for column in sums.T)
+        share = ((before - after) / np.maximum(before, after)).fillna(0).where(count > 0)
+        return chosen.assign(weight=(before - after) / count, share=share, count=count.astype(int))
+
+    def to_networkx(self) -> nx.DiGraph:
+        """The nodes and edges, with their columns as attributes."""
+        return as_digraph(self.nodes, self.edges)
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self.edges):,} edges between {len(self.nodes):,} units, from {self.n_rows:,} {self.per}s"]
+        for edge in self.edges[:N_PRINTED].itertuples():
+            source, target = f"{edge.source} ({edge.source_name})", f"{edge.target} ({edge.target_name})"
+            lines.append(f"{edge.coefficient:+.2f}  {source} -> {target}")
+        return "\n  ".join(lines)
+
+
+def _moments(fits: Sequence[Fit], feed: Feed, per: str | None) -> tuple[Moments, str]:
+    """By position if all the layers have the same positions, which only the last batch can settle."""
+    found = {each: Moments() for each in ("position", "example") if per in (None, each)}
+    for _, layers in _coded(fits, feed):
+        if not (layers[0].grid and all(np.array_equal(layers[0].mask, each.mask) for each in layers)):
+            if per == "position":
+                shapes = ", ".join(str(each.grid) for each in layers)
+                raise ValueError(f'The layers do not share their positions: {shapes}. Pass per="example".')
+            found.pop("position", None)
+        if "position" in found:
+            found["position"].update(torch.cat([each.values for each in layers], 1))
+        if "example" in found:
+            found["example"].update(torch.cat([_peaks(each.padded(0.0)) for each in layers], 1))
+    return found[per := next(iter(found))], per
+
+
+def unit_flow(
+    fits: Sequence[LayerConceptGraph],
+    data: Any,
+    *,
+    per: str | None = None,
+    alpha: float = 0.05,
+    min_penalty: float = 0.05,
+    batch_size: int = 32,
+    additional_forward_args: Any = None,
+    show_progress: bool = False,
+) -> Flow:
+    """Which units feed which in general: the neighbourhood lasso on the codes of all the layers together.
+
+    Args:
+        fits: What :func:`fit_layers` returns, or a list of at least two fits of one model, in any order.
+        per: ``"position"`` ties codes at the same position, and is the default where the layers share their
+            positions. ``"example"`` ties each unit's largest code, and so also sees what moves between them.
+        alpha, min_penalty: The lasso's error level and least penalty, as in :class:`GraphCommunities`.
+
+    Returns:
+        A :class:`~netinterp_captum.analysis.circuits.flow.Flow`, whose ``check`` tests edges by removal.
+
+    Example:
+        >>> layers = ["bert.encoder.layer.0", "bert.encoder.layer.1"]
+        >>> flow = unit_flow(fit_layers(model, layers, texts, modality=Text(tokenizer)), texts)
+        >>> flow.check(texts[:8], 3).columns[-4:].tolist()
+        ['coefficient', 'weight', 'share', 'count']
+    """
+    require_choice("per", per, (None, "position", "example"))
+    fitted = fits_of(fits)
+    if sum(len(fit.units) > 0 for fit in fitted) < 2:
+        raise ValueError("A flow runs between layers, so it needs at least two fits that have units.")
+    require_width(sum(len(fit.units) for fit in fitted))
+    feed = fitted[0].feed(data, None, batch_size, additional_forward_args, show_progress)
+    order = running_order(fitted, next(iter(feed.examples)), feed.first(1))
+    moments, per = _moments(fitted, feed, per)
+    coefficients = learn_graph(moments, alpha=alpha, min_penalty=min_penalty).coefficients
+
+    units = [(layer, unit.index, unit.name) for layer, fit in enumerate(fitted) for unit in fit.units]
+    labels = pd.Index([f"layer {layer} unit {unit}" for layer, unit, _ in units], name="node")
+    nodes = pd.DataFrame(units, labels, ["layer", "unit", "name"]).assign(code=moments.mean)
+    depths, ties = np.argsort(order)[nodes.layer], coefficients.tocoo()
+    is_up = depths[ties.col] < depths[ties.row]
+    sources, targets = np.where(is_up, ties.col, ties.row), np.where(is_up, ties.row, ties.col)
+    names = nodes["name"].to_numpy()
+    columns = {"source": labels[sources], "target": labels[targets]}
+    columns |= {"source_name": names[sources], "target_name": names[targets], "coefficient": ties.data}
+    edges = (
+        pd.DataFrame(columns)[(depths[sources] != depths[targets]) & (ties.data != 0)]
+        .sort_values("coefficient", key=abs, ascending=False, kind="stable")
+        .drop_duplicates(["source", "target"], ignore_index=True)
+    )
+    return Flow(nodes, edges, per, moments.count, [layer_name(fit) for fit in fitted], order, _fits=fitted)

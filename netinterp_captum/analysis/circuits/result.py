@@ -1,0 +1,126 @@
+"""What ``trace`` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+from ...units.collection import ConceptUnits, placeholder_name
+from ...units.excerpts import Excerpt
+from .exports import as_digraph, neuronpedia_graph
+
+OUTPUT = "output"
+N_PRINTED, N_SOURCES = 4, 2
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """What drawings and exports need beside the tables.
+
+    Attributes:
+        units: Each fit's units.
+        features, feature_index, excerpt: The example's features, their cells and its outline.
+        tokens: A name for each position of the first layer, if its positions are a sequence.
+        probability: That of the explained class or token, or NaN.
+    """
+
+    units: Sequence[ConceptUnits]
+    features: Sequence[str]
+    feature_index: np.ndarray
+    excerpt: Excerpt
+    tokens: Sequence[str]
+    model_name: str
+    probability: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    """How one output comes about. Every figure is measured by removal, except the column ``estimate``.
+
+    Attributes:
+        example: The example as it was given.
+        target: What is explained, in words.
+        output: The target's value.
+        base: Its value with every traced layer at its offset.
+        nodes: From the input up. ``kind`` is ``"input"``, ``"unit"``, ``"remainder"`` or ``"output"``. ``layer``
+            is an index into the fits. ``position`` is a token's index, a (row, column), None, or an input's
+            number among the features; ``where`` names it. ``effect`` is the output's drop without the node,
+            and ``estimate`` what the balanced gradient made of that. The output's own effect is its value.
+        edges: ``source`` and ``target`` are labels of ``nodes``. ``weight`` is the drop in the target's
+            ``code``, or in the output, without the source. ``direct`` is that drop while the circuit's units
+            in between are held as they were.
+        faithfulness: For the circuit, the mean of random ones of its size, and no units; each with the
+            remainders as a part of it, and not. ``alone`` is the output with only that part, and ``without``
+            with all but it. ``survives`` and ``lost`` give them as shares of ``output - base``.
+            ``keeps_decision`` is 1 if that part alone decides as the model does.
+        layers: Each fit's layer, by name.
+        order: The fits' indices, in the order in which their layers run.
+        n_firing, n_measured: How many unit nodes fire on the example, and how many of those were removed.
+        calls: The rows that were run through the model for the removals.
+    """
+
+    example: Any
+    target: str
+    output: float
+    base: float
+    nodes: pd.DataFrame
+    edges: pd.DataFrame
+    faithfulness: pd.DataFrame
+    layers: Sequence[str]
+    order: Sequence[int]
+    n_firing: int
+    n_measured: int
+    calls: int
+    setting: Setting = field(kw_only=True)
+
+    @property
+    def title(self) -> str:
+        text = " ".join(self.setting.excerpt.text.split())
+        return f"How {self.target}" + (f" for {text[:100] + '…' * (len(text) > 100)!r}?" if text else "?")
+
+    def describe(self, label: str) -> str:
+        """A node in a few words."""
+        node = self.nodes.loc[label]
+        if node.kind != "unit":
+            return repr(node["name"]) if node.kind == "input" else label
+        name = "" if node["name"] == placeholder_name(node.unit) else f" ({node['name']})"
+        return f"layer {node.layer} unit {node.unit}{name}" + (f" at {node['where']!r}" if node["where"] else "")
+
+    def sources(self, label: str) -> pd.DataFrame:
+        """The edges into a node, strongest first."""
+        return self.edges[self.edges.target == label].sort_values("weight", key=abs, ascending=False)
+
+    def to_networkx(self) -> nx.DiGraph:
+        """The nodes and edges with their columns as plain attributes, so that GraphML can hold them."""
+        return as_digraph(self.nodes, self.edges, target=self.target, output=self.output)
+
+    def to_neuronpedia(self, *, slug: str = "circuit", scan: str | None = None) -> dict[str, Any]:
+        """The graph in the JSON schema of Neuronpedia's viewer, for ``json.dump``.
+
+        Args:
+            slug: The graph's name there.
+            scan: The model's id there. The default is the last part of the model's name.
+        """
+        return neuronpedia_graph(self, slug, scan or self.setting.model_name.rpartition("/")[2])
+
+    def __repr__(self) -> str:
+        units = self.nodes[self.nodes.kind == "unit"]
+        lines = [
+            self.title,
+            f"The output is {self.output:+.3g}. Its measured drop without each leading node, of {len(units)}:",
+        ]
+        for layer in self.order:
+            lines.append(f"layer {layer}: {self.layers[layer]}")
+            own = units[units.layer == layer].sort_values("effect", key=abs, ascending=False)
+            for label, effect in own.effect[:N_PRINTED].items():
+                sources = ", ".join(
+                    f"{self.describe(edge.source)} {edge.weight / units.code[label]:+.0%}"
+                    for edge in self.sources(label)[:N_SOURCES].itertuples()
+                )
+                lines.append(f"  {effect:>+9.3g}  {self.describe(label).removeprefix(f'layer {layer} ')}")
+                lines += [f"{'':15}from {sources}"] * bool(sources)
+            lines.append(f"  {self.nodes.effect[f'layer {layer} remainder']:>+9.3g}  remainder")
+        return "\n".join([*lines, "", self.faithfulness.to_string(float_format="{:.2f}".format)])

@@ -1,0 +1,102 @@
+"""Which nodes are measured, which of those make the circuit, and which edges join them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from .estimates import Estimates
+from .removals import Bench, Cut
+from .stages import Node, Stage
+
+MEASURED_PER_SHOWN = 2
+NEGLIGIBLE = 0.01  # of the largest effect
+WEAK = 0.05  # of the target's code, or of the largest effect where the target is the output
+
+Scores = Mapping[Node, float]
+
+
+def _best_first(scores: Scores) -> list[Node]:
+    return sorted(scores, key=lambda node: -scores[node])
+
+
+def _sizes(values: Scores | Estimates, nodes: Sequence[Node]) -> dict[Node, float]:
+    return dict(zip(nodes, np.nan_to_num(np.abs([values[node] for node in nodes])).tolist(), strict=True))
+
+
+def _within_layers(sizes: Scores) -> dict[Node, float]:
+    """As shares of each layer's total, so that a layer with a few large effects does not crowd out the others."""
+    totals: dict[int, float] = defaultdict(float)
+    for node, size in sizes.items():
+        totals[node.depth] += size
+    return {node: size / (totals[node.depth] or 1) for node, size in sizes.items()}
+
+
+def _in_turns(rankings: Sequence[Sequence[Node]], count: int) -> list[Node]:
+    merged = dict.fromkeys(itertools.chain.from_iterable(zip(*rankings, strict=True)))
+    return list(merged)[:count]
+
+
+def candidate_units(
+    stages: Sequence[Stage], firing: Sequence[Node], balanced: Estimates, plain: Estimates, max_nodes: int
+) -> list[Node]:
+    """Those with the largest estimates. In a layer without a gradient, those with the largest codes."""
+    rankings = []
+    for estimates in (balanced, plain):
+        sizes = _sizes(estimates, firing)
+        sizes |= {node: stages[node.depth].code(node) for node in firing if np.isnan(estimates[node])}
+        rankings += [_best_first(sizes), _best_first(_within_layers(sizes))]
+    return _in_turns(rankings[:3], MEASURED_PER_SHOWN * max_nodes)
+
+
+def candidate_inputs(balanced: Estimates, plain: Estimates, max_nodes: int) -> list[Node]:
+    """Without a gradient, every feature."""
+    nodes = [Node("input", -1, None, cell) for cell in range(len(balanced.features))]
+    if np.isnan(balanced.features).any():
+        return nodes
+    return sorted(_in_turns([_best_first(_sizes(each, nodes)) for each in (balanced, plain)], max_nodes))
+
+
+def shown_units(bench: Bench, effects: Scores, estimates: Estimates, max_nodes: int, noise: float) -> list[Node]:
+    """Up to ``max_nodes`` of the measured units, a third of them by their effects alone.
+
+    Single removals miss nodes that stand in for each other, and estimates miss those that act together. So
+    several rankings fill the other places, and the one wins whose circuit, run alone, is nearest the model.
+    """
+    measured, estimated = _sizes(effects, list(effects)), _sizes(estimates, list(effects))
+    floors = [max(NEGLIGIBLE * max(each.values(), default=0), noise) for each in (measured, estimated)]
+    nodes = [node for node in effects if measured[node] > floors[0] or estimated[node] > max(floors)]
+    if len(nodes) <= max_nodes:
+        return sorted(nodes)
+    measured, estimated = _sizes(effects, nodes), _sizes(estimates, nodes)
+    shares = _within_layers(measured), _within_layers(estimated)
+    both = {node: shares[0][node] + shares[1][node] for node in nodes}
+    upholding = {node: both[node] * (1 + (effects[node] * bench.case.goal.direction > 0)) for node in nodes}
+    core = _best_first(measured)[: -(-max_nodes // 3)]
+    circuits = [
+        sorted(list(dict.fromkeys(core + _best_first(scores)))[:max_nodes])
+        for scores in (both, measured, estimated, *shares, upholding)
+    ]
+    depths = range(len(bench.stages))
+    values, same = bench.outputs([Cut(each, True, gone) for each in circuits for gone in ((), depths)])
+    errors = np.abs(values - bench.case.output).reshape(-1, 2).sum(1)
+    return circuits[np.lexsort((errors, -same.reshape(-1, 2).sum(1)))[0]]
+
+
+def strong_edges(
+    total: np.ndarray, direct: np.ndarray, codes: np.ndarray, effects: np.ndarray, noise: float
+) -> list[tuple[int, int]]:
+    """Rows and columns of ``(sources, units + 1)`` drops, given the units' ``codes`` and ``effects``.
+
+    An edge must be there both with and without the circuit's nodes in between held, so that a chain is not
+    also drawn as a short cut. A node that matters keeps its best way up, however weak.
+    """
+    common = np.minimum(abs(total), abs(direct)) * (total * direct > 0)
+    largest = max(abs(effects).max(initial=0) or abs(total[:, -1]).max(initial=0), noise / WEAK, 1e-30)
+    shares = common / np.append(codes, largest)
+    kept = shares >= WEAK
+    carried = shares * np.append(abs(effects), largest)
+    for row in np.flatnonzero(~kept.any(1) & (abs(total[:, -1]) > max(NEGLIGIBLE * largest, noise))):
+        kept[row, carried[row].argmax()] = carried[row].max() > 0
+    return [(int(row), int(column)) for row, column in np.argwhere(kept)]
