@@ -1,11 +1,13 @@
 """The public names. Each is a promise to programs outside the project."""
 
+from .analysis.circuits.flow import unit_flow
+from .analysis.circuits.tracing import trace
 from .analysis.comparison import compare
 from .analysis.counterfactuals import minimal_flip
 from .analysis.history import GraphHistory
 from .analysis.influence import class_importance, unit_deletion, unit_features, unit_importance
 from .analysis.interventions import intervene
-from .analysis.layers import fit_layers, list_layers
+from .analysis.layers import fit_layers, list_layers, load_layers
 from .analysis.matching import match_units
 from .analysis.quality import evaluate, probe
 from .analysis.shortcuts import audit_shortcuts
@@ -21,7 +23,7 @@ from .graph import NeighborhoodLasso, neighborhood_lasso, synthetic_graph
 from .modalities import BagOfWords, Features, Images, Modality, Tabular, Text
 from .units.collection import ConceptUnits
 from .units.excerpts import Excerpt
-from .viz import write_report
+from .viz import write_circuit, write_report
 
 __all__ = [
     "SVD",
@@ -53,13 +55,17 @@ __all__ = [
     "intervene",
     "isomorphic",
     "list_layers",
+    "load_layers",
     "match_units",
     "minimal_flip",
     "neighborhood_lasso",
     "probe",
     "synthetic_graph",
+    "trace",
     "unit_deletion",
     "unit_features",
+    "unit_flow",
     "unit_importance",
+    "write_circuit",
     "write_report",
 ]

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from sklearn.exceptions import NotFittedError
 
+from ..analysis.circuits.result import Circuit
 from ..analysis.counterfactuals import Flip, Flips
 from ..analysis.results import Comparison, ExampleComparison
 from ..attributor import LayerConceptGraph
 from ..units.collection import ConceptUnit, ConceptUnits
 from .cards import Card
+from .circuits import circuit_html
 from .explanations import Backdrop, comparison_context, results_of
 from .labels import Legend
 from .pages import counted, render
@@ -83,6 +85,7 @@ def register() -> None:
         ExampleComparison: _comparison_html,
         Flips: _flips_html,
         Flip: _flips_html,
+        Circuit: circuit_html,
     }
     for kind, view in views.items():
         kind._repr_html_ = view  # type: ignore[attr-defined]

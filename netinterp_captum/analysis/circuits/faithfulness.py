@@ -41,5 +41,5 @@ def faithfulness(
         "lost": (output - values[:, 1]) / span,
         "keeps_decision": same[:, 0].astype(float),
     }
-    table = pd.DataFrame(columns, pd.MultiIndex.from_tuples(keys, names=["nodes", "remainders"]))
-    return table.groupby(level=[0, 1], sort=False).mean().sort_index(), base
+    table = pd.DataFrame(keys, columns=["nodes", "remainders"]).assign(**columns)
+    return table.groupby(["nodes", "remainders"], sort=False, as_index=False).mean(), base

@@ -1,6 +1,6 @@
 """What ``trace`` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import pandas as pd
 
 from ...units.collection import ConceptUnits, placeholder_name
 from ...units.excerpts import Excerpt
-from .exports import as_digraph, neuronpedia_graph
+from .exports import as_digraph, neuronpedia_graph, plain_records
 
 OUTPUT = "output"
 N_PRINTED, N_SOURCES = 4, 2
@@ -33,6 +33,7 @@ class Setting:
     excerpt: Excerpt
     tokens: Sequence[str]
     model_name: str
+    class_names: Mapping[Any, str]
     probability: float
 
 
@@ -79,7 +80,8 @@ class Circuit:
     @property
     def title(self) -> str:
         text = " ".join(self.setting.excerpt.text.split())
-        return f"How {self.target}" + (f" for {text[:100] + '…' * (len(text) > 100)!r}?" if text else "?")
+        where = f" for {text[:100] + '…' * (len(text) > 100)!r}" if text else ""
+        return f"The circuit behind {self.target}{where}"
 
     def describe(self, label: str) -> str:
         """A node in a few words."""
@@ -90,8 +92,15 @@ class Circuit:
         return f"layer {node.layer} unit {node.unit}{name}" + (f" at {node['where']!r}" if node["where"] else "")
 
     def sources(self, label: str) -> pd.DataFrame:
-        """The edges into a node, strongest first."""
-        return self.edges[self.edges.target == label].sort_values("weight", key=abs, ascending=False)
+        """The edges into a node, strongest first by the lesser of ``weight`` and ``direct``."""
+        edges = self.edges[self.edges.target == label]
+        return edges.iloc[np.argsort(-edges[["weight", "direct"]].abs().min(axis=1).to_numpy(), kind="stable")]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures and tables in plain types, for ``json.dump``. What is missing is None."""
+        tables = {"nodes": self.nodes.reset_index(), "edges": self.edges, "faithfulness": self.faithfulness}
+        names = ("target", "output", "base", "layers", "order", "n_firing", "n_measured", "calls")
+        return {name: getattr(self, name) for name in names} | {key: plain_records(x) for key, x in tables.items()}
 
     def to_networkx(self) -> nx.DiGraph:
         """The nodes and edges with their columns as plain attributes, so that GraphML can hold them."""
@@ -123,4 +132,4 @@ class Circuit:
                 lines.append(f"  {effect:>+9.3g}  {self.describe(label).removeprefix(f'layer {layer} ')}")
                 lines += [f"{'':15}from {sources}"] * bool(sources)
             lines.append(f"  {self.nodes.effect[f'layer {layer} remainder']:>+9.3g}  remainder")
-        return "\n".join([*lines, "", self.faithfulness.to_string(float_format="{:.2f}".format)])
+        return "\n".join([*lines, "", self.faithfulness.to_string(index=False, float_format="{:.2f}".format)])

@@ -10,9 +10,9 @@ from .estimates import Estimates
 from .removals import Bench, Cut
 from .stages import Node, Stage
 
-MEASURED_PER_SHOWN = 2
+MEASURED_PER_NODE, EDGES_PER_NODE = 2, 3
 NEGLIGIBLE = 0.01  # of the largest effect
-WEAK = 0.05  # of the target's code, or of the largest effect where the target is the output
+WEAK = 0.05  # of the target's code, or of the strongest edge into the output
 
 Scores = Mapping[Node, float]
 
@@ -42,12 +42,10 @@ def candidate_units(
     stages: Sequence[Stage], firing: Sequence[Node], balanced: Estimates, plain: Estimates, max_nodes: int
 ) -> list[Node]:
     """Those with the largest estimates. In a layer without a gradient, those with the largest codes."""
-    rankings = []
-    for estimates in (balanced, plain):
-        sizes = _sizes(estimates, firing)
-        sizes |= {node: stages[node.depth].code(node) for node in firing if np.isnan(estimates[node])}
-        rankings += [_best_first(sizes), _best_first(_within_layers(sizes))]
-    return _in_turns(rankings[:3], MEASURED_PER_SHOWN * max_nodes)
+    blind = {node: stages[node.depth].code(node) for node in firing if np.isnan(balanced[node])}
+    sizes = _sizes(balanced, firing) | blind
+    rankings = sizes, _within_layers(sizes), _sizes(plain, firing) | blind
+    return _in_turns(list(map(_best_first, rankings)), MEASURED_PER_NODE * max_nodes)
 
 
 def candidate_inputs(balanced: Estimates, plain: Estimates, max_nodes: int) -> list[Node]:
@@ -85,18 +83,23 @@ def shown_units(bench: Bench, effects: Scores, estimates: Estimates, max_nodes: 
 
 
 def strong_edges(
-    total: np.ndarray, direct: np.ndarray, codes: np.ndarray, effects: np.ndarray, noise: float
+    total: np.ndarray, direct: np.ndarray, codes: np.ndarray, effects: np.ndarray, max_nodes: int, noise: float
 ) -> list[tuple[int, int]]:
     """Rows and columns of ``(sources, units + 1)`` drops, given the units' ``codes`` and ``effects``.
 
-    An edge must be there both with and without the circuit's nodes in between held, so that a chain is not
-    also drawn as a short cut. A node that matters keeps its best way up, however weak.
+    An edge must be there both with and without the circuit's units in between held, so that a chain is not
+    also drawn as a short cut. Those that carry most of their target's effect come first. Beyond them, each node
+    keeps its strongest edge in and, if it matters, its strongest edge out.
     """
     common = np.minimum(abs(total), abs(direct)) * (total * direct > 0)
-    largest = max(abs(effects).max(initial=0) or abs(total[:, -1]).max(initial=0), noise / WEAK, 1e-30)
-    shares = common / np.append(codes, largest)
+    last = max(common[:, -1].max(), noise / WEAK, 1e-30)
+    shares = (common / np.append(codes, last)).clip(max=1)
+    carried = shares * np.append(abs(effects), last)
     kept = shares >= WEAK
-    carried = shares * np.append(abs(effects), largest)
-    for row in np.flatnonzero(~kept.any(1) & (abs(total[:, -1]) > max(NEGLIGIBLE * largest, noise))):
-        kept[row, carried[row].argmax()] = carried[row].max() > 0
+    kept.flat[np.argsort(np.where(kept, -carried, 1), None, "stable")[EDGES_PER_NODE * max_nodes :]] = False
+    for column in np.flatnonzero(shares.max(0) >= NEGLIGIBLE):
+        kept[common[:, column].argmax(), column] = True
+    matters = abs(total[:, -1]) > max(NEGLIGIBLE * abs(effects).max(initial=0), noise)
+    for row in np.flatnonzero(matters & ~kept.any(1) & carried.any(1)):
+        kept[row, carried[row].argmax()] = True
     return [(int(row), int(column)) for row, column in np.argwhere(kept)]

@@ -83,7 +83,7 @@ def circuit_on(bench: Bench, target: Any, max_nodes: int, per: str, seed: int) -
     below = [row for row in below if total[row].any()]
     direct[below] = bench.drops([shown[row] for row in below], units, hold=True)
     codes = np.array([stages[node.depth].code(node) for node in units])
-    pairs = strong_edges(total, direct, codes, np.array([effects[node] for node in units]), noise)
+    pairs = strong_edges(total, direct, codes, np.array([effects[node] for node in units]), max_nodes, noise)
 
     targets = [*(label_of(node, stages) for node in units), OUTPUT]
     edges = pd.DataFrame(

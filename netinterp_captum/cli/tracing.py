@@ -1,0 +1,103 @@
+"""``netinterp trace``: its arguments and its run. PyTorch is imported only once the files have been checked."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .files import IMAGE_SUFFIXES, Columns, read_data, require_image
+
+
+def add_arguments(trace: argparse.ArgumentParser, count: Callable[[str], int], encoding: Callable[[str], str]) -> None:
+    trace.add_argument(
+        "source", metavar="FITS", type=Path, help="a .safetensors file of saved fits, or data to fit as for `fit`"
+    )
+    trace.add_argument("example", metavar="INPUT", help="a text, or the path of an image")
+    trace.add_argument("--pair", metavar="TEXT", help="the second text of a pair")
+    trace.add_argument(
+        "--target", metavar="CLASS", help="a class, or a language model's next token (default: the prediction's lead)"
+    )
+    trace.add_argument("--max-nodes", metavar="N", type=count, default=40, help="the most units (default: 40)")
+    trace.add_argument(
+        "--per", choices=("position", "example"), default="position", help="example: a node is a unit at all positions"
+    )
+    trace.add_argument("--batch-size", metavar="N", type=count, default=16, help="default: 16")
+    trace.add_argument("--json", action="store_true", help="print the circuit as JSON")
+    trace.add_argument("--report", metavar="FILE", type=Path, help="write the drawing as an HTML page here")
+    trace.add_argument("--neuronpedia", metavar="FILE", type=Path, help="write Neuronpedia's graph JSON here")
+
+    fitting = trace.add_argument_group("when FITS is data")
+    fitting.add_argument("--layers", metavar="NAME", nargs="+", help="default: up to four are chosen")
+    fitting.add_argument("--save", metavar="FILE", type=Path, help="save the fits here, for the next trace")
+    fitting.add_argument("--limit", metavar="N", type=count, help="use N examples, spread evenly over the data")
+    fitting.add_argument("--text-column", metavar="NAME", default="text", help="default: text, in any letter case")
+    fitting.add_argument("--label-column", metavar="NAME", help="default: label, if there is one")
+    fitting.add_argument("--pair-column", metavar="NAME", help="a second text: a hypothesis, or a translation")
+    fitting.add_argument("--encoding", type=encoding, default="utf-8", help="default: utf-8")
+
+
+def _holds_fits(path: Path) -> bool:
+    """A safetensors file starts with the length of its JSON header, whatever it is called."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Name a file of saved fits, or data to fit.")
+    if path.is_dir():
+        return False
+    with path.open("rb") as file:
+        return path.suffix == ".safetensors" or file.read(9)[4:] == b"\0\0\0\0{"
+
+
+def _example(options: argparse.Namespace, takes_images: bool) -> Any:
+    if takes_images:
+        return require_image(Path(options.example))
+    if Path(options.example).suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(options.example):
+        raise ValueError(f"{options.model} reads texts, but {options.example} is an image.")
+    return options.example if options.pair is None else (options.example, options.pair)
+
+
+def run(options: argparse.Namespace) -> None:
+    from .commands import _require_outputs, say
+
+    if not options.example.strip():
+        raise ValueError("INPUT is empty. Give a text in quotes, or the path of an image.")
+    _require_outputs([options.report, options.neuronpedia, options.save], options.source)
+    data = None
+    if not _holds_fits(options.source):
+        columns = Columns(options.text_column, options.label_column, options.pair_column)
+        data = read_data(options.source, columns, options.encoding).spread(options.limit)
+        if data.n_skipped:
+            say(f"warning: left out {data.n_skipped:,} rows that have no text")
+    elif options.layers or options.save or options.limit:
+        raise ValueError(f"{options.source} holds fits already. Drop --layers, --save and --limit, or name data.")
+
+    from .. import Token, fit_layers, load_layers, trace, write_circuit
+    from ..base.files import write_atomically
+    from .hub import HubModel
+
+    hub = HubModel.find(options.model)
+    if data is not None and hub.takes_images != options.source.is_dir():
+        wanted = "a folder of images" if hub.takes_images else "a file of texts"
+        raise ValueError(f"{options.model} needs {wanted}, which {options.source} is not.")
+    for name in options.layers or ():
+        hub.require_layer(name)
+    example, target = _example(options, hub.takes_images), options.target
+    if target is not None:
+        target = Token(target) if hub.kind.can_generate() else hub.class_index(target)
+    model, modality = hub.load(options.device, options.dtype)
+    if data is None:
+        fits = load_layers(options.source, model, modality=modality)
+    else:
+        settings = {"modality": modality, "batch_size": options.batch_size, "show_progress": True}
+        fits = fit_layers(model, options.layers, data.examples, data.labels, **settings)
+        if options.save is not None:
+            fits.save(options.save)
+            say(f"wrote {options.save}")
+    sizes = {"max_nodes": options.max_nodes, "batch_size": options.batch_size}
+    circuit = trace(fits, example, target, per=options.per, show_progress=True, **sizes)
+    if options.report is not None:
+        say(f"wrote {write_circuit(circuit, options.report)}")
+    if options.neuronpedia is not None:
+        write_atomically(options.neuronpedia, json.dumps(circuit.to_neuronpedia(), allow_nan=False).encode())
+        say(f"wrote {options.neuronpedia}")
+    print(json.dumps(circuit.to_dict(), allow_nan=False) if options.json else circuit)
