@@ -53,7 +53,9 @@ class LayerFits(list[LayerConceptGraph]):
 
 def _choices(model: Model, data: Any, modality: Modality, options: Options) -> list[Choice]:
     if model.root is None:
-        raise ValueError("Layers can be chosen only in an nn.Module, not in a function. Pass layers=[module, ...].")
+        raise ValueError(
+            "Layers can be chosen only in an nn.Module, not in a function. Pass layers=[module, ...]."
+        )
     with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
         examples = Examples.shard(data, None, processes, options.last_is_label, options.batched)
         samples = samples_of(Feed(examples, modality, extra=options.additional_forward_args), processes)
@@ -63,7 +65,9 @@ def _choices(model: Model, data: Any, modality: Modality, options: Options) -> l
         raise ValueError("No hidden layer was found. Name some; list_layers(model, inputs) shows them all.")
     for each in choices:
         side = "the input of " * each.site.use_input
-        logging.getLogger("netinterp_captum").warning("Fitting %slayer %r: %s.", side, each.site.layer, each.reason)
+        logging.getLogger("netinterp_captum").warning(
+            "Fitting %slayer %r: %s.", side, each.site.layer, each.reason
+        )
     return choices
 
 
@@ -92,7 +96,9 @@ def fit_layers(
         2
     """
     if data is None:
-        raise TypeError("fit_layers needs data. To have the layers chosen, call fit_layers(model, None, data).")
+        raise TypeError(
+            "fit_layers needs data. To have the layers chosen, call fit_layers(model, None, data)."
+        )
     settings, choices = Options(**options), []
     if layers is None:
         kept = list(map(detached, data)) if isinstance(data, Iterator) else None  # It is read twice.
@@ -135,6 +141,10 @@ def load_layers(
         if layers is not None and (isinstance(layers, str | Site) or len(layers) != len(members)):
             raise ValueError(f"{path} holds {len(members)} fits, so layers must be a list of as many.")
         return LayerFits(
-            LayerConceptGraph.load(member, forward_func, modality=modality, layer=layer, mask=mask, facts=facts)
-            for member, layer in zip(members, [None] * len(members) if layers is None else layers, strict=True)
+            LayerConceptGraph.load(
+                member, forward_func, modality=modality, layer=layer, mask=mask, facts=facts
+            )
+            for member, layer in zip(
+                members, [None] * len(members) if layers is None else layers, strict=True
+            )
         )

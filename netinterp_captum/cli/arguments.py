@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
+from . import tracing
 
 METHODS = ("concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission", "random")
 
@@ -107,4 +108,7 @@ def parser() -> argparse.ArgumentParser:
         "--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value"
     )
     explain.add_argument("--report", metavar="FILE", type=Path, help="also write an HTML report here")
+
+    trace = _command(commands, "trace", "trace one prediction through the units of several layers")
+    tracing.add_arguments(trace, _count, _encoding)
     return top

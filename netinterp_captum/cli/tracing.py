@@ -10,18 +10,30 @@ from typing import Any
 from .files import IMAGE_SUFFIXES, Columns, read_data, require_image
 
 
-def add_arguments(trace: argparse.ArgumentParser, count: Callable[[str], int], encoding: Callable[[str], str]) -> None:
+def add_arguments(
+    trace: argparse.ArgumentParser, count: Callable[[str], int], encoding: Callable[[str], str]
+) -> None:
     trace.add_argument(
-        "source", metavar="FITS", type=Path, help="a .safetensors file of saved fits, or data to fit as for `fit`"
+        "source",
+        metavar="FITS",
+        type=Path,
+        help="a .safetensors file of saved fits, or data to fit as for `fit`",
     )
     trace.add_argument("example", metavar="INPUT", help="a text, or the path of an image")
     trace.add_argument("--pair", metavar="TEXT", help="the second text of a pair")
     trace.add_argument(
-        "--target", metavar="CLASS", help="a class, or a language model's next token (default: the prediction's lead)"
+        "--target",
+        metavar="CLASS",
+        help="a class, or a language model's next token (default: the prediction's lead)",
     )
-    trace.add_argument("--max-nodes", metavar="N", type=count, default=40, help="the most units (default: 40)")
     trace.add_argument(
-        "--per", choices=("position", "example"), default="position", help="example: a node is a unit at all positions"
+        "--max-nodes", metavar="N", type=count, default=40, help="the most units (default: 40)"
+    )
+    trace.add_argument(
+        "--per",
+        choices=("position", "example"),
+        default="position",
+        help="example: a node is a unit at all positions",
     )
     trace.add_argument("--batch-size", metavar="N", type=count, default=16, help="default: 16")
     trace.add_argument("--json", action="store_true", help="print the circuit as JSON")
@@ -31,10 +43,16 @@ def add_arguments(trace: argparse.ArgumentParser, count: Callable[[str], int], e
     fitting = trace.add_argument_group("when FITS is data")
     fitting.add_argument("--layers", metavar="NAME", nargs="+", help="default: up to four are chosen")
     fitting.add_argument("--save", metavar="FILE", type=Path, help="save the fits here, for the next trace")
-    fitting.add_argument("--limit", metavar="N", type=count, help="use N examples, spread evenly over the data")
-    fitting.add_argument("--text-column", metavar="NAME", default="text", help="default: text, in any letter case")
+    fitting.add_argument(
+        "--limit", metavar="N", type=count, help="use N examples, spread evenly over the data"
+    )
+    fitting.add_argument(
+        "--text-column", metavar="NAME", default="text", help="default: text, in any letter case"
+    )
     fitting.add_argument("--label-column", metavar="NAME", help="default: label, if there is one")
-    fitting.add_argument("--pair-column", metavar="NAME", help="a second text: a hypothesis, or a translation")
+    fitting.add_argument(
+        "--pair-column", metavar="NAME", help="a second text: a hypothesis, or a translation"
+    )
     fitting.add_argument("--encoding", type=encoding, default="utf-8", help="default: utf-8")
 
 
@@ -69,7 +87,9 @@ def run(options: argparse.Namespace) -> None:
         if data.n_skipped:
             say(f"warning: left out {data.n_skipped:,} rows that have no text")
     elif options.layers or options.save or options.limit:
-        raise ValueError(f"{options.source} holds fits already. Drop --layers, --save and --limit, or name data.")
+        raise ValueError(
+            f"{options.source} holds fits already. Drop --layers, --save and --limit, or name data."
+        )
 
     from .. import Token, fit_layers, load_layers, trace, write_circuit
     from ..base.files import write_atomically

@@ -118,7 +118,9 @@ class Painter:
         if image is None or index.ndim != 2:
             return []
         cells = np.argwhere(index == feature)
-        return [_crop(image, [*(cells.min(0) / index.shape)[::-1], *((cells.max(0) + 1) / index.shape)[::-1]])]
+        return [
+            _crop(image, [*(cells.min(0) / index.shape)[::-1], *((cells.max(0) + 1) / index.shape)[::-1]])
+        ]
 
     def _prototypes(self, node: Any, width: float) -> tuple[list[Line], list[Image.Image]]:
         unit = self.unit(node)
@@ -131,7 +133,9 @@ class Painter:
         text, (start, end) = some[0].excerpt.text, some[0].excerpt.span
         before, after = text[:start].split()[-1:], text[end:].split()[:3]
         before = before if _length(" ".join([*before, text[start:end]]), 10.5) < 0.7 * width else []
-        return [Line(cut("…" + " ".join([*before, text[start:end], *after]) + "…", width, 10), 10.5, False, True)], []
+        return [
+            Line(cut("…" + " ".join([*before, text[start:end], *after]) + "…", width, 10), 10.5, False, True)
+        ], []
 
     def box(self, node: Any, width: float, largest: float, image: Image.Image | None = None) -> Box:
         """``node`` is a row of ``nodes.itertuples()``. Inputs take only the width that they need."""
@@ -139,7 +143,11 @@ class Painter:
         colour, tip = FOR if node.effect >= 0 else AGAINST, f"{self.circuit.describe(node.Index)}: {effect}"
         if node.kind == "input":
             pictures = self._region(image, node.position)
-            name = node.name.replace("row ", "").replace(" column", "") if pictures else cut(node.name, inner, 13)
+            name = (
+                node.name.replace("row ", "").replace(" column", "")
+                if pictures
+                else cut(node.name, inner, 13)
+            )
             lines = [Line(name, 11 if pictures else 13, not pictures), Line(effect, 11)]
             width = 2 * PAD + max(THUMB * bool(pictures), *(_length(each.text, each.size) for each in lines))
         elif node.kind == "unit":
@@ -155,5 +163,3 @@ class Painter:
             lines = [*_wrapped(node.name, inner), Line(effect, 12)]
         strength = min(1, abs(node.effect) / (largest or 1)) ** 0.5
         return Box(node.Index, lines, width, colour, strength, tip, pictures)
-
-

@@ -19,7 +19,8 @@ WIDE, NARROW = 900, 360
 GAP, RISE = 14, 62
 BOX, LEAST_BOX, REMAINDER = 168, 104, 74
 MINOR, LEADING, N_LEADING = 0.1, 0.4, 3  # Shares of the largest effect of all, and of that in the layer.
-N_IN, CLEAR = 3, 0.25  # The most arrows into a box, and the share of the strongest that the others need.
+N_IN = 3  # arrows into a box
+CLEAR, CLEAR_IF_LONG = 0.25, 0.8  # of the strongest of them
 
 Point = tuple[float, float]
 
@@ -71,7 +72,9 @@ def _drawn_edges(circuit: Circuit, depths: Mapping[str, int]) -> pd.DataFrame:
     nodes = circuit.nodes
     edges = circuit.edges[circuit.edges.source.isin(depths) & circuit.edges.target.isin(depths)]
     size = edges[["weight", "direct"]].abs().min(axis=1)
-    carried = ((size / edges.target.map(nodes.code)).clip(upper=1) * edges.target.map(nodes.effect).abs()).fillna(size)
+    carried = (
+        (size / edges.target.map(nodes.code)).clip(upper=1) * edges.target.map(nodes.effect).abs()
+    ).fillna(size)
     edges = edges.assign(
         size=size,
         force=(carried / (carried.max() or 1)) ** 0.4,
@@ -81,14 +84,19 @@ def _drawn_edges(circuit: Circuit, depths: Mapping[str, int]) -> pd.DataFrame:
     # A remainder says nothing that a reader can follow, so it is drawn only where it leads.
     edges = edges[~edges.is_rest | ((edges.groupby("target").cumcount() == 0) & ~edges.skips)]
     into = edges.groupby("target")
-    kept = (into.cumcount() < N_IN) & (edges["size"] >= CLEAR * (1 + edges.skips) * into["size"].transform("max"))
-    stranded = edges[~edges.source.isin(edges.source[kept])].sort_values(["skips", "force"], ascending=[True, False])
+    is_clear = edges["size"] >= into["size"].transform("max") * np.where(edges.skips, CLEAR_IF_LONG, CLEAR)
+    kept = (into.cumcount() < N_IN) & is_clear
+    stranded = edges[~edges.source.isin(edges.source[kept])].sort_values(
+        ["skips", "force"], ascending=[True, False]
+    )
+    stranded = stranded[~stranded.skips | (stranded.source.map(nodes.kind) == "unit")]
     return pd.concat([edges[kept], stranded.drop_duplicates("source")]).sort_values("force")
 
 
-def _route(start: Point, end: Point, between: Sequence[Sequence[Box]], width: float, lane: float) -> list[Point]:
-    """Down through the gaps of the rows in between, so that it never seems to come from a box there."""
-    points = [start]
+def _route(start: Point, end: Point, rows: Sequence[Sequence[Box]], width: float, lane: float) -> list[Point]:
+    """Down through the gaps of the ``rows`` after its own, so that it never seems to come from a box there."""
+    own, *between = rows
+    points = [start, (start[0], own[0].y + max(box.height for box in own))]
     for step, row in enumerate(between, 1):
         wanted = start[0] + (end[0] - start[0]) * step / (len(between) + 1)
         sides = [-GAP / 2, *(side for box in row for side in (box.x, box.x + box.width)), width + GAP / 2]
@@ -109,14 +117,22 @@ def _arrows(circuit: Circuit, rows: Sequence[Sequence[Box]], width: float) -> li
     def port(label: str, other: str, others: pd.Series) -> float:
         """Arrows meet a box side by side, in the order of their other ends."""
         box, order = boxes[label][1], sorted(others, key=lambda each: boxes[each][1].centre)
-        return box.centre + (order.index(other) - (len(order) - 1) / 2) * min(18, 0.7 * box.width / len(order))
+        return box.centre + (order.index(other) - (len(order) - 1) / 2) * min(
+            18, 0.7 * box.width / len(order)
+        )
 
     for count, edge in enumerate(edges.itertuples()):
         (top, source), (bottom, target) = boxes[edge.source], boxes[edge.target]
-        start = port(edge.source, edge.target, edges.target[edges.source == edge.source]), source.y + source.height
-        x, line = port(edge.target, edge.source, edges.source[edges.target == edge.target]), 0.5 + 4.5 * edge.force
+        start = (
+            port(edge.source, edge.target, edges.target[edges.source == edge.source]),
+            source.y + source.height,
+        )
+        x, line = (
+            port(edge.target, edge.source, edges.source[edges.target == edge.target]),
+            0.5 + 4.5 * edge.force,
+        )
         half = 2.5 + line / 1.5
-        points = _route(start, (x, target.y - 7), rows[top + 1 : bottom], width, 3.0 * (count % 3 - 1))
+        points = _route(start, (x, target.y - 7), rows[top:bottom], width, 3.0 * (count % 3 - 1))
         tip = f"Without {circuit.describe(edge.source)}, {circuit.describe(edge.target)} drops by {number(edge.weight)}"
         head = [(x - half, target.y - 8), (x + half, target.y - 8), (x, target.y)]
         arrows.append(Arrow(points, head, line, 0.35 + 0.65 * edge.force, edge.weight > 0, tip))
@@ -127,7 +143,7 @@ def diagram(circuit: Circuit, width: float = WIDE, per_layer: int | None = None)
     """The leading nodes of each layer, as many as fit the width. With ``per_layer`` it grows to hold that many."""
     nodes, painter = circuit.nodes, Painter(circuit)
     width = width if per_layer is None else max(NARROW, per_layer * (BOX + GAP) + REMAINDER + 2 * GAP)
-    is_narrow = width < 2 * (BOX + GAP) + REMAINDER and per_layer is None  # Remainders then go in the headings.
+    is_narrow = width <= NARROW and per_layer is None  # Remainders then go in the headings.
     room = width - (0 if is_narrow else REMAINDER + GAP)
     count = per_layer or int(room // ((LEAST_BOX if is_narrow else 140) + GAP))
     units = nodes[nodes.kind == "unit"]
@@ -144,7 +160,9 @@ def diagram(circuit: Circuit, width: float = WIDE, per_layer: int | None = None)
 
     inputs, image = nodes[nodes.kind == "input"], painter.backdrop.image
     feeds = circuit.edges.source[circuit.edges.target.isin([box.label for row in rows for box in row])]
-    words = {node.Index: painter.box(node, BOX, inputs.effect.abs().max(), image) for node in inputs.itertuples()}
+    words = {
+        node.Index: painter.box(node, BOX, inputs.effect.abs().max(), image) for node in inputs.itertuples()
+    }
     ranked = inputs.assign(feeds=inputs.index.isin(feeds), size=inputs.effect.abs())
     ranked = ranked.sort_values(["feeds", "size"], ascending=False).index[: 2 * count]
     fitting = ranked[np.cumsum([words[label].width + GAP for label in ranked]) <= width]
@@ -155,9 +173,11 @@ def diagram(circuit: Circuit, width: float = WIDE, per_layer: int | None = None)
     placed, headings, y = [], [], 22.0
     for name, row in zip([("input", ""), *names, (OUTPUT, "")], rows, strict=True):
         if row:
-            aside = row[-1:] if len(row) > 1 and nodes.kind[row[-1].label] == "remainder" else []
-            main = row[: len(row) - len(aside)]
-            placed.append(_spread(main, 0, room if aside else width, y) + _spread(aside, room, width, y))
+            last_box = row[-1:] if len(row) > 1 and nodes.kind[row[-1].label] == "remainder" else []
+            main = row[: len(row) - len(last_box)]
+            placed.append(
+                _spread(main, 0, room if last_box else width, y) + _spread(last_box, room, width, y)
+            )
             headings.append((y - 22, *name))
             y += max(box.height for box in row) + RISE
     boxes = [box for row in placed for box in row]

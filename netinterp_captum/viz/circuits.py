@@ -65,7 +65,10 @@ def plot_circuit(circuit: Circuit, *, per_layer: int | None = None, ax: Axes | N
             ax.text(x, y + 13, text, ha=side, size=9.5 * scale, color=MUTED, in_layout=False, **LITERAL)
     for arrow in plan.arrows:
         curve = Curve(arrow.points, [Curve.MOVETO] + [Curve.CURVE4] * (len(arrow.points) - 1))
-        style: dict[str, Any] = {"linewidth": scale * arrow.width, "linestyle": "-" if arrow.raises else (0, (3, 1.5))}
+        style: dict[str, Any] = {
+            "linewidth": scale * arrow.width,
+            "linestyle": "-" if arrow.raises else (0, (3, 1.5)),
+        }
         ax.add_patch(PathPatch(curve, fill=False, color=arrow.colour, alpha=arrow.opacity, **style))
         ax.add_patch(Polygon(arrow.head, color=arrow.colour, linewidth=0, alpha=arrow.opacity))
     for box in plan.boxes:
@@ -111,10 +114,14 @@ class CircuitView:
             own = units[units.layer == layer].sort_values("effect", key=abs, ascending=False)
             for node in own.itertuples():
                 edges = circuit.sources(node.Index).itertuples()
-                sources = [(circuit.describe(each.source), each.weight, each.weight / node.code) for each in edges]
+                sources = [
+                    (circuit.describe(each.source), each.weight, each.weight / node.code) for each in edges
+                ]
                 entries.append(Entry(node, Card.of(painter.unit(node), legend, album, N_PROTOTYPES), sources))
             layers.append((layer, entries))
-        return cls(circuit, diagram(circuit), diagram(circuit, NARROW), painter.backdrop.original, layers, legend)
+        return cls(
+            circuit, diagram(circuit), diagram(circuit, NARROW), painter.backdrop.original, layers, legend
+        )
 
     @property
     def steps(self) -> list[tuple[Entry, list[tuple[str | None, str]]]]:

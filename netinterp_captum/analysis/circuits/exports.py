@@ -27,7 +27,9 @@ def as_digraph(nodes: pd.DataFrame, edges: pd.DataFrame, **about: Any) -> nx.DiG
 
     graph = nx.DiGraph(**about)
     graph.add_nodes_from(zip(nodes.index, map(attributes, plain_records(nodes)), strict=True))
-    graph.add_edges_from((row.pop("source"), row.pop("target"), attributes(row)) for row in plain_records(edges))
+    graph.add_edges_from(
+        (row.pop("source"), row.pop("target"), attributes(row)) for row in plain_records(edges)
+    )
     return graph
 
 
@@ -91,7 +93,11 @@ def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
         "qParams": {"pinnedIds": [], "supernodes": [], "linkType": "both", "clickedId": "", "sg_pos": ""},
         "nodes": list(nodes.values()),
         "links": [
-            {"source": nodes[e.source]["node_id"], "target": nodes[e.target]["node_id"], "weight": float(e.weight)}
+            {
+                "source": nodes[e.source]["node_id"],
+                "target": nodes[e.target]["node_id"],
+                "weight": float(e.weight),
+            }
             for e in circuit.edges.itertuples()
         ],
     }

@@ -26,7 +26,10 @@ def faithfulness(
 ) -> tuple[pd.DataFrame, float]:
     """``Circuit.faithfulness``, and the output with every layer at its offset."""
     rng, depths = np.random.default_rng(bench.case.seed(seed)), range(len(bench.stages))
-    circuits = [("circuit", nodes), *(("random", random_circuit(nodes, firing, rng)) for _ in range(N_RANDOM))]
+    circuits = [
+        ("circuit", nodes),
+        *(("random", random_circuit(nodes, firing, rng)) for _ in range(N_RANDOM)),
+    ]
     keys, cuts = [], []
     for name, chosen in [*circuits, ("no units", [])]:
         keys += [(name, True), (name, False)]

@@ -62,7 +62,9 @@ class Flow:
     order: Sequence[int]
     _fits: Sequence[Fit] = field(kw_only=True)
 
-    def _read_without(self, source: Any, layers: set[int], batch: Batch, intact: list[Rows]) -> dict[int, Tensor]:
+    def _read_without(
+        self, source: Any, layers: set[int], batch: Batch, intact: list[Rows]
+    ) -> dict[int, Tensor]:
         """The later layers' padded codes, with the source's part taken from every position."""
         found, dictionary = {}, self._fits[source.layer].units.dictionary
 
@@ -124,7 +126,9 @@ class Flow:
         return as_digraph(self.nodes, self.edges)
 
     def __repr__(self) -> str:
-        lines = [f"{len(self.edges):,} edges between {len(self.nodes):,} units, from {self.n_rows:,} {self.per}s"]
+        lines = [
+            f"{len(self.edges):,} edges between {len(self.nodes):,} units, from {self.n_rows:,} {self.per}s"
+        ]
         for edge in self.edges[:N_PRINTED].itertuples():
             source, target = f"{edge.source} ({edge.source_name})", f"{edge.target} ({edge.target_name})"
             lines.append(f"{edge.coefficient:+.2f}  {source} -> {target}")

@@ -55,7 +55,9 @@ class Bench:
             rows = at_least_float32(values).reshape(len(values), *stage.rows.shape)
             return change(depth, rows).where(stage.live, rows).reshape(values.shape).to(values.dtype)
 
-        output = run_edited({stage.tap: partial(edit, depth) for depth, stage in enumerate(self.stages)}, batch)
+        output = run_edited(
+            {stage.tap: partial(edit, depth) for depth, stage in enumerate(self.stages)}, batch
+        )
         self.case.meter.forward += len(batch)
         self.progress.update(len(batch))
         goal = self.case.goal
@@ -78,7 +80,9 @@ class Bench:
         cells = stage.marks(nodes).any(1).nonzero()[:, 0].tolist()
         codes = stage.dictionary.codes(rows[:, cells])
         columns = [
-            codes[..., node.unit].amax(1) if node.cell is None else codes[:, cells.index(node.cell), node.unit]
+            codes[..., node.unit].amax(1)
+            if node.cell is None
+            else codes[:, cells.index(node.cell), node.unit]
             for node in nodes
         ]
         return torch.stack(columns, 1).cpu().double().numpy()

@@ -83,24 +83,42 @@ class Circuit:
         where = f" for {text[:100] + '…' * (len(text) > 100)!r}" if text else ""
         return f"The circuit behind {self.target}{where}"
 
+    @property
+    def verdict(self) -> str:
+        """Whether the circuit's units are enough for the decision, in a sentence."""
+        with_them, alone, *_, empty = self.faithfulness.itertuples()
+        figures = f"The circuit's units alone give {alone.alone:+.3g} of the output's {self.output:+.3g}"
+        if alone.keeps_decision:
+            too = f" So does an empty circuit, at {self.base:+.3g}." * bool(empty.keeps_decision)
+            return f"{figures}, and keep the decision.{too}"
+        if with_them.keeps_decision:
+            return f"{figures}. They keep the decision only with the remainders, so they tell a part of the story."
+        return f"{figures}. They lose the decision even with the remainders: much of it lies elsewhere."
+
     def describe(self, label: str) -> str:
         """A node in a few words."""
         node = self.nodes.loc[label]
         if node.kind != "unit":
             return repr(node["name"]) if node.kind == "input" else label
         name = "" if node["name"] == placeholder_name(node.unit) else f" ({node['name']})"
-        return f"layer {node.layer} unit {node.unit}{name}" + (f" at {node['where']!r}" if node["where"] else "")
+        return f"layer {node.layer} unit {node.unit}{name}" + (
+            f" at {node['where']!r}" if node["where"] else ""
+        )
 
     def sources(self, label: str) -> pd.DataFrame:
         """The edges into a node, strongest first by the lesser of ``weight`` and ``direct``."""
         edges = self.edges[self.edges.target == label]
-        return edges.iloc[np.argsort(-edges[["weight", "direct"]].abs().min(axis=1).to_numpy(), kind="stable")]
+        return edges.iloc[
+            np.argsort(-edges[["weight", "direct"]].abs().min(axis=1).to_numpy(), kind="stable")
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """The figures and tables in plain types, for ``json.dump``. What is missing is None."""
         tables = {"nodes": self.nodes.reset_index(), "edges": self.edges, "faithfulness": self.faithfulness}
         names = ("target", "output", "base", "layers", "order", "n_firing", "n_measured", "calls")
-        return {name: getattr(self, name) for name in names} | {key: plain_records(x) for key, x in tables.items()}
+        return {name: getattr(self, name) for name in names} | {
+            key: plain_records(x) for key, x in tables.items()
+        }
 
     def to_networkx(self) -> nx.DiGraph:
         """The nodes and edges with their columns as plain attributes, so that GraphML can hold them."""
@@ -132,4 +150,6 @@ class Circuit:
                 lines.append(f"  {effect:>+9.3g}  {self.describe(label).removeprefix(f'layer {layer} ')}")
                 lines += [f"{'':15}from {sources}"] * bool(sources)
             lines.append(f"  {self.nodes.effect[f'layer {layer} remainder']:>+9.3g}  remainder")
-        return "\n".join([*lines, "", self.faithfulness.to_string(index=False, float_format="{:.2f}".format)])
+        return "\n".join(
+            [*lines, "", self.verdict, self.faithfulness.to_string(index=False, float_format="{:.2f}".format)]
+        )

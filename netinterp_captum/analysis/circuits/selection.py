@@ -11,7 +11,7 @@ from .removals import Bench, Cut
 from .stages import Node, Stage
 
 MEASURED_PER_NODE, EDGES_PER_NODE = 2, 3
-NEGLIGIBLE = 0.01  # of the largest effect
+NEGLIGIBLE, MINOR = 0.01, 0.03  # of the largest effect
 WEAK = 0.05  # of the target's code, or of the strongest edge into the output
 
 Scores = Mapping[Node, float]
@@ -56,34 +56,53 @@ def candidate_inputs(balanced: Estimates, plain: Estimates, max_nodes: int) -> l
     return sorted(_in_turns([_best_first(_sizes(each, nodes)) for each in (balanced, plain)], max_nodes))
 
 
-def shown_units(bench: Bench, effects: Scores, estimates: Estimates, max_nodes: int, noise: float) -> list[Node]:
-    """Up to ``max_nodes`` of the measured units, a third of them by their effects alone.
-
-    Single removals miss nodes that stand in for each other, and estimates miss those that act together. So
-    several rankings fill the other places, and the one wins whose circuit, run alone, is nearest the model.
-    """
-    measured, estimated = _sizes(effects, list(effects)), _sizes(estimates, list(effects))
-    floors = [max(NEGLIGIBLE * max(each.values(), default=0), noise) for each in (measured, estimated)]
-    nodes = [node for node in effects if measured[node] > floors[0] or estimated[node] > max(floors)]
-    if len(nodes) <= max_nodes:
-        return sorted(nodes)
-    measured, estimated = _sizes(effects, nodes), _sizes(estimates, nodes)
-    shares = _within_layers(measured), _within_layers(estimated)
-    both = {node: shares[0][node] + shares[1][node] for node in nodes}
-    upholding = {node: both[node] * (1 + (effects[node] * bench.case.goal.direction > 0)) for node in nodes}
-    core = _best_first(measured)[: -(-max_nodes // 3)]
-    circuits = [
-        sorted(list(dict.fromkeys(core + _best_first(scores)))[:max_nodes])
-        for scores in (both, measured, estimated, *shares, upholding)
-    ]
+def _nearest(bench: Bench, circuits: Sequence[list[Node]], slack: float = 0) -> list[Node]:
+    """The circuit that, run alone with and without the remainders, is nearest the model. The first has some slack."""
     depths = range(len(bench.stages))
     values, same = bench.outputs([Cut(each, True, gone) for each in circuits for gone in ((), depths)])
-    errors = np.abs(values - bench.case.output).reshape(-1, 2).sum(1)
+    errors = np.abs(values - bench.case.output).reshape(-1, 2).mean(1)
+    errors[0] -= slack
     return circuits[np.lexsort((errors, -same.reshape(-1, 2).sum(1)))[0]]
 
 
+def _filled(bench: Bench, effects: Scores, estimated: Scores, max_nodes: int) -> list[Node]:
+    """A third of the places, and one in each layer, go by measured effect.
+
+    Single removals miss nodes that stand in for each other, and estimates miss those that act together. So
+    several rankings fill the other places, and the model says which did best.
+    """
+    measured = _sizes(effects, list(estimated))
+    shares, ranked = (_within_layers(measured), _within_layers(estimated)), _best_first(measured)
+    both = {node: shares[0][node] + shares[1][node] for node in ranked}
+    upholding = {node: both[node] * (1 + (effects[node] * bench.case.goal.direction > 0)) for node in ranked}
+    core = [*ranked[: -(-max_nodes // 3)], *{node.depth: node for node in reversed(ranked)}.values()]
+    rankings = both, measured, estimated, *shares, upholding
+    return _nearest(bench, [list(dict.fromkeys(core + _best_first(each)))[:max_nodes] for each in rankings])
+
+
+def shown_units(
+    bench: Bench, effects: Scores, estimates: Estimates, max_nodes: int, noise: float
+) -> list[Node]:
+    """Up to ``max_nodes`` of the measured units. Minor ones stay only if the circuit does worse without them."""
+    measured, estimated = _sizes(effects, list(effects)), _sizes(estimates, list(effects))
+    sizes = {node: max(measured[node], estimated[node]) for node in effects}
+    largest = max(sizes.values(), default=0)
+    nodes = [node for node in effects if sizes[node] > max(NEGLIGIBLE * largest, noise)]
+    if len(nodes) > max_nodes:
+        nodes = _filled(bench, effects, _sizes(estimates, nodes), max_nodes)
+    major = [node for node in nodes if sizes[node] > MINOR * largest]
+    if len(major) < len(nodes) and {node.depth for node in major} == {node.depth for node in nodes}:
+        nodes = _nearest(bench, [major, nodes], MINOR * min(largest, abs(bench.case.output)))
+    return sorted(nodes)
+
+
 def strong_edges(
-    total: np.ndarray, direct: np.ndarray, codes: np.ndarray, effects: np.ndarray, max_nodes: int, noise: float
+    total: np.ndarray,
+    direct: np.ndarray,
+    codes: np.ndarray,
+    effects: np.ndarray,
+    max_nodes: int,
+    noise: float,
 ) -> list[tuple[int, int]]:
     """Rows and columns of ``(sources, units + 1)`` drops, given the units' ``codes`` and ``effects``.
 

@@ -94,7 +94,9 @@ def fits_of(graphs: Any) -> list[Fit]:
             )
         site = layer.module, layer.site.use_input, layer.site.output, layer.which_call(fit.tap.n_calls)
         if seen.setdefault(site, number) != number:
-            raise ValueError(f"Fits {seen[site]} and {number} are both of layer {layer.label}. Leave one out.")
+            raise ValueError(
+                f"Fits {seen[site]} and {number} are both of layer {layer.label}. Leave one out."
+            )
     return fits
 
 

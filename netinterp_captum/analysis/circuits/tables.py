@@ -49,14 +49,26 @@ def _record(node: Node, case: Case, stages: Sequence[Stage]) -> dict[str, Any]:
 def node_table(
     effects: Mapping[Node, float], estimates: Estimates, case: Case, stages: Sequence[Stage]
 ) -> pd.DataFrame:
-    blank = {"kind": OUTPUT, "layer": None, "unit": None, "position": None, "name": "", "where": "", "code": None}
+    blank = {
+        "kind": OUTPUT,
+        "layer": None,
+        "unit": None,
+        "position": None,
+        "name": "",
+        "where": "",
+        "code": None,
+    }
     records = {}
-    for node in sorted(effects, key=lambda node: (node.depth, node.kind != "unit", node.cell or 0, node.unit or 0)):
+    for node in sorted(
+        effects, key=lambda node: (node.depth, node.kind != "unit", node.cell or 0, node.unit or 0)
+    ):
         figures = {"kind": node.kind, "effect": effects[node], "estimate": estimates[node]}
         records[label_of(node, stages)] = blank | _record(node, case, stages) | figures
     records[OUTPUT] = blank | {"name": case.target_in_words, "effect": case.output, "estimate": None}
     table = pd.DataFrame(list(records.values()), pd.Index(list(records), name="node"), dtype=object)
-    return table.astype({"layer": "Int64", "unit": "Int64"} | dict.fromkeys(("code", "effect", "estimate"), float))
+    return table.astype(
+        {"layer": "Int64", "unit": "Int64"} | dict.fromkeys(("code", "effect", "estimate"), float)
+    )
 
 
 def _probability(case: Case, target: Any) -> float:

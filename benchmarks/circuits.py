@@ -1,0 +1,233 @@
+"""Circuits on real models: ``python -m benchmarks.circuits [quality] [speed] [flow] [others] [--cache FOLDER]``.
+
+``quality`` checks every shown figure against removals by plain hooks, and tests the circuits beside random ones and
+beside single neurons that are chosen in the same way. ``speed`` needs an idle machine.
+"""
+
+import argparse
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+from tqdm import tqdm
+
+from netinterp_captum import Images, Text, fit_layers, load_layers, trace, unit_flow
+from netinterp_captum.analysis.circuits import selection
+from netinterp_captum.analysis.circuits.estimates import estimate
+from netinterp_captum.analysis.circuits.removals import Bench, Cut
+from netinterp_captum.analysis.circuits.stages import fits_of, stages_of
+from netinterp_captum.attribution.tasks import Margin
+from netinterp_captum.explain.case import cases
+from tutorials.corpora import load_images, load_table
+
+MODELS = {
+    "distilbert": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "SequenceClassification",
+        1200,
+    ),
+    "distilgpt2": ("distilbert/distilgpt2", "CausalLM", 500),
+    "resnet50": ("microsoft/resnet-50", "ImageClassification", 150),
+}
+MAX_NODES = 40
+
+
+def fitted(key, cache):
+    """The model, its modality and the layers that ``fit_layers`` chooses."""
+    name, head, count = MODELS[key]
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name).eval()
+    if key == "resnet50":
+        modality = Images(transformers.AutoImageProcessor.from_pretrained(name))
+    else:
+        modality = Text(transformers.AutoTokenizer.from_pretrained(name))
+    if cache and (cache / key).exists():
+        return model, modality, load_layers(cache / key, model, modality=modality)
+    texts = load_table("sst", "train").text.sample(count, random_state=0).tolist()
+    fits = fit_layers(model, None, load_images(count)[0] if key == "resnet50" else texts, modality=modality)
+    if cache:
+        fits.save(cache / key)
+    return model, modality, fits
+
+
+def held_out(count, fewest=8, most=22):
+    """As many positive sentences as negative ones."""
+    table = load_table("sst", "dev")
+    table = table[table.text.str.split().str.len().between(fewest, most) & (table.label != "neutral")]
+    return table.groupby("label").sample(count // 2, random_state=0).text.tolist()
+
+
+@torch.no_grad()
+def by_plain_hooks(model, tokenizer, fits, text, circuit):
+    """Each node's effect and each edge's weight, from one call of the model a node."""
+    encoded = tokenizer(text, return_tensors="pt")
+
+    def run(node=None):
+        ids, codes = encoded["input_ids"].clone(), {}
+        if node is not None and node.kind == "input":
+            ids[0, circuit.setting.feature_index == node.position] = fits[0].facts.blank_token
+
+        def hook(layer, module, args, output):
+            rows, units = (output[0] if isinstance(output, tuple) else output).clone(), fits[layer].units
+            codes[layer] = own = units.codes(rows[0])
+            if node is not None and node.kind == "unit" and node.layer == layer:
+                rows[0, node.position] -= own[node.position, node.unit] * units.directions[node.unit]
+            if node is not None and node.kind == "remainder" and node.layer == layer:
+                rows[0] = units.dictionary.offset(rows[0]) + own @ units.directions
+            return (rows, *output[1:]) if isinstance(output, tuple) else rows
+
+        with ExitStack() as hooks:
+            for layer, fit in enumerate(fits):
+                hooks.enter_context(fit.layer.register_forward_hook(partial(hook, layer)))
+            return model(input_ids=ids).logits[0], codes
+
+    logits, intact = run()
+    first, second = logits.topk(2).indices
+    effects, weights = {}, pd.Series(np.nan, circuit.edges.index)
+    for node in circuit.nodes[:-1].itertuples():
+        changed, codes = run(node)
+        effects[node.Index] = float(logits[first] - logits[second] - changed[first] + changed[second])
+        for edge in circuit.edges[circuit.edges.source == node.Index].itertuples():
+            to = circuit.nodes.loc[edge.target]
+            drops = None if to.kind == "output" else intact[to.layer] - codes[to.layer]
+            weights[edge.Index] = effects[node.Index] if drops is None else float(drops[to.position, to.unit])
+    return circuit.nodes[:-1].assign(truth=pd.Series(effects)), circuit.edges.assign(truth=weights)
+
+
+@dataclass(frozen=True)
+class CentredNeurons:
+    """Each neuron's distance from the units' own offset, so that both kinds of node have one baseline."""
+
+    units: object
+
+    def __len__(self):
+        return self.units.directions.shape[1]
+
+    def offset(self, rows):
+        return self.units.offset(rows)
+
+    def codes(self, rows):
+        return (rows - self.offset(rows)).abs()
+
+    def part(self, rows, weights):
+        return (rows - self.offset(rows)) * weights
+
+    def shares(self, rows, gradient):
+        return (rows - self.offset(rows)) * gradient
+
+
+@torch.no_grad()
+def top_neurons(fits, text, count, per):
+    """The test of ``count`` neurons, which are estimated, measured and chosen just as units are."""
+    fits = fits_of(fits)
+    (case,) = cases(fits[0], fits[0].feed([text], None, 16), Margin())
+    stages = [replace(s, dictionary=CentredNeurons(s.dictionary)) for s in stages_of(fits, text, case.batch)]
+    bench, (balanced, plain) = Bench(case, stages, tqdm(disable=True)), estimate(case, stages)
+    firing = [node for depth, stage in enumerate(stages) for node in stage.firing(depth, per)]
+    measured = selection.candidate_units(stages, firing, balanced, plain, count)
+    effects = dict(zip(measured, bench.drops(measured, [])[:, -1], strict=True))
+    chosen = selection.shown_units(bench, effects, balanced, count, 0)
+    (alone, rest, base), (same, *_) = bench.outputs([Cut(chosen, True), Cut(chosen), Cut([], True)])
+    shares = {
+        "survives": (alone - base) / (case.output - base),
+        "lost": (case.output - rest) / (case.output - base),
+    }
+    return {
+        "nodes": f"neurons, per {per}",
+        "remainders": False,
+        "alone": alone,
+        "keeps_decision": same,
+        **shares,
+    }
+
+
+def summary(tests):
+    tests = pd.concat(tests).assign(error=lambda table: (table.alone - table.output).abs())
+    how = {"keeps_decision": "mean", "error": "median", "survives": "median", "lost": "median"}
+    return tests.groupby(["nodes", "remainders"], sort=False).agg(how).astype(float).round(2)
+
+
+def quality(cache):
+    model, modality, fits = fitted("distilbert", cache)
+    nodes, edges, tests = [], [], []
+    for text in tqdm(held_out(20)):
+        circuit = trace(fits, text, max_nodes=MAX_NODES)
+        own_nodes, own_edges = by_plain_hooks(model, modality.tokenizer, fits, text, circuit)
+        nodes.append(own_nodes)
+        edges.append(own_edges)
+        count = int((own_nodes.kind == "unit").sum())
+        rivals = pd.DataFrame([top_neurons(fits, text, count, per) for per in ("position", "example")])
+        tests.append(pd.concat([circuit.faithfulness, rivals]).assign(output=circuit.output))
+    for name, tables, column in (("effects", nodes, "effect"), ("weights", edges, "weight")):
+        table, worst = pd.concat(tables), min(each[column].corr(each.truth) for each in tables)
+        error = (table[column] - table.truth).abs().max()
+        print(
+            f"{len(table)} {name}: r = {table[column].corr(table.truth):.6f}, worst sentence {worst:.6f}",
+            end="",
+        )
+        print(f", largest error {error:.1e}")
+    units = pd.concat(nodes).query("kind == 'unit'")
+    print(
+        f"{len(units) / len(nodes):.1f} units a circuit; their estimates: r = {units.estimate.corr(units.truth):.2f}"
+    )
+    print(summary(tests))
+
+
+def speed(cache):
+    model, modality, fits = fitted("distilbert", cache)
+
+    def seconds(work):
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    trace(fits, "a warm start")
+    for text in held_out(4, 15, 15):
+        with torch.no_grad():
+            forward = partial(model, **modality.tokenizer(text, return_tensors="pt"))
+            one = np.median([seconds(forward) for _ in range(21)])
+        took = seconds(partial(trace, fits, text))
+        print(f"{took:.1f} s, the time of {took / one:.0f} passes of {1000 * one:.0f} ms")
+
+
+def flow(cache):
+    fits = fitted("distilbert", cache)[2]
+    found = unit_flow(fits, load_table("sst", "train").text.sample(600, random_state=1).tolist())
+    print(found)
+    strongest, rng = found.edges[:20], np.random.default_rng(0)
+    layers = found.nodes.layer
+    others = [rng.choice(layers.index[layers == layers[label]].drop(label)) for label in strongest.target]
+    shares = found.check(held_out(32), pd.concat([strongest, strongest.assign(target=others)])).share
+    for name, own in (("strongest 20", shares[:20]), ("same sources, random targets", shares[20:])):
+        print(f"{name}: median share {own.median():.2f}; {(own > 0.1).sum()} of {own.count()} above 0.1")
+
+
+def others(cache):
+    fits = fitted("distilgpt2", cache)[2]
+    circuits = [trace(fits, " ".join(text.split()[:6])) for text in held_out(10)]
+    print(
+        "DistilGPT-2", summary([each.faithfulness.assign(output=each.output) for each in circuits]), sep="\n"
+    )
+    fits, seen, pictures = fitted("resnet50", cache)[2], set(load_images(150)[1].label), load_images()
+    pictures = [each for each, label in zip(pictures[0], pictures[1].label, strict=True) if label not in seen]
+    circuits = [trace(fits, picture, per="example") for picture in pictures[100::200]]
+    print("ResNet-50", summary([each.faithfulness.assign(output=each.output) for each in circuits]), sep="\n")
+
+
+def main():
+    parts = {each.__name__: each for each in (quality, speed, flow, others)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the fits between runs")
+    options = parser.parse_args()
+    for name in options.parts or parts:
+        parts[name](options.cache)
+
+
+if __name__ == "__main__":
+    main()

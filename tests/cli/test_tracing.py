@@ -1,0 +1,69 @@
+"""``netinterp trace`` on a tiny model in a folder."""
+
+import json
+
+import pytest
+
+from netinterp_captum.cli import tracing
+from netinterp_captum.cli.arguments import parser
+
+
+def run(*arguments):
+    tracing.run(parser().parse_args(["trace", *arguments]))
+
+
+@pytest.fixture
+def folder(example_names, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("model", "language_model"):
+        example_names[name].save_pretrained(name)
+        example_names["tokenizer"].save_pretrained(name)
+    (tmp_path / "data.txt").write_text("\n".join(example_names["texts"]))
+    return tmp_path
+
+
+def test_fits_are_made_saved_and_used_again(folder, capsys):
+    run("model", "data.txt", "the film is dull", "--save", "fits", "--max-nodes", "5", "--json")
+    first = json.loads(capsys.readouterr().out)
+    assert len(first["layers"]) == 2 and sum(node["kind"] == "unit" for node in first["nodes"]) <= 5
+    run(
+        "model",
+        "fits",
+        "the film is dull",
+        "--max-nodes",
+        "5",
+        "--report",
+        "c.html",
+        "--neuronpedia",
+        "c.json",
+    )
+    assert first["target"] in capsys.readouterr().out and "<svg" in (folder / "c.html").read_text("utf-8")
+    links = json.loads((folder / "c.json").read_text())["links"]
+    assert [link["weight"] for link in links] == pytest.approx([edge["weight"] for edge in first["edges"]])
+
+
+def test_a_language_models_target_is_a_token(folder, capsys):
+    run(
+        "language_model",
+        "data.txt",
+        "the film is",
+        "--layers",
+        "transformer.h.0",
+        "--target",
+        "dull",
+        "--json",
+    )
+    assert json.loads(capsys.readouterr().out)["target"] == "token 'dull'"
+
+
+def test_mistakes_are_named_before_the_model_is_looked_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fits.safetensors").touch()
+    for message, *arguments in [
+        ("does not exist", "missing.csv", "text"),
+        ("INPUT is empty", "fits.safetensors", " "),
+        ("holds fits already", "fits.safetensors", "text", "--save", "other"),
+        ("would be overwritten", "fits.safetensors", "text", "--report", "fits.safetensors"),
+    ]:
+        with pytest.raises((ValueError, OSError), match=message):
+            run(str(tmp_path / "no model"), *arguments)
