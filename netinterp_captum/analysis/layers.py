@@ -57,7 +57,9 @@ def _choices(model: Model, data: Any, modality: Modality, options: Options) -> l
             "Layers can be chosen only in an nn.Module, not in a function. Pass layers=[module, ...]."
         )
     with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
-        examples = Examples.shard(data, None, processes, options.last_is_label, options.batched)
+        examples = Examples.shard(
+            data, None, processes, options.last_is_label, options.batched, modality.lists_are_examples()
+        )
         samples = samples_of(Feed(examples, modality, extra=options.additional_forward_args), processes)
     model, _ = examine(model, modality, samples)
     choices = choose_layers(model, samples(modality.bind(model))[0][1].repeat(2))

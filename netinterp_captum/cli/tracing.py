@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> None:
         columns = Columns(options.text_column, options.label_column, options.pair_column)
         data = read_data(options.source, columns, options.encoding).spread(options.limit)
         if data.n_skipped:
-            say(f"warning: left out {data.n_skipped:,} rows that have no text")
+            say(f"warning: left out {data.n_skipped:,} {data.skipped}")
     elif options.layers or options.save or options.limit:
         raise ValueError(
             f"{options.source} holds fits already. Drop --layers, --save and --limit, or name data."
@@ -93,6 +93,8 @@ def run(options: argparse.Namespace) -> None:
 
     from .. import Token, fit_layers, load_layers, trace, write_circuit
     from ..base.files import write_atomically
+    from ..fitting.bundle import unpacked
+    from ..fitting.storage import read_fit
     from .hub import HubModel
 
     hub = HubModel.find(options.model)
@@ -104,7 +106,11 @@ def run(options: argparse.Namespace) -> None:
     example, target = _example(options, hub.takes_images), options.target
     if target is not None:
         target = Token(target) if hub.kind.can_generate() else hub.class_index(target)
-    model, modality = hub.load(options.device, options.dtype)
+    dtype = options.dtype
+    if data is None:
+        with unpacked(options.source) as members:
+            dtype = dtype or read_fit(members[0]).dtype
+    model, modality = hub.load(options.device, dtype)
     if data is None:
         fits = load_layers(options.source, model, modality=modality)
     else:

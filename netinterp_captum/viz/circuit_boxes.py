@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from ..analysis.circuits.result import Circuit
-from ..units.collection import ConceptUnit, placeholder_name
+from ..units.collection import ConceptUnit
+from ..units.naming import placeholder_name
 from .explanations import Backdrop
 from .labels import AGAINST, FOR, GREY, Legend, shorten
 from .pages import number

@@ -1,12 +1,10 @@
 """Circuits against a network built by hand, and against removals by plain hooks."""
 
 import copy
-import json
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-import networkx as nx
 import numpy as np
 import pytest
 import torch
@@ -25,6 +23,7 @@ from tests.circuits.planted import (
     planted_data,
     planted_fits,
 )
+from tests.circuits.test_exports import assert_fits_neuronpedia
 from tests.zoo import Net
 
 TEXT = "the plot was never good"
@@ -74,7 +73,7 @@ def test_layers_index_the_fits_in_any_order(planted):
 
 
 def test_an_example_comes_bare_or_as_a_batch_of_one(planted):
-    for given in (EXAMPLE[None], [EXAMPLE], EXAMPLE.numpy(), (EXAMPLE[None],)):
+    for given in (EXAMPLE[None], [EXAMPLE], EXAMPLE.numpy(), EXAMPLE.tolist(), (EXAMPLE[None],)):
         assert set(named_edges(trace(planted, given))) == EDGES
 
 
@@ -303,41 +302,3 @@ def test_mistakes_are_named(planted, bert):
     ]:
         with pytest.raises(error, match=message):
             call()
-
-
-def assert_fits_neuronpedia(graph, circuit):
-    """What its schema requires, and what its viewer assumes beyond that."""
-    graph = json.loads(json.dumps(graph, allow_nan=False))
-    assert set(graph) == {"metadata", "qParams", "nodes", "links"}
-    tokens, ids = graph["metadata"]["prompt_tokens"], [node["node_id"] for node in graph["nodes"]]
-    assert all(
-        isinstance(x, str) for x in [*tokens, *(graph["metadata"][k] for k in ("slug", "scan", "prompt"))]
-    )
-    assert len(set(ids)) == len(circuit.nodes)
-    for node in graph["nodes"]:
-        assert all(
-            isinstance(node[key], str) for key in ("node_id", "layer", "feature_type", "jsNodeId", "clerp")
-        )
-        assert isinstance(node["feature"], int) and 0 <= node["ctx_idx"] < len(tokens)
-        assert node["layer"] == "E" or int(node["layer"]) > 0
-    assert [link["weight"] for link in graph["links"]] == circuit.edges.weight.tolist()
-    assert all({link["source"], link["target"]} <= set(ids) for link in graph["links"])
-    return float(graph["nodes"][-1]["clerp"].split("(p=")[1].split(")")[0])
-
-
-def test_exports(planted, bert, tmp_path):
-    chance = assert_fits_neuronpedia((circuit := trace(planted, EXAMPLE)).to_neuronpedia(), circuit)
-    assert chance == pytest.approx(1 / (1 + np.exp(-7)), abs=1e-3)
-    circuit = trace(bert, TEXT, max_nodes=8)
-    assert_fits_neuronpedia(circuit.to_neuronpedia(), circuit)
-    nx.write_graphml(circuit.to_networkx(), tmp_path / "circuit.graphml")
-    graph = nx.read_graphml(tmp_path / "circuit.graphml")
-    assert (
-        nx.is_directed_acyclic_graph(graph)
-        and dict(graph.nodes(data="effect")) == circuit.nodes.effect.to_dict()
-    )
-    assert sorted(graph.edges(data="weight")) == sorted(
-        circuit.edges.iloc[:, :3].itertuples(index=False, name=None)
-    )
-    plain = json.loads(json.dumps(circuit.to_dict(), allow_nan=False))
-    assert [node["node"] for node in plain["nodes"]] == circuit.nodes.index.tolist()

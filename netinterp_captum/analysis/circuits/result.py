@@ -8,8 +8,9 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from ...units.collection import ConceptUnits, placeholder_name
+from ...units.collection import ConceptUnits
 from ...units.excerpts import Excerpt
+from ...units.naming import placeholder_name
 from .exports import as_digraph, neuronpedia_graph, plain_records
 
 OUTPUT = "output"

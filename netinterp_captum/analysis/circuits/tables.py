@@ -8,6 +8,7 @@ import pandas as pd
 
 from ...attribution.goals import Token
 from ...attribution.tasks import Margin
+from ...base.classes import configured_names
 from ...capture.outputs import output_tensor
 from ...explain.case import Case
 from .estimates import Estimates
@@ -86,7 +87,6 @@ def setting_of(case: Case, stages: Sequence[Stage], target: Any) -> Setting:
     first, model = stages[0], case.tap.model
     excerpt, grid = case.fit.modality.outline(case.example, case.features), first.grid
     count = grid[0] if len(grid) == 1 and grid[0] <= MAX_TOKENS and excerpt.kind == "text" else 0
-    names = getattr(model.config, "id2label", None) or {}
     return Setting(
         units=[stage.fit.units for stage in sorted(stages, key=lambda stage: stage.layer)],
         features=case.features.names,
@@ -94,6 +94,6 @@ def setting_of(case: Case, stages: Sequence[Stage], target: Any) -> Setting:
         excerpt=excerpt,
         tokens=[first.fit.modality.place(case.example, cell, grid) for cell in range(count)],
         model_name=getattr(model.config, "name_or_path", "") or type(model.root or model.function).__name__,
-        class_names={key: str(name).split(", ")[0] for key, name in names.items() if name != f"LABEL_{key}"},
+        class_names=configured_names(model.config),
         probability=_probability(case, target),
     )

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ ROUNDINGS = 8  # An effect of fewer roundings of the output than this may come f
 def _is_batch(fit: Fit, given: Any) -> bool:
     """Whether this holds examples, as ``[text]`` and ``inputs[:1]`` do, or is one itself."""
     if isinstance(given, list):
-        return not (getattr(fit.modality, "split_into_words", False) and given and isinstance(given[0], str))
+        part = str | Number if fit.modality.lists_are_examples() else Number
+        return not (given and isinstance(given[0], part))
     if isinstance(given, pd.DataFrame):
         return True
     parts = given.values() if isinstance(given, Mapping) else given if isinstance(given, tuple) else [given]
