@@ -4,6 +4,8 @@ from .analysis.circuits.flow import unit_flow
 from .analysis.circuits.tracing import trace
 from .analysis.comparison import compare
 from .analysis.counterfactuals import minimal_flip
+from .analysis.diagnosis import diagnose
+from .analysis.erasure import erase
 from .analysis.history import GraphHistory
 from .analysis.influence import class_importance, unit_deletion, unit_features, unit_importance
 from .analysis.interventions import intervene
@@ -11,6 +13,7 @@ from .analysis.layers import fit_layers, list_layers, load_layers
 from .analysis.matching import match_units
 from .analysis.quality import evaluate, probe
 from .analysis.shortcuts import audit_shortcuts
+from .analysis.steering import steering_curve
 from .attribution.goals import Structured, Tag, Token
 from .attributor import LayerConceptGraph
 from .capture.site import Site
@@ -48,6 +51,8 @@ __all__ = [
     "audit_shortcuts",
     "class_importance",
     "compare",
+    "diagnose",
+    "erase",
     "evaluate",
     "find_units",
     "fit_layers",
@@ -60,6 +65,7 @@ __all__ = [
     "minimal_flip",
     "neighborhood_lasso",
     "probe",
+    "steering_curve",
     "synthetic_graph",
     "trace",
     "unit_deletion",

@@ -10,15 +10,19 @@ import torch
 
 from ..attribution.classes import require_numbers
 from ..attributor import LayerConceptGraph
-from ..base.labels import Labels, listed
+from ..base.labels import MISSING, Labels, as_text, listed, number
 from ..capture.outputs import output_tensor
+from ..data.columns import detached
 from ..data.feed import Feed
 from ..evaluation.slices import Condition, against_confidence, find_slices, held_out_half
 from ..fitting.fit import Fit
 from ..fitting.labelling import AMOUNTS
+from ..modalities.kinds import with_kind
+from ..units.excerpts import Excerpt
 from .outcomes import TASKS, Outcomes, kept_output, outcomes
 
-MIN_EXAMPLES, N_SHOWN = 40, 3
+MIN_EXAMPLES, N_SHOWN = 40, 8
+ALPHA, MIN_SIZE = 0.02, 10
 COLUMNS = [
     "units",
     "description",
@@ -29,6 +33,22 @@ COLUMNS = [
     "beyond_confidence",
     "examples",
 ]
+
+
+@dataclass(frozen=True, eq=False)
+class Mistake:
+    index: int
+    example: Any
+    excerpt: Excerpt
+    label: Any
+    prediction: Any
+
+    def __str__(self) -> str:
+        label, said = (
+            f"{x:.3g}" if isinstance(x, float) else as_text(x)[:30] for x in (self.label, self.prediction)
+        )
+        text = f": {str(self.excerpt)!r}" * bool(self.excerpt.text)
+        return f"example {self.index}{f' is {label}, taken for {said}' * (self.label is not None)}{text}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +64,8 @@ class Diagnosis:
             whether it was ``held_out`` from the search.
         error_rate: Over all of them.
         n_tried: The slices that the search proposed.
-        shown: For each slice, a few of its errors: the index and the example.
+        mistakes: For each slice, a few of its errors.
+        surest: The errors of which the model is surest.
         meaning: What counts as an error.
     """
 
@@ -52,7 +73,8 @@ class Diagnosis:
     examples: pd.DataFrame
     error_rate: float
     n_tried: int
-    shown: tuple[tuple[tuple[int, Any], ...], ...]
+    mistakes: tuple[tuple[Mistake, ...], ...]
+    surest: tuple[Mistake, ...]
     meaning: str
 
     @property
@@ -64,7 +86,7 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         lines = [self.headline]
-        for row, shown in zip(self.slices.itertuples(), self.shown, strict=True):
+        for row, shown in zip(self.slices.itertuples(), self.mistakes, strict=True):
             lines += ["", f"{row.error_rate:.0%} {self.meaning} where {row.description}"]
             verdict = (
                 "so the slice adds to it" if row.beyond_confidence else "and the slice adds nothing sure"
@@ -73,16 +95,15 @@ class Diagnosis:
                 "" if np.isnan(row.expected) else f" Confidence foresees {row.expected:.0%}, {verdict}."
             )
             lines.append(f"  {row.size:,} examples, p = {row.p_value:.1g}.{foreseen}")
-            for index, example in shown:
-                own, text = self.examples.loc[index], f" {example!r:.90}" * isinstance(example, str | tuple)
-                said = f" is {own.label!s:.30}, not {own.prediction!s:.30}" * (own.label is not None)
-                lines.append(f"  example {index}{said}{':' * bool(text)}{text}")
+            lines += [f"  {each}" for each in shown[:3]]
         return "\n".join(lines)
 
 
 @torch.no_grad()
-def _read(fit: Fit, feed: Feed, keeps_outputs: bool) -> tuple[np.ndarray, dict[int, Any], dict[int, Any]]:
-    """From one pass: each example's peak scores, peak codes and mean scores, what is kept of its output, and its label."""
+def _read(
+    fit: Fit, feed: Feed, keeps_outputs: bool, class_names: Any
+) -> tuple[np.ndarray, dict[int, Any], dict[int, Any]]:
+    """From one pass: each example's peak scores, peak codes and mean scores; its kept output; its label."""
     indices, count = feed.examples.indices, len(fit.units)
     has_means = (fit.tap.ndim > 2 or fit.tap.layout.folded is not None) and not fit.reader.pool
     features, outputs, labels = (
@@ -105,6 +126,14 @@ def _read(fit: Fit, feed: Feed, keeps_outputs: bool) -> tuple[np.ndarray, dict[i
         ):
             example = feed.examples[index] if fit.tap.model.facts.task == "tags" else None
             outputs[index] = kept_output(row, example, batch, fit.modality, fit.tap.model)
+        if len(outputs) == len(examples) and fit.tap.model.facts.task == "classes":
+            named = {
+                i: x
+                for i, x in labels.items()
+                if isinstance(x, str) and number(x) is None and x.strip().lower() not in MISSING
+            }
+            if named:  # A name that is no class shows now, and not after the whole pass.
+                outcomes(outputs, Labels.of(named), fit.tap.model, class_names, None)
     least = np.nan_to_num(np.fmin.reduce(features, 0))  # For examples without a real position.
     return np.where(np.isnan(features), least, features), outputs, labels
 
@@ -126,6 +155,92 @@ def _phrase(condition: Condition, fit: Fit) -> str:
     return f"{name} {('scores', 'has a code', 'scores on average')[kind]} {side} {condition.threshold:.3g}"
 
 
+def _mistakes(
+    fit: Fit, feed: Feed, found: Outcomes, labels: Labels, rows: np.ndarray
+) -> tuple[list[int], tuple[Mistake, ...]]:
+    """These rows' examples, surest errors first, and the first few of those."""
+    sureness = np.zeros(len(rows)) if found.confidence is None else found.confidence[rows]
+    rows, shown = rows[np.lexsort((-sureness, -found.errors[rows]))], []
+    for row in rows[found.errors[rows] > 0][:N_SHOWN]:
+        example = detached(feed.examples[index := int(found.examples[row])])
+        excerpt = with_kind(fit.modality.show(example, None, ()), example, False)
+        shown.append(Mistake(index, example, excerpt, found.named(labels.get(index)), found.predictions[row]))
+    return found.examples[rows].tolist(), tuple(shown)
+
+
+def diagnosed(
+    fit: Fit,
+    feed: Feed,
+    given: Outcomes | None = None,
+    class_names: Any = None,
+    tolerance: float | None = None,
+    alpha: float = ALPHA,
+    min_size: int = MIN_SIZE,
+    seed: int = 0,
+) -> Diagnosis:
+    """:func:`diagnose` on a feed. ``given`` are the user's own verdicts."""
+    if (task := fit.tap.model.facts.task) not in TASKS and given is None:
+        raise ValueError(
+            f"For the task {task!r}, labels do not say what is wrong. Pass errors=, one boolean an example."
+        )
+    first = next(feed.examples.read([feed.examples.indices[:64]]))[1]
+    if feed.examples.labels is None and given is None and all(label is None for label in first):
+        raise ValueError("The data has no labels. Pass them, as in diagnose(concepts, data, labels).")
+    features, outputs, raw = _read(fit, feed, given is None, class_names)
+    typed = Labels.of(raw, lambda: task == "tags", task in AMOUNTS)
+    if (count := len(typed if given is None else given.examples)) < MIN_EXAMPLES:
+        raise ValueError(
+            f"Only {count} examples have a label, and a search needs {MIN_EXAMPLES}. Pass several hundred."
+        )
+    if count < len(feed.examples):
+        warnings.warn(
+            f"{len(feed.examples) - count:,} examples have no label, and are left out.", stacklevel=3
+        )
+    found = given or outcomes(outputs, typed, fit.tap.model, class_names, tolerance)
+    if given is None and task == "classes" and found.errors.mean() > 0.75:
+        warnings.warn(
+            f"The model is wrong on {found.errors.mean():.0%} of the examples. Check that the labels number classes "
+            "as its outputs do, or pass class_names=.",
+            stacklevel=3,
+        )
+    features, unseen = (
+        features[feed.examples.indices.searchsorted(found.examples)],
+        held_out_half(len(found.errors), seed),
+    )
+    slices, n_tried = find_slices(features, found.errors, unseen, alpha, min_size)
+    rows, shown = [], []
+    for each in slices:
+        expected, beyond = np.nan, None
+        if found.confidence is not None:
+            expected, p_value = against_confidence(
+                found.errors[unseen], found.confidence[unseen], each.members[unseen]
+            )
+            beyond = p_value * len(slices) <= alpha
+        examples, some = _mistakes(fit, feed, found, typed, np.flatnonzero(each.members))
+        units = tuple(dict.fromkeys(condition.column % len(fit.units) for condition in each.conditions))
+        description = " and ".join(_phrase(condition, fit) for condition in each.conditions)
+        rows.append(
+            (units, description, len(examples), each.error_rate, each.p_value, expected, beyond, examples)
+        )
+        shown.append(some)
+    table = {
+        "label": pd.Series([typed.get(index) for index in found.examples], found.examples, dtype=object),
+        "prediction": found.predictions,
+        "error": found.errors,
+        "confidence": np.nan if found.confidence is None else found.confidence,
+        "held_out": unseen,
+    }
+    return Diagnosis(
+        pd.DataFrame(rows, columns=COLUMNS).rename_axis("slice"),
+        pd.DataFrame(table, pd.Index(found.examples, name="example")),
+        float(found.errors.mean()),
+        n_tried,
+        tuple(shown),
+        _mistakes(fit, feed, found, typed, np.arange(len(found.errors)))[1],
+        found.meaning,
+    )
+
+
 def diagnose(
     concepts: LayerConceptGraph,
     data: Any,
@@ -134,8 +249,8 @@ def diagnose(
     class_names: Any = None,
     tolerance: float | None = None,
     errors: Any = None,
-    alpha: float = 0.02,
-    min_size: int = 10,
+    alpha: float = ALPHA,
+    min_size: int = MIN_SIZE,
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
@@ -160,79 +275,10 @@ def diagnose(
         >>> found.slices.columns.tolist()[:5]
         ['units', 'description', 'size', 'error_rate', 'p_value']
     """
-    fit, task = concepts.fitted, concepts.facts.task
     if not 0 < alpha < 1 or min_size < 1:
         raise ValueError(
             f"alpha must lie between 0 and 1, and min_size be at least 1; got {alpha} and {min_size}."
         )
-    if errors is None and task not in TASKS:
-        raise ValueError(
-            f"For the task {task!r}, labels do not say what is wrong. Pass errors=, one boolean an example."
-        )
-    feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
+    feed = concepts.fitted.feed(data, labels, batch_size, additional_forward_args, show_progress)
     given = None if errors is None else _given(errors, data, feed)
-    if (
-        labels is None
-        and given is None
-        and all(x is None for x in next(feed.examples.read([feed.examples.indices[:64]]))[1])
-    ):
-        raise ValueError("The data has no labels. Pass them, as in diagnose(concepts, data, labels).")
-    features, outputs, raw = _read(fit, feed, given is None)
-    typed = Labels.of(raw, lambda: task == "tags", task in AMOUNTS)
-    if (count := len(typed if given is None else given.examples)) < MIN_EXAMPLES:
-        raise ValueError(
-            f"Only {count} examples have a label, and a search needs {MIN_EXAMPLES}. Pass several hundred."
-        )
-    if count < len(feed.examples):
-        warnings.warn(
-            f"{len(feed.examples) - count:,} examples have no label, and are left out.", stacklevel=2
-        )
-    found = given or outcomes(outputs, typed, fit.tap.model, class_names, tolerance)
-    if given is None and task == "classes" and found.errors.mean() > 0.75:
-        warnings.warn(
-            f"The model is wrong on {found.errors.mean():.0%} of the examples. Check that the labels number classes "
-            "as its outputs do, or pass class_names=.",
-            stacklevel=2,
-        )
-    features, unseen = (
-        features[feed.examples.indices.searchsorted(found.examples)],
-        held_out_half(len(found.errors), seed),
-    )
-    slices, n_tried = find_slices(features, found.errors, unseen, alpha, min_size)
-    rows, shown = [], []
-    for each in slices:
-        expected, beyond = np.nan, None
-        if found.confidence is not None:
-            expected, p_value = against_confidence(
-                found.errors[unseen], found.confidence[unseen], each.members[unseen]
-            )
-            beyond = p_value * len(slices) <= alpha
-        members = np.flatnonzero(each.members)
-        sureness = np.zeros(len(members)) if found.confidence is None else found.confidence[members]
-        examples = found.examples[members[np.lexsort((-sureness, -found.errors[members]))]].tolist()
-        units = tuple(dict.fromkeys(condition.column % len(fit.units) for condition in each.conditions))
-        description = " and ".join(_phrase(condition, fit) for condition in each.conditions)
-        rows.append(
-            (units, description, len(members), each.error_rate, each.p_value, expected, beyond, examples)
-        )
-        shown.append(
-            tuple(
-                (i, feed.examples[i])
-                for i in examples[: min(N_SHOWN, np.count_nonzero(found.errors[members]))]
-            )
-        )
-    table = {
-        "label": pd.Series([typed.get(index) for index in found.examples], found.examples, dtype=object),
-        "prediction": found.predictions,
-        "error": found.errors,
-        "confidence": np.nan if found.confidence is None else found.confidence,
-        "held_out": unseen,
-    }
-    return Diagnosis(
-        pd.DataFrame(rows, columns=COLUMNS).rename_axis("slice"),
-        pd.DataFrame(table, pd.Index(found.examples, name="example")),
-        float(found.errors.mean()),
-        n_tried,
-        tuple(shown),
-        found.meaning,
-    )
+    return diagnosed(concepts.fitted, feed, given, class_names, tolerance, alpha, min_size, seed)

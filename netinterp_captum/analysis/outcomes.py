@@ -1,6 +1,6 @@
 """Where a model's outputs are wrong, by its task and the user's labels."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -26,6 +26,7 @@ class Outcomes:
     Attributes:
         errors: 1 where it is wrong, and 0 where right. For a tagger, the share of its words that are wrong.
         confidence: The lead of the model's answer. A regression has none.
+        named: From a label to its spelling among the predictions.
     """
 
     examples: np.ndarray
@@ -33,6 +34,7 @@ class Outcomes:
     confidence: np.ndarray | None
     predictions: list[Any]
     meaning: str
+    named: Callable[[Any], Any] = lambda label: label
 
 
 def kept_output(
@@ -205,6 +207,7 @@ def outcomes(
         _lead(logits),
         list(map(classes.name, logits.argmax(1).tolist())),
         "wrong",
+        lambda label: classes.name(_one_class(label, classes)),
     )
 
 

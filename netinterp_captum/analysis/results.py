@@ -112,7 +112,8 @@ class ExampleComparison:
         ]
         title = f"Target {self.target_name or self.target} = {self.output:.3g}, {len(self.features)} features"
         units = [
-            f"Unit {unit.index} {unit.name!r}: {unit.contribution:+.3g}{self._strongest(unit.scores)}"
+            f"Unit {unit.index} {unit.name!r}".removesuffix(f" 'unit {unit.index}'")
+            + f": {unit.contribution:+.3g}{self._strongest(unit.scores)}"
             for unit in self.units[:3]
         ]
         rest = (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.tensors import stack_padded
+from ..base.tensors import at_least_float32, stack_padded
 from ..capture.reader import Reader
 from ..capture.tap import Tap
 from ..data.batch import Batch
@@ -18,6 +18,7 @@ from .ledger import accounts
 from .targets import Readout
 
 METHODS = ("gradient", "conductance", "ablation", "code")
+GLANCES = 4
 GRAINS = ("example", "position", "neuron")
 
 
@@ -51,6 +52,15 @@ class Attribution:
 
     def code(self, batch: Batch) -> Tensor:
         return self.ledger(batch)[0]
+
+    def glance(self, batch: Batch) -> Tensor:
+        """The ledger's shares from a few fixed steps, which serves for a mean over examples."""
+        rows = at_least_float32(self.tap.read(batch)[0])
+        points = (
+            torch.lerp(self.dictionary.offset(rows), rows, (step + 0.5) / GLANCES) for step in range(GLANCES)
+        )
+        gradients = [layer_gradients(self.tap, batch, self.readout, each)[1] for each in points]
+        return self._shares(rows, torch.stack(gradients).mean(0))
 
     def gradient(self, batch: Batch) -> Tensor:
         parts = batch.split(self.max_rows)

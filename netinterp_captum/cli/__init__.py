@@ -12,6 +12,7 @@ from .arguments import parser
 def _one_line(message: object) -> str:
     """The library's message on one line, with its remedies spelt as flags."""
     text = " ".join(str(message).split()).replace("list_layers(model, inputs)", "`netinterp layers MODEL`")
+    text = text.replace("class_names=", "--class-names")
     return re.sub(r"Site\(layer, (\w+)=[^)]*\)", lambda match: "--" + match[1].replace("_", "-"), text)
 
 

@@ -34,7 +34,7 @@ def _output_path(text: str) -> tuple[int | str, ...]:
 
 
 def _command(commands: "argparse._SubParsersAction[_Parser]", name: str, purpose: str) -> _Parser:
-    command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+    command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
     if name != "demo":
         command.add_argument("model", metavar="MODEL", help="a Hugging Face model's name or folder")
         command.add_argument(
@@ -43,22 +43,15 @@ def _command(commands: "argparse._SubParsersAction[_Parser]", name: str, purpose
         command.add_argument(
             "--dtype",
             choices=("float32", "float16", "bfloat16"),
-            help="the model's precision (default: as saved)",
+            help="the model's precision (default: that of the fit, or as saved)",
         )
+    if name not in ("demo", "trace"):
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
     return command
 
 
-def _add_fit(fit: _Parser) -> None:
-    formats = "a .csv, .tsv, .jsonl, .parquet or .txt file, or a folder of images (subfolders are labels)"
-    fit.add_argument("data", metavar="DATA", type=Path, help=formats)
-    fit.add_argument("--layer", metavar="NAME", required=True, help="as listed by `netinterp layers MODEL`")
-    fit.add_argument("--report", metavar="FILE", type=Path, help="write the HTML report here")
-    fit.add_argument("--save", metavar="FILE", type=Path, help="save the fit here, for `netinterp explain`")
-    fit.add_argument("--n-units", metavar="N", type=_count, help="aim for this many units")
-    fit.add_argument("--paper", action="store_true", help="use the paper's method instead of the default")
-    fit.add_argument("--batch-size", metavar="N", type=_count, default=32, help="default: 32")
-
-    data = fit.add_argument_group("reading the data")
+def _add_reading(command: _Parser) -> "argparse._ArgumentGroup":
+    data = command.add_argument_group("reading the data")
     data.add_argument(
         "--text-column", metavar="NAME", default="text", help="default: text, in any letter case"
     )
@@ -66,6 +59,46 @@ def _add_fit(fit: _Parser) -> None:
     data.add_argument("--pair-column", metavar="NAME", help="a second text: a hypothesis, or a translation")
     data.add_argument("--encoding", type=_encoding, default="utf-8", help="default: utf-8")
     data.add_argument("--limit", metavar="N", type=_count, help="use N examples, spread evenly over the data")
+    return data
+
+
+def _add_saved(command: _Parser) -> _Parser:
+    command.add_argument("fit", metavar="FIT", type=Path, help="a file written by `netinterp fit --save`")
+    return command
+
+
+def _add_diagnose(command: _Parser) -> None:
+    command.add_argument("data", metavar="DATA", type=Path, help="labelled data, as for `fit`")
+    command.add_argument(
+        "--class-names", metavar="LABEL", nargs="+", help="the labels in the order of the model's outputs"
+    )
+    command.add_argument(
+        "--tolerance", metavar="X", type=float, help="for regression, the largest error that is right"
+    )
+    command.add_argument("--batch-size", metavar="N", type=_count, default=32, help="default: 32")
+    _add_reading(command)
+
+
+def _add_search(command: _Parser) -> None:
+    command.add_argument(
+        "query", metavar="QUERY", nargs="+", help="words, texts in quotes, or paths of images"
+    )
+    command.add_argument("-k", metavar="N", type=_count, default=5, help="how many units (default: 5)")
+
+
+def _add_fit(fit: _Parser) -> None:
+    formats = "a .csv, .tsv, .jsonl, .parquet or .txt file, or a folder of images (subfolders are labels)"
+    fit.add_argument("data", metavar="DATA", type=Path, help=formats)
+    fit.add_argument(
+        "--layer", metavar="NAME", help="as listed by `netinterp layers MODEL` (default: one is chosen)"
+    )
+    fit.add_argument("--report", metavar="FILE", type=Path, help="write the HTML report here")
+    fit.add_argument("--save", metavar="FILE", type=Path, help="save the fit here, for `netinterp explain`")
+    fit.add_argument("--n-units", metavar="N", type=_count, help="aim for this many units")
+    fit.add_argument("--paper", action="store_true", help="use the paper's method instead of the default")
+    fit.add_argument("--batch-size", metavar="N", type=_count, default=32, help="default: 32")
+
+    data = _add_reading(fit)
     data.add_argument("--max-length", metavar="N", type=_count, help="cut texts to N tokens")
 
     site = fit.add_argument_group("saying which tensor is meant, when an error asks")
@@ -81,20 +114,22 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"netinterp {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    demo = _command(commands, "demo", "train a small network on digits and report on its concepts, offline")
+    demo = _command(commands, "demo", "find and erase a small network's shortcut, offline")
     demo.add_argument("--folder", type=Path, default=Path("netinterp-demo"), help="default: netinterp-demo")
 
     _command(commands, "layers", "list a model's layers with their shapes and numbers of calls")
     _add_fit(_command(commands, "fit", "find a layer's concept units and write a report"))
 
     explain = _command(
-        commands, "explain", "explain one prediction with a saved fit, beside saliency and LIME"
+        commands, "explain", "explain one prediction by a ledger of units, beside saliency and LIME"
     )
-    explain.add_argument("fit", metavar="FIT", type=Path, help="a file written by `netinterp fit --save`")
+    _add_saved(explain)
     explain.add_argument("example", metavar="INPUT", help="a text, or the path of an image")
     explain.add_argument("--pair", metavar="TEXT", help="the second text of a pair")
     explain.add_argument(
-        "--target", metavar="CLASS", help="a class's name or number (default: the prediction)"
+        "--target",
+        metavar="CLASS",
+        help="a class's name or number, or a next token (default: the prediction)",
     )
     explain.add_argument(
         "--methods",
@@ -108,6 +143,12 @@ def parser() -> argparse.ArgumentParser:
         "--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value"
     )
     explain.add_argument("--report", metavar="FILE", type=Path, help="also write an HTML report here")
+    _add_diagnose(
+        _add_saved(_command(commands, "diagnose", "find the slices of labelled data where the model fails"))
+    )
+    _add_search(
+        _add_saved(_command(commands, "search", "find the units that respond to words, texts or pictures"))
+    )
 
     trace = _command(commands, "trace", "trace one prediction through the units of several layers")
     tracing.add_arguments(trace, _count, _encoding)

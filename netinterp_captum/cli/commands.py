@@ -1,28 +1,15 @@
 """The commands. Each checks what it can before it imports PyTorch or loads a model."""
 
 import os
-import sys
 from argparse import Namespace
-from pathlib import Path
 
-from .files import IMAGE_SUFFIXES, Columns, read_data, require_image
+from . import inputs, output
+from .inputs import say
+from .tracing import run as trace
 
+__all__ = ["demo", "diagnose", "explain", "fit", "layers", "say", "search", "trace"]
 
-def say(message: str) -> None:
-    print(f"netinterp: {message}", file=sys.stderr)
-
-
-def _require_outputs(outputs: list[Path | None], source: Path) -> None:
-    paths = [path for path in outputs if path is not None]
-    if len({path.resolve() for path in (source, *paths)}) <= len(paths):
-        raise ValueError(
-            "Two of the files named are the same, so one would be overwritten. Choose another name."
-        )
-    for path in paths:
-        if path.is_dir() or not os.access(
-            path if path.exists() and not path.is_file() else path.parent, os.W_OK
-        ):
-            raise ValueError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+N_PROTOTYPES = 3
 
 
 def demo(options: Namespace) -> None:
@@ -39,43 +26,37 @@ def layers(options: Namespace) -> None:
 
     hub = HubModel.find(options.model)
     model, modality = hub.load(options.device, options.dtype)
-    table = list_layers(model, [hub.sample], modality=modality).reset_index().astype(object).fillna("-")
-    rows = [list(table.columns), *([str(cell) for cell in row] for row in table.to_numpy())]
+    table = list_layers(model, [hub.sample], modality=modality).reset_index().astype(object)
+    if options.json:
+        return output.print_json(table.where(table.notna(), None).to_dict("records"))
+    rows = [list(table.columns), *([str(cell) for cell in row] for row in table.fillna("-").to_numpy())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), flush=True)
 
 
 def fit(options: Namespace) -> None:
-    if options.report is None and options.save is None:
+    if options.report is None and options.save is None and not options.json:
         raise ValueError("The result would be lost. Add --report FILE, --save FILE or both.")
-    _require_outputs([options.report, options.save], options.data)
-    columns = Columns(options.text_column, options.label_column, options.pair_column)
-    data = read_data(options.data, columns, options.encoding).spread(options.limit)
-    if data.n_skipped:
-        say(f"warning: left out {data.n_skipped:,} {data.skipped}")
+    names = ("output", "call", "neuron_axis", "batch_axis", "use_input")
+    site = {name: getattr(options, name) for name in names}
+    if options.layer is None and any(value is not None and value is not False for value in site.values()):
+        raise ValueError("The flags that say which tensor is meant need a layer. Add --layer NAME.")
+    inputs.require_outputs([options.report, options.save], options.data)
+    data = inputs.data_in(options.data, options)
 
     from .. import GraphCommunities, LayerConceptGraph, Site, write_report
     from .hub import HubModel
 
-    hub = HubModel.find(options.model)
-    if hub.takes_images != options.data.is_dir():
-        wanted = "a folder of images" if hub.takes_images else "a file of texts"
-        raise ValueError(f"{options.model} needs {wanted}, which {options.data} is not.")
-    hub.require_layer(options.layer)
-    site = Site(
-        options.layer,
-        output=options.output,
-        call=options.call,
-        neuron_axis=options.neuron_axis,
-        batch_axis=options.batch_axis,
-        use_input=options.use_input,
-    )
+    inputs.require_suitable(hub := HubModel.find(options.model), options.data)
+    if options.layer is not None:
+        hub.require_layer(options.layer)
     discovery = (GraphCommunities.paper if options.paper else GraphCommunities)(n_units=options.n_units)
     say(
         f"read {len(data.examples):,} examples, {'with' if any(data.labels) else 'without'} labels; loading the model"
     )
     model, modality = hub.load(options.device, options.dtype, options.max_length)
-    concepts = LayerConceptGraph(model, site, modality=modality, discovery=discovery)
+    layer = None if options.layer is None else Site(options.layer, **site)
+    concepts = LayerConceptGraph(model, layer, modality=modality, discovery=discovery)
     concepts.fit(data.examples, data.labels, batch_size=options.batch_size, show_progress=True)
     if options.save is not None:
         concepts.save(options.save)
@@ -83,39 +64,71 @@ def fit(options: Namespace) -> None:
     if options.report is not None:
         say(f"wrote {write_report(concepts, options.report, show_progress=True)}")
     say(concepts.fitted.summary())
-    print(concepts.units)
+    if not options.json:
+        return print(concepts.units)
+    whole = {"layer": concepts.fitted.tap.layer.name, "n_examples": concepts.fitted.n_examples}
+    whole["recovered"] = concepts.recovery and concepts.recovery.recovered  # type: ignore[assignment]
+    output.print_json(whole | {"units": list(map(output.unit_record, concepts.units))})
 
 
 def explain(options: Namespace) -> None:
-    if not options.fit.is_file():
-        raise FileNotFoundError(
-            f"{options.fit} does not exist. Write it with `netinterp fit ... --save FILE`."
-        )
-    if not options.example.strip():
-        raise ValueError("INPUT is empty. Give a text in quotes, or the path of an image.")
-    _require_outputs([options.report], options.fit)
+    inputs.require_text(options.example)
+    inputs.require_outputs([options.report], options.fit)
+    hub, dtype = inputs.hub_for_fit(options)
+    example, target = (
+        inputs.example_for(hub, options.example, options.pair),
+        inputs.target_for(hub, options.target),
+    )
+    concepts = inputs.loaded(options, hub, dtype)
 
-    from .. import LayerConceptGraph, compare, write_report
-    from ..fitting.storage import read_fit
-    from .hub import HubModel
+    from .. import compare, write_report
 
-    stored = read_fit(options.fit)
-    hub = HubModel.find(options.model)
-    example: Path | str | tuple[str, str]
-    if hub.takes_images:
-        example = require_image(Path(options.example))
-    elif Path(options.example).suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(options.example):
-        raise ValueError(f"{options.model} reads texts, but {options.example} is an image.")
-    else:
-        example = options.example if options.pair is None else (options.example, options.pair)
-    target = None if options.target is None else hub.class_index(options.target)
-    model, modality = hub.load(options.device, options.dtype or stored.dtype)
-    concepts = LayerConceptGraph.load(options.fit, model, modality=modality)
+    ledgers = concepts.explain([example], target) if concepts.facts.layer_gradient else []
+    if not options.json:
+        print(*ledgers or ["No gradient reaches the layer, so there is no ledger."], end="\n\n", flush=True)
     (result,) = compare(
         concepts, [example], target, methods=options.methods, threshold=options.threshold, show_progress=True
     )
-    if isinstance(result.target, int) and result.target in hub.config.id2label:
-        print(f"Class {result.target}: {hub.config.id2label[result.target]}")
-    print(result)
+    if options.json:
+        ledger = output.ledger_record(ledgers[0]) if ledgers else {}
+        output.print_json(ledger | {"comparison": output.comparison_record(result)})
+    else:
+        if isinstance(result.target, int) and result.target in hub.config.id2label:
+            print(f"Class {result.target}: {hub.config.id2label[result.target]}")
+        print(result)
     if options.report is not None:
         say(f"wrote {write_report(concepts, options.report, comparisons=result, show_progress=True)}")
+
+
+def diagnose(options: Namespace) -> None:
+    data = inputs.data_in(options.data, options)
+    if not any(data.labels):
+        raise ValueError(
+            f"{options.data} has no labels. Name their column with --label-column, or sort pictures into subfolders."
+        )
+    hub, dtype = inputs.hub_for_fit(options)
+    inputs.require_suitable(hub, options.data)
+
+    from .. import diagnose
+
+    settings = {name: getattr(options, name) for name in ("class_names", "tolerance", "batch_size")}
+    found = diagnose(
+        inputs.loaded(options, hub, dtype), data.examples, data.labels, show_progress=True, **settings
+    )
+    if options.json:
+        return output.print_json(output.diagnosis_record(found))
+    print(found)
+
+
+def search(options: Namespace) -> None:
+    for each in options.query:
+        inputs.require_text(each)
+    hub, dtype = inputs.hub_for_fit(options)
+    queries = [inputs.example_for(hub, each) if os.path.isfile(each) else each for each in options.query]
+    units = inputs.loaded(options, hub, dtype).search(queries, options.k)
+    if options.json:
+        return output.print_json(list(map(output.unit_record, units)))
+    if not units:
+        say("no unit's name or classes hold these words; try the path of a picture")
+    for unit in units:
+        print(unit, *(f"  {each.excerpt}" for each in unit.prototypes[:N_PROTOTYPES]), sep="\n")

@@ -4,7 +4,7 @@ import html
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,14 @@ from .case import Case
 N_SHOWN, N_PLACES = 6, 3
 WORTH_NAMING = 0.2  # of the share at the unit's leading place
 UNTRUSTED = 0.1  # of the sum of the ledger's absolute entries
+
+
+class Entry(NamedTuple):
+    amount: float
+    rounded: str
+    unit: int | None
+    name: str
+    where: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,26 +73,37 @@ class Ledger:
         table = pd.DataFrame({name: list(values) for name, values in columns.items()}).rename_axis("unit")
         return table[peaks > 0].sort_values("share", key=abs, ascending=False, kind="stable")
 
-    def _lines(self) -> list[tuple[str, str, str]]:
-        """Amount, entry and places. The amounts above the last add up to it."""
+    def entries(self) -> list[Entry]:
+        """The leading units, the others, the remainder, the base, any error, and last their sum, the output."""
         table = self.to_dataframe()
         lines = [
-            (row.share, f"unit {unit}: {row['name']}".replace(f": unit {unit}", ""), row["where"])
-            for unit, row in table[:N_SHOWN].iterrows()
+            (row.share, int(unit), row["name"], row["where"]) for unit, row in table[:N_SHOWN].iterrows()
         ]
+        rest: list[tuple[float, str, str]] = []
         if n_others := len(table[N_SHOWN:]):
-            lines.append((table.share[N_SHOWN:].sum(), f"{n_others} other unit{'s' * (n_others > 1)}", ""))
-        lines += [
+            rest.append((table.share[N_SHOWN:].sum(), f"{n_others} other unit{'s' * (n_others > 1)}", ""))
+        rest += [
             (self.remainder, "remainder", "(what no unit holds)"),
             (self.base, "base", "(the layer at its offset)"),
         ]
-        largest = max(abs(self.output), *(abs(amount) for amount, _, _ in lines))
+        largest = max(abs(self.output), *(abs(line[0]) for line in (*lines, *rest)))  # type: ignore[arg-type]
         digits = max(0, 2 - int(np.floor(np.log10(largest)))) if 0 < largest < np.inf else 2
         if round(self.delta, digits):
-            lines.append(
+            rest.append(
                 (-self.delta, "integration error", "" if self.adds_up else "(too large to trust the shares)")
             )
-        return [(f"{amount:+.{digits}f}", *rest) for amount, *rest in [*lines, (self.output, "output", "")]]  # type: ignore[misc]
+        whole = [*lines, *((amount, None, *words) for amount, *words in [*rest, (self.output, "output", "")])]
+        return [Entry(float(amount), f"{amount:+.{digits}f}", *others) for amount, *others in whole]  # type: ignore[arg-type]
+
+    def _lines(self) -> list[tuple[str, str, str]]:
+        def title(each: Entry) -> str:
+            return (
+                each.name
+                if each.unit is None or each.name == f"unit {each.unit}"
+                else f"unit {each.unit}: {each.name}"
+            )
+
+        return [(each.rounded, title(each), each.where) for each in self.entries()]
 
     @property
     def _title(self) -> str:

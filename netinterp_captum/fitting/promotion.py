@@ -61,10 +61,9 @@ def _output_names(reader: Reader, modality: Modality, indices: list[int], count:
 
 
 def _is_named_by_classes(reader: Reader, modality: Modality, prototype: Prototype) -> bool:
-    """Pictures have no words. But labels in words say more than classes that have only numbers."""
+    """Pictures have no words."""
     is_picture = isinstance(modality, Images) or getattr(prototype.example, "ndim", 0) == 3
-    has_names = bool(configured_names(reader.tap.model.config)) or not isinstance(prototype.label, str)
-    return is_picture and has_names and reader.tap.model.facts.task in ("classes", "labels")
+    return is_picture and reader.tap.model.facts.task in ("classes", "labels")
 
 
 def with_promotions(

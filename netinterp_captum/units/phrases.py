@@ -76,7 +76,7 @@ class Usage:
             phrase, count = _commonest(windows, shape)
             share, usual = count / len(windows), self.counts[phrase] / max(1, self.counts[word,])
             if count >= MIN_SEEN and share >= 0.6 and 0 < usual <= 0.6 * share:
-                return " ".join(phrase)
+                return re.sub(r"(?<=['\u2019]) (?=\w)", "", " ".join(phrase))
         return None
 
     def _pattern(self, windows: Sequence[Window]) -> list[str]:

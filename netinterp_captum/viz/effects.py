@@ -57,6 +57,13 @@ class Effects:
             leaders.append((self.outputs[column], [(i, float(values[i])) for i in best if values[i] > 0]))
         return leaders
 
+    def champions(self) -> list[int]:
+        """Each output's leading unit, and then all by their importance."""
+        return [
+            *(units[0][0] for _, units in self.leaders() if units),
+            *np.argsort(-self.importance).tolist(),
+        ]
+
     @property
     def method(self) -> str:
         if not self.has_classes:

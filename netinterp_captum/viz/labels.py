@@ -70,7 +70,15 @@ class Legend:
         return f"label {label}" if type(label) is int and label not in self.names else self.name(label)
 
     def class_name(self, target: Any) -> str:
-        return self.names.get(target, f"class {target}") if isinstance(target, int) else str(target)
+        return (
+            self.names.get(target, f"class {target}")
+            if isinstance(target, int)
+            else self.in_words(str(target))
+        )
+
+    def in_words(self, target: str) -> str:
+        """A target's description, with names in the place of class numbers."""
+        return re.sub(r"\bclass (\d+)\b", lambda match: self.class_name(int(match[1])), target)
 
     def target_name(self, result: ExampleComparison) -> str:
         unnamed = isinstance(result.target, int) and result.target not in self.names

@@ -103,7 +103,7 @@ def basic_measures(units: ConceptUnits, effects: Effects | None) -> dict[str, Me
     measures = {"size": Measure("size", "The number of the unit's neurons.", [len(u.neurons) for u in units])}
     if effects is not None:
         meaning = "The size of the unit's mean effect, whichever its sign, averaged over the predictions."
-        measures["importance"] = Measure("importance", meaning, effects.importance)
+        measures = {"importance": Measure("importance", meaning, effects.importance)} | measures
     if any(unit.label_counts for unit in units):
         meaning = "The commonest label's share of the unit's top examples."
         measures["purity"] = Measure("label purity", meaning, [u.purity for u in units], "{:.0%}".format)

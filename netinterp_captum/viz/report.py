@@ -2,20 +2,26 @@
 
 import base64
 import hashlib
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ..analysis.circuits.tracing import trace
 from ..analysis.effects import NoClasses, measure_effects
 from ..analysis.results import Comparison, ExampleComparison
+from ..analysis.story import diagnosis_of, explained, ledgers_for, typical_examples
 from ..attributor import LayerConceptGraph
 from ..base.files import PathLike, write_atomically
 from ..units.collection import ConceptUnits
 from .cards import Card
+from .circuits import CircuitView
 from .effects import Effects
+from .errors import errors_context
 from .explanations import comparison_context, results_of
 from .labels import ClassNames, Legend
 from .measures import Evaluation, basic_measures, measure_stability, stability_is_cheap
@@ -47,11 +53,71 @@ def _overview(concepts: LayerConceptGraph, cards: Sequence[Card]) -> dict[str, A
     return {"summary": summary, "chart": chart, "cell_aspect": cell_aspect, "pictured": pictured}
 
 
+def _trust(concepts: LayerConceptGraph) -> dict[str, Any]:
+    recovery = concepts.recovery
+    if recovery is None or math.isnan(recovery.recovered):
+        said = "How much of the decision these units recover was not measured. Read each ledger's remainder."
+        return {"recovered": None, "recovers_little": False, "trust": said}
+    said = (
+        f"With the layer rebuilt from its units, {recovery.active:.1f} at a position, the output keeps "
+        f"{max(0, recovery.recovered):.0%} of what the layer gives it. It was measured on {recovery.n_examples} "
+        "fitted examples, which flatters a little; evaluate measures it on others. A unit's name is only a summary "
+        "of its top examples, so read those, and the ones further down."
+    )
+    return {
+        "recovered": max(0, recovery.recovered),
+        "recovers_little": recovery.recovered < 0.5,
+        "trust": said,
+    }
+
+
+def _main_fit(fits: Sequence[LayerConceptGraph]) -> LayerConceptGraph:
+    if (
+        not fits
+        or isinstance(fits, ConceptUnits)
+        or not all(isinstance(each, LayerConceptGraph) for each in fits)
+    ):
+        raise TypeError(
+            f"write_report takes a fitted LayerConceptGraph or a list of them, not a {type(fits).__name__}."
+        )
+    return fits[len(fits) * 2 // 3]
+
+
+def _why(
+    fits: Sequence[LayerConceptGraph],
+    examples: Any,
+    results: Sequence[ExampleComparison],
+    effects: Effects | None,
+    target: Any,
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    """What the user did not ask for is left out if the model fails on it."""
+    concepts, ledgers, circuit, is_asked = _main_fit(fits), [], None, examples is not None
+    if not (is_asked or results) and effects is not None and options["additional_forward_args"] is None:
+        examples = typical_examples(concepts.fitted, effects.champions()) or None
+    with warnings.catch_warnings(), suppress(*(() if is_asked else (ValueError, TypeError, RuntimeError))):
+        if not is_asked:
+            warnings.simplefilter("ignore")  # The page shows the same doubts beside each result.
+        if examples is None:
+            ledgers = ledgers_for(concepts, results, target, **options)
+        else:
+            own, ledgers = explained(concepts, examples, target, is_asked, **options)
+            results = [*own, *results]
+    if len(fits) > 1:
+        first = [each.example for each in results] or typical_examples(
+            concepts.fitted, range(len(concepts.units))
+        )
+        circuit = CircuitView.of(trace(fits, first[0], target, **options)) if first else None
+    return {"ledgers": ledgers, "circuit": circuit, **comparison_context(results, MAX_COMPARISONS)}
+
+
 def write_report(
-    concepts: LayerConceptGraph,
+    concepts: LayerConceptGraph | Sequence[LayerConceptGraph],
     path: PathLike,
     *,
     data: Any = None,
+    labels: Any = None,
+    examples: Any = None,
     target: Any = None,
     comparisons: Comparison | ExampleComparison | None = None,
     evaluation: pd.DataFrame | None = None,
@@ -62,11 +128,16 @@ def write_report(
     additional_forward_args: Any = None,
     show_progress: bool = False,
 ) -> Path:
-    """Write a map of the units and a page for each to one HTML file that needs no network. Returns the path.
+    """Write one HTML file that needs no network: what the model learned, why it decided, where it fails.
 
-    The file holds the prototypes' texts and pictures, so share it only where you could share the data.
+    The file holds the prototypes' texts and pictures, so share it only where you could share the data. Returns its path.
 
     Args:
+        concepts: A fit, or those of ``fit_layers``. They add the first example's circuit, and the rest of the
+            report is about the one two thirds along.
+        labels: For ``data``: they add its errors and their slices. Without both, up to 2,000 fitted examples
+            serve, if their labels are the model's classes.
+        examples: Up to ten to explain, by a ledger beside saliency and LIME. The default is two prototypes.
         data: Examples on which to measure each unit's effect on each class, in any form that ``fit`` takes.
             The default is up to 256 of the prototypes, and fewer if they are long texts or large pictures.
         target: For a model without classes, the output to measure effects on: an index, a tuple, or a
@@ -75,15 +146,18 @@ def write_report(
         evaluation: A table to include. If it has a row a ``"unit"``, the list sorts by its columns too.
         class_names: A list, or ``{index: name}``. The default is the model's ``config.id2label``.
         title: The default is the model's name.
-        effects: With False, the model does not run.
+        effects: With False, the model runs only for ``labels``, ``examples`` and a circuit.
         stability: Whether to find the units again in half of the kept activations. By default this is done
             for ``GraphCommunities`` and ``SVD`` on up to 4,096 neurons, unless the fit was loaded from a file.
 
     Example:
-        >>> path = write_report(concepts, "report.html", comparisons=compare(concepts, ["not bad at all"]))
+        >>> path = write_report(concepts, "report.html", examples=["not bad at all"])
     """
-    if not isinstance(concepts, LayerConceptGraph):
-        raise TypeError(f"write_report takes a fitted LayerConceptGraph, not a {type(concepts).__name__}.")
+    fits = concepts if isinstance(concepts, Sequence) else [concepts]
+    concepts, data = (
+        _main_fit(fits),
+        list(data) if isinstance(data, Iterator) and labels is not None else data,
+    )
     fit, units, legend = concepts.fitted, concepts.units, Legend.of(concepts, class_names)
     results = () if comparisons is None else results_of(comparisons)
     _require_same_fit(results, units)
@@ -113,6 +187,20 @@ def write_report(
         else:
             notes["stability"] = "Not measured. Pass stability=True just after fit, or evaluation=."
 
+    options = {"additional_forward_args": additional_forward_args, "show_progress": show_progress}
+    story = {
+        "ledgers": [],
+        "circuit": None,
+        "diagnosis": None,
+        **comparison_context(results, MAX_COMPARISONS),
+    }
+    if effects or examples is not None or len(fits) > 1:
+        story |= _why(fits, examples, results, measured, target, options)
+    if effects or labels is not None:
+        diagnosis, source = diagnosis_of(
+            concepts, data, labels, class_names, additional_forward_args, show_progress
+        )
+        story |= {} if diagnosis is None else errors_context(diagnosis, legend) | {"diagnosed_on": source}
     album = Album()
     cards = [Card.of(unit, legend, album) for unit in units]
     page = render(
@@ -132,7 +220,8 @@ def write_report(
         settings=settings(concepts, {each.title: each.meaning for each in measures.values()} | notes),
         script_hash=base64.b64encode(hashlib.sha256(asset("report.js").encode()).digest()).decode(),
         **_overview(concepts, cards),
-        **comparison_context(results, MAX_COMPARISONS),
+        **_trust(concepts),
+        **story,
     )
     write_atomically(path, page.encode())
     return Path(path)
