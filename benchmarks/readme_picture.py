@@ -16,14 +16,12 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from netinterp_captum import LayerConceptGraph, Text, compare, write_report
+from netinterp_captum import LayerConceptGraph, Text, write_report
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-LAYER = "distilbert.transformer.layer.3.ffn.activation"
 FOLDER = Path(__file__).parents[1] / "docs" / "images"
 N_REVIEWS = 1200
 EXPLAINED = "The rooms were cramped, but a wonderful breakfast and the friendly staff made up for it."
-METHODS = ["concepts", "saliency", "gradient_x_input", ("lime", {"n_samples": 300}), "omission", "random"]
 
 WORDS = {
     "place": "hotel restaurant cafe museum theater inn bar gallery resort market bakery cinema",
@@ -139,27 +137,25 @@ def photograph(report: Path, unit: int) -> None:
             )
 
         page.goto(report.as_uri())
-        page.select_option("#sort", "importance")
-        save("overview.png")
+        save("report.png")
         page.click(f'.map a[data-unit="{unit}"]')
         page.mouse.move(0, 0)
-        save("report.png")
+        save("unit.png")
         page.click('nav a[href="#comparisons"]')
         save("comparison.png")
 
 
 def main() -> None:
     model = AutoModelForSequenceClassification.from_pretrained(MODEL)
-    concepts = LayerConceptGraph(model, LAYER, modality=Text(AutoTokenizer.from_pretrained(MODEL)))
+    concepts = LayerConceptGraph(model, modality=Text(AutoTokenizer.from_pretrained(MODEL)))
     concepts.fit(*reviews(N_REVIEWS), show_progress=True)
-    comparison = compare(concepts, [EXPLAINED], methods=METHODS)
     praise = max(
         concepts.units, key=lambda unit: len(set(unit.top_words) & set(WORDS["great"].split()))
     ).index
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         report = write_report(
-            concepts, Path(scratch) / "report.html", comparisons=comparison, title="DistilBERT"
+            concepts, Path(scratch) / "report.html", examples=[EXPLAINED], title="DistilBERT"
         )
         photograph(report, praise)
 

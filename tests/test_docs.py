@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
 import netinterp_captum
 from tests.modalities.test_text import SST2
+from tutorials.corpora import load_table
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,10 +30,24 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_readme(pretrained):
+def as_on_the_hub(split):
+    table = load_table("sst", split)
+    return table.assign(label=table.label.map({"negative": 0, "neutral": 2, "positive": 4}))
+
+
+def test_readme(pretrained, data_dir, monkeypatch):
+    """On a few rows of the local copy of its data. The second example removes the word "film"."""
     pretrained("AutoModelForSequenceClassification", SST2)
-    assert len(run(blocks("README.md")[0])["concepts"].units) > 1
-    assert Path("report.html").stat().st_size > 10_000
+    monkeypatch.setattr(pd, "read_json", lambda url, lines: as_on_the_hub(Path(url).stem)[:120])
+    first, second = blocks("README.md")
+    given = """
+from netinterp_captum import compare, erase
+held_out, labels = test.text, test.label > 2
+with_it, without_it = texts[:20] + " film", texts[:20]
+"""
+    names = run(first.replace("sample(2000", "sample(100") + given + second)
+    assert len(names["concepts"].units) > 1 and names["fixed"].erasure["accuracy_after"] > 0.7
+    assert 10_000 < Path("report.html").stat().st_size < 5e6
 
 
 def test_guide():

@@ -148,7 +148,7 @@ def _given(errors: Any, data: Any, feed: Feed) -> Outcomes:
 
 def _phrase(condition: Condition, fit: Fit) -> str:
     kind, unit = divmod(condition.column, len(fit.units))
-    name = f"unit {unit} ({fit.units[unit].name})".replace(f" (unit {unit})", "")
+    name = f"unit {unit} {fit.units[unit].name!r}".removesuffix(f" 'unit {unit}'")
     if kind == 1 and condition.threshold == 0:
         return f"{name} {'fires' if condition.above else 'is silent'}"
     side = "above" if condition.above else "at most"

@@ -58,7 +58,12 @@ def _trace(values: np.ndarray) -> Image.Image:
 
 def _inked(image: Image.Image) -> Image.Image:
     """Small light strokes on black, as digits come, turn into grey ink on paper, on which a tint shows."""
-    is_stroke = image.mode == "L" and max(image.size) <= TINY and np.median(np.asarray(image)) < 96
+    levels = np.asarray(image)
+    is_stroke = (
+        image.mode == "L"
+        and max(image.size) <= TINY
+        and (np.median(levels) < 96 or np.mean(levels == 0) > 0.25)
+    )
     return image.point(lambda level: 255 - level * 7 // 10) if is_stroke else image
 
 

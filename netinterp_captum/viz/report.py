@@ -130,7 +130,8 @@ def write_report(
 ) -> Path:
     """Write one HTML file that needs no network: what the model learned, why it decided, where it fails.
 
-    The file holds the prototypes' texts and pictures, so share it only where you could share the data. Returns its path.
+    The file holds the prototypes' texts and pictures, so share it only where you could share the data.
+    It returns the path.
 
     Args:
         concepts: A fit, or those of ``fit_layers``. They add the first example's circuit, and the rest of the

@@ -1,3 +1,5 @@
+import json
+import re
 import subprocess
 import sys
 
@@ -37,7 +39,9 @@ finally:
 
 def test_demo(tmp_path, capsys):
     assert main(["demo", "--folder", str(tmp_path)]) == 0
-    assert "digit" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    before, after = map(int, re.search(r"stamped digits: (\d+)% before, (\d+)% after", printed).groups())
+    assert before < 80 < 90 < after and "the stamp" in printed and "taken for digit 7" in printed
     assert min(Image.open(tmp_path / name).width for name in ("graph.png", "prototypes.png")) > 500
     assert "Handwritten digits" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
@@ -50,7 +54,7 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
         for line in capsys.readouterr().out.splitlines()
     )
 
-    assert main(["fit", SST2, table, "--layer", LAYER, "--report", "report.html", "--save", "fit"]) == 0
+    assert main(["fit", SST2, table, "--report", "report.html", "--save", "fit"]) == 0
     printed = capsys.readouterr()
     assert "concept units" in printed.out and "16/16" in printed.err
     for each in read_fit("fit").units[0].prototypes:
@@ -59,7 +63,31 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
 
     assert main(["explain", SST2, "fit", "a dreadful film", "--methods", "concepts", "omission"]) == 0
     printed = capsys.readouterr().out
-    assert "NEGATIVE" in printed and "dreadful" in printed
+    assert "NEGATIVE" in printed and "dreadful" in printed and "remainder" in printed
+
+    def as_json(*arguments):
+        assert main([*arguments, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    ledger = as_json("explain", SST2, "fit", "a dreadful film", "--methods", "omission")
+    total = (
+        ledger["base"]
+        + sum(unit["share"] for unit in ledger["units"])
+        + ledger["remainder"]
+        - ledger["delta"]
+    )
+    assert total == pytest.approx(ledger["output"], abs=1e-3)
+    assert len(as_json("search", SST2, "fit", "dull", "-k", "2")) == 2
+    (tmp_path / "test.csv").write_text("text,label\n" + "a lovely film,up\n" * 30 + "awful,up\n" * 10)
+    assert as_json("diagnose", SST2, "fit", "test.csv", "--class-names", "down", "up")["error_rate"] == 0.25
+    assert main(["diagnose", SST2, "fit", "test.csv"]) == 1 and "--class-names" in capsys.readouterr().err
+    assert (
+        as_json("fit", SST2, table, "--layer", LAYER, "--max-length", "4", "--save", "fit")["layer"] == LAYER
+    )
+    assert as_json("explain", SST2, "fit", "a b c d", "--methods", "random")["comparison"]["features"] == [
+        "a",
+        "b",
+    ]
 
 
 def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, monkeypatch, capsys):

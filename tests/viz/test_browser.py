@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from netinterp_captum import compare, write_report
+from netinterp_captum import compare, fit_layers, write_report
 
 PHONE = {"viewport": {"width": 360, "height": 700}}
 TITLE = '</title><i>"Mine" & $yours$ 🙂'
@@ -38,9 +38,9 @@ def colour_of(locator):
 
 def test_search_sort_and_open_a_unit(visit, report):
     page = visit(report)
+    assert listed(page) == [2, 3, 1, 0]  # By importance: the planted sizes times the planted weights.
+    page.select_option("#sort", "size")
     assert listed(page) == [0, 1, 2, 3]
-    page.select_option("#sort", "importance")
-    assert listed(page) == [2, 3, 1, 0]  # The planted sizes times the planted weights.
     page.select_option("#sort", "stability")
     assert listed(page) == [3, 1, 0, 2]  # The unit without a value comes last.
     for query, found in {
@@ -83,7 +83,7 @@ def test_links_and_the_keyboard(visit, report):
     assert page.input_value("#search") == "plum"
     for key in ("/", "Escape"):
         page.keyboard.press(key)
-    assert listed(page) == [0, 1, 2, 3]
+    assert listed(page) == [2, 3, 1, 0]
     assert visit(report, "#unit-99").is_visible("#overview")
 
 
@@ -108,10 +108,11 @@ def test_users_text_stays_text(visit, report, topics):
 
 def test_comparisons_show_switching_points_and_lead_to_units(visit, report, comparison):
     page = visit(report, "#comparisons")
-    points = page.locator(".comparison").first.locator("ol").first.locator(".point").all_inner_texts()
+    points = page.locator(".comparison").first.locator("ol.rows").first.locator(".point").all_inner_texts()
     expected = comparison[0].switching_points.values()
     assert [text.strip() for text in points] == ["never" if np.isnan(p) else f"{p:.0%}" for p in expected]
-    page.click(".comparison a")
+    page.click(".comparison details > summary")
+    page.click(".comparison .rows a")
     assert showing(page, f"unit-{comparison[0].units[0].index}")
 
 
@@ -128,7 +129,7 @@ def test_a_phone_needs_no_sideways_scrolling(visit, report):
         page.click(f'nav a[href="#{name}"]')
         page.wait_for_selector(f"#{name}")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, name
-    page.click("#list li:nth-child(2) a")
+    page.click('#list li[data-unit="1"] a')
     assert showing(page, "unit-1") and not page.is_visible("#list")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     page.click("#unit-1 .words button")
@@ -153,7 +154,7 @@ def test_reports_with_no_units_and_with_300(visit, empty, many, tmp_path):
     assert "No group of neurons" in page.inner_text("#overview")
 
     page = visit(write_report(many, tmp_path / "many.html", stability=False))
-    assert page.locator("#sort option").all_text_contents() == ["size", "importance"]
+    assert page.locator("#sort option").all_text_contents() == ["importance", "size"]
     boxes = np.array(
         page.evaluate("[...document.querySelectorAll('.map a')].map(a => [a.offsetLeft, a.offsetTop])")
     )
@@ -161,3 +162,46 @@ def test_reports_with_no_units_and_with_300(visit, empty, many, tmp_path):
     assert apart.min() > 25
     page.click('.map a[data-unit="299"]')
     assert showing(page, "unit-299")
+
+
+@pytest.fixture(scope="module")
+def story(topics, tmp_path_factory):
+    """Two layers with directions, and labels that are wrong for the topic of markup."""
+    examples = list(topics.fitted.recording.feed.examples)
+    fits = fit_layers(topics.forward_func, ["embedding", "hidden"], examples, modality=topics.modality)
+    names = [unit.label for unit in topics.units]
+    labels = [names[0 if index % 4 == 1 else index % 4] for index in range(len(examples))]
+    path = tmp_path_factory.mktemp("story") / "report.html"
+    chosen = [["word1", "<b>bold</b>", "</script><i>&amp;"]]
+    write_report(fits, path, data=examples, labels=labels, examples=chosen, class_names=names)
+    return path, fits[1], chosen, names
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
+def test_the_story_from_recovered_to_errors(visit, story, screen):
+    path, concepts, chosen, names = story
+    page = visit(path, **screen)
+    assert f"recover {concepts.recovery.recovered:.0%}" in page.inner_text(".recovered")
+    assert page.locator(".recovered").bounding_box()["y"] < 300
+    for link, name in (
+        (".questions a >> nth=0", "comparisons"),
+        ("text=Circuit", "circuit"),
+        ("text=Errors", "errors"),
+    ):
+        page.click(link)
+        assert showing(page, name)
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), name
+    (ledger,) = concepts.explain(chosen)
+    amounts = [
+        float(text.replace("\N{MINUS SIGN}", "-"))
+        for text in page.locator(".ledger .number").all_text_contents()
+    ]
+    assert amounts[-1] == pytest.approx(ledger.output, abs=0.01) == pytest.approx(sum(amounts[:-1]), abs=0.05)
+    assert all(
+        text in page.text_content("#comparisons") for text in ("remainder", "saliency", "LIME", "<b>bold</b>")
+    )
+    worst = page.locator(".slice").first
+    assert "100% wrong" in worst.inner_text() and f"{names[0]}, taken for {names[1]}" in worst.inner_text()
+    assert page.locator("u, .slice .passage *").count() == 0 and page.locator("script").count() == 1
+    worst.locator(".facts a").first.click()
+    page.wait_for_selector(".page.unit:visible")

@@ -83,7 +83,9 @@ def test_planted_units_are_stable_and_noise_is_not(topics, noise, written):
 
 
 def test_an_unnamed_unit_is_headed_by_its_number_once(noise, written):
-    assert ">Unit 2</h2>" in written(noise)
+    assert ">Unit 2</h2>" in (page := written(noise))
+    for text in (page, noise._repr_html_(), repr(compare(noise, torch.ones(1, 60), methods="concepts"))):
+        assert not re.search(r"(\d+)\W+unit \1\b", re.sub("<.*?>", " ", text))
 
 
 def test_the_model_sees_a_bounded_number_of_examples(many, written):
@@ -102,8 +104,8 @@ def test_class_names_come_from_the_configuration_unless_given(network, written):
     )
     concepts = LayerConceptGraph(model, "1", discovery=SVD(2)).fit(inputs, torch.arange(300) % 3)
     page = written(concepts)
-    assert "<bdi>ant</bdi>" in page and "<title>bugs</title>" in page
-    assert not re.search("LABEL_2|emmet|/home/me", page)
+    assert "<bdi>ant, emmet</bdi>" in page and "<title>bugs</title>" in page
+    assert not re.search("LABEL_2|/home/me", page)
     page = written(concepts, class_names=["oak", "elm", "ash"])
     assert "<bdi>elm</bdi>" in page and "<bdi>bee</bdi>" not in page
 
