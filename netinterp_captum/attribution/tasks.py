@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.classes import configured_names
 from ..base.tensors import at_least_float32
 from ..capture.model import Model
 from ..capture.outputs import output_tensor
@@ -20,8 +21,7 @@ LONGEST_ANSWER = 30  # tokens
 
 
 def class_name(model: Model, index: int) -> str:
-    names = getattr(getattr(model.root, "config", None), "id2label", None) or {}
-    return str(names.get(index, f"class {index}"))
+    return configured_names(model.config).get(index, f"class {index}")
 
 
 def _generates(model: Model) -> bool:

@@ -126,7 +126,7 @@ def _read_json_lines(content: str) -> list[Mapping[str, Any]]:
 def _read_lines(content: str, columns: Columns) -> Sequence[Mapping[str, Any]]:
     """One text a line, unless it is a table: spreadsheets save those as .txt too."""
     lines = [line for line in content.split("\n") if line.strip()]
-    if columns != Columns() or has_header(lines, columns.text):
+    if columns.label or columns.pair or has_header(lines, columns.text):
         return read_delimited(content, columns.text)
     if lines and all(line.startswith("{") and line.rstrip().endswith("}") for line in lines):
         return _read_json_lines(content)

@@ -33,7 +33,7 @@ def typed_labels(recording: Recording, modality: Modality, processes: Processes 
         return len(label) if isinstance(label, tuple) else 1
 
     def are_tags() -> bool:
-        if len(recording.grid) != 1 and task != "tags":
+        if not any(processes.exchange(len(recording.grid) == 1)) and task != "tags":
             return False
         is_hot = all(isinstance(label, tuple) and set(label) <= {0, 1} for label in labels.values())
         if task in ("classes", "labels") and is_hot and len(set(map(size, labels.values()))) == 1:

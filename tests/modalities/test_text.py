@@ -154,3 +154,12 @@ def test_pairs_tags_empty_texts_and_truncation(pretrained):
     tagged = attach(pretrained, "distilbert", "distilbert.embeddings", split_into_words=True)
     tagged.fit(sentences, [[word.upper() for word in words] for words in sentences])
     assert all(each.label == each.excerpt.word.upper() for each in tagged.units[0].prototypes)
+
+
+def test_tokenised_labels_are_a_translations_target(pretrained):
+    concepts = attach(pretrained, "t5-decoder", "decoder.block.1")
+    tokenizer, pairs = concepts.modality.tokenizer, list(zip(TEXTS, TEXTS[::-1], strict=True))
+    rows = [dict(tokenizer(source, text_target=target)) for source, target in pairs]
+    concepts.fit([row | {"labels": [*row["labels"], -100]} for row in rows])
+    torch.testing.assert_close(concepts.transform(rows), concepts.transform(pairs))
+    assert not concepts.units[0].label_counts

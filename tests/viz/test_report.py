@@ -83,7 +83,8 @@ def test_planted_units_are_stable_and_noise_is_not(topics, noise, written):
 
 
 def test_an_unnamed_unit_is_headed_by_its_number_once(noise, written):
-    assert ">Unit 2</h2>" in (page := written(noise))
+    page = written(noise)
+    assert ">Unit 2</h2>" in page
     for text in (page, noise._repr_html_(), repr(compare(noise, torch.ones(1, 60), methods="concepts"))):
         assert not re.search(r"(\d+)\W+unit \1\b", re.sub("<.*?>", " ", text))
 
