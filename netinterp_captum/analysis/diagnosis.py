@@ -105,6 +105,7 @@ def _read(
 ) -> tuple[np.ndarray, dict[int, Any], dict[int, Any]]:
     """From one pass: each example's peak scores, peak codes and mean scores; its kept output; its label."""
     indices, count = feed.examples.indices, len(fit.units)
+    labels: dict[int, Any]
     has_means = (fit.tap.ndim > 2 or fit.tap.layout.folded is not None) and not fit.reader.pool
     features, outputs, labels = (
         np.full((len(indices), (3 if has_means else 2) * count), np.nan, np.float32),

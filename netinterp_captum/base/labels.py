@@ -2,14 +2,13 @@
 
 import math
 import re
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
-from numbers import Real
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -130,7 +129,7 @@ def number(label: Any) -> float | None:
             if spelt.lstrip("+-").isdecimal()
             else float(spelt)
         )
-    if not isinstance(label, Real | Decimal) or abs(label) > sys.float_info.max:
+    if not isinstance(label, int | float | Decimal | Fraction) or not -1e300 < label < 1e300:
         return None
     return int(label) if math.floor(label) == label else float(label)
 

@@ -142,12 +142,16 @@ def _ways(tap: Tap, batch: Batch, like: Tensor) -> Iterator[tuple[bool, str, Way
         uses = Counter(id(weight) for _, weight in root.named_parameters(remove_duplicate=False))
 
         def linear(some: list[Call], side: int) -> list[Any]:
-            plain = ((call, axes) for call in some if (axes := _axes(call.module)))
-            return [
-                x
-                for x, axes in plain
-                if uses[id(w := x.module.weight)] == 1 and w.shape[axes[side]] == tap.width
-            ]  # type: ignore[index]
+            found = []
+            for call in some:
+                weight: Any = getattr(call.module, "weight", None)
+                if (
+                    (axes := _axes(call.module))
+                    and uses[id(weight)] == 1
+                    and weight.shape[axes[side]] == tap.width
+                ):
+                    found.append(call)
+            return found
 
         later = [
             call for call in calls if call.started >= time

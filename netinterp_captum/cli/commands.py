@@ -85,7 +85,7 @@ def explain(options: Namespace) -> None:
 
     ledgers = concepts.explain([example], target) if concepts.facts.layer_gradient else []
     if not options.json:
-        print(*ledgers or ["No gradient reaches the layer, so there is no ledger."], end="\n\n", flush=True)
+        print(ledgers or "No gradient reaches the layer, so there is no ledger.", end="\n\n", flush=True)
     (result,) = compare(
         concepts, [example], target, methods=options.methods, threshold=options.threshold, show_progress=True
     )

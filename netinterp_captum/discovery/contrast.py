@@ -137,7 +137,7 @@ def _learn_on_few_columns(yes: Sequence[Bag], no: Sequence[Bag]) -> Definition:
         one.var(0) / len(one) + other.var(0) / len(other) + torch.cat([one, other]).var(0) / len(one)
     ).sqrt()
     surety = ((one.mean(0) - other.mean(0)).abs() / error).nan_to_num(0)
-    kept = surety >= max(min(SURE, surety.max()), NEAR_THE_SUREST * surety.max())
+    kept = surety >= max(min(SURE, most := float(surety.max())), NEAR_THE_SUREST * most)
     found = _learn(*([replace(bag, rows=bag.rows[:, kept]) for bag in bags] for bags in (yes, no)))
     direction, weights = (
         torch.zeros(len(kept)).masked_scatter(kept, x) for x in (found.direction, found.weights)

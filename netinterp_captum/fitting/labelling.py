@@ -56,7 +56,7 @@ def tag_at(recording: Recording, modality: Modality, index: int, position: int, 
             stacklevel=1,
         )
         return None
-    place = position
+    place: int | None = position
     if per == "word":
         place = modality.show(recording.feed.examples[index], position, recording.grid).word_index
     return None if place is None or place >= len(tags) else tags[place]

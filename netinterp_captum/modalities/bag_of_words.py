@@ -120,7 +120,9 @@ class BagOfWords(Modality):
         words = self._words(text)
         raw = self.vectorizer.transform([text, *(without({word}) for word in words)])
         vectors = sparse.csr_array(raw, dtype=np.float32)
-        counts = np.flatnonzero(abs(vectors[[0] * len(words)] - vectors[1:]).sum(1) > 1e-7) if words else []
+        counts: Any = (
+            np.flatnonzero(abs(vectors[[0] * len(words)] - vectors[1:]).sum(1) > 1e-7) if words else []
+        )
         names, index, spread = [words[i] for i in counts], torch.full(vectors.shape[1:], -1), None
         if sparse.issparse(raw) and names:  # In a dense vector every word is in every column.
             columns = vectors[[0]].nonzero()[1]

@@ -65,7 +65,7 @@ def _correlations(sample: Hits, labels: Labels) -> list[float | None]:
     rows = [row for row, index in enumerate(sample.examples[:, 0].tolist()) if index in labels]
     if labels.kind != "values" or len(rows) < 3:
         return [None] * sample.scores.shape[1]
-    values = [labels[index] for index in sample.examples[rows, 0].tolist()]
+    values: Any = [labels[index] for index in sample.examples[rows, 0].tolist()]
     return list(correlations(sample.scores[rows].numpy(), values).tolist())
 
 

@@ -24,7 +24,9 @@ class ShownMistake:
         label, said = (shorten(legend.name(each), 40) for each in (mistake.label, mistake.prediction))
         text = mistake.excerpt.text or ", ".join(map("=".join, mistake.excerpt.fields))
         verdict = "" if mistake.label is None else f"{label}, taken for {said}"
-        return cls(mistake.index, shorten(text, MAX_TEXT), image and Picture(fitted(image)), verdict)
+        return cls(
+            mistake.index, shorten(text, MAX_TEXT), None if image is None else Picture(fitted(image)), verdict
+        )
 
 
 def errors_context(found: Diagnosis, legend: Legend) -> dict[str, Any]:
