@@ -10,6 +10,7 @@ ParallelCompile("NETINTERP_BUILD_JOBS").install()
 
 # No flag names a processor: the vector kernels are chosen when the solver runs.
 # -fopenmp-simd only reads the simd pragmas; it links no OpenMP runtime.
+# Python's own flags include -fwrapv, which costs two instructions for every address in the inner loops.
 windows = sys.platform == "win32"
 setup(
     ext_modules=[
@@ -20,7 +21,7 @@ setup(
             cxx_std=17,
             extra_compile_args=["/O2"]
             if windows
-            else ["-O3", "-fno-math-errno", "-fopenmp-simd", "-pthread"],
+            else ["-O3", "-fno-wrapv", "-fno-math-errno", "-fopenmp-simd", "-pthread"],
             extra_link_args=[] if windows else ["-pthread"],
         )
     ]

@@ -96,7 +96,8 @@ py::tuple solve_released(const Data& data, const Array<double>& penalty, const A
 }
 
 py::tuple solve_dense(const py::array& matrix, const Array<double>& penalty, const Array<int>& nodes, double tol,
-                      int max_iter, int n_threads, const std::string& vector_path, const std::optional<Csr>& start) {
+                      int max_iter, int n_threads, const std::string& vector_path,
+                      const std::optional<Csr>& start) {
     return solve_released(view(matrix), penalty, nodes, tol, max_iter, n_threads, vector_path,
                           start ? from_csr(*start) : std::vector<Row>());
 }
@@ -130,8 +131,9 @@ Array<float> code_arrays(const Array<double>& gram, const Array<float>& projecti
     if (projections.ndim() != 2 || projections.shape(1) != n_units || penalties.size() != projections.shape(0))
         throw py::value_error("There must be one projection for each row and unit, and one penalty a row.");
     Array<float> codes({projections.shape(0), projections.shape(1)});
-    const Coding coding{gram.data(), projections.data(), penalties.data(), static_cast<std::size_t>(penalties.size()),
-                        n_units,     max_active};
+    const Coding coding{gram.data(),      projections.data(),
+                        penalties.data(), static_cast<std::size_t>(penalties.size()),
+                        n_units,          max_active};
     float* values = codes.mutable_data();
     {
         const py::gil_scoped_release released;

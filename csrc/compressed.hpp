@@ -3,13 +3,9 @@
 
 #include <cstdint>
 
-namespace netinterp {
+#include "pages.hpp"
 
-inline void prefetch([[maybe_unused]] const void* address) {
-#ifdef __GNUC__
-    __builtin_prefetch(address);
-#endif
-}
+namespace netinterp {
 
 struct Compressed {
     int lines;   // rows, if it is stored by rows
@@ -25,7 +21,8 @@ struct Compressed {
     template <class Function>
     void for_each(int line, Function function) const {
         const auto walk = [&, indices = indices](const auto* values) {
-            for (auto k = starts[line], end = starts[line + 1]; k < end; ++k) function(indices[k], double{values[k]});
+            for (auto k = starts[line], end = starts[line + 1]; k < end; ++k)
+                function(indices[k], double{values[k]});
         };
         narrow ? walk(narrow) : walk(wide);
     }

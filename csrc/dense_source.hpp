@@ -15,8 +15,19 @@ public:
           sum_(sketch.rows(), kernels),
           scores_(sketch.rows().width()) {}
 
-    void gather(int i, const int* columns, int count, float* out) override { matrix_.gather(i, columns, count, out); }
-    void gather(int i, const int* columns, int count, double* out) override { matrix_.gather(i, columns, count, out); }
+    void gather(int i, const int* columns, int count, float* out) override {
+        matrix_.gather(i, columns, count, out);
+    }
+    void gather(int i, const int* columns, int count, double* out) override {
+        matrix_.gather(i, columns, count, out);
+    }
+
+    void gather_rows(const int* members, int first, int last, float* out, int lanes) override {
+        const auto gather = lanes == 16  ? &Matrix::gather_rows<16>
+                            : lanes == 8 ? &Matrix::gather_rows<8>
+                                         : &Matrix::gather_rows<4>;
+        (matrix_.*gather)(members, first, last, out);
+    }
 
     void scan(const WorkingSet& set, double tol, Shortlist& shortlist) override {
         sum_.clear();
@@ -33,6 +44,7 @@ public:
     }
 
     int room(int size) const override { return std::max(32, size); }
+    int settled(int size) const override { return 8 + size / 4; }
 
 private:
     const Matrix& matrix_;

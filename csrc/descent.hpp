@@ -26,7 +26,7 @@ private:
     const Kernels& kernels_;
     int size_ = 0;   // members whose rows are in lower_
     int ready_ = 0;  // members whose entries in the other arrays are current
-    Aligned<float> lower_, corners_, diagonal_, inverse_, target_, x_, later_, history_;
+    Aligned<float> lower_, diagonal_, inverse_, target_, x_, later_, history_;
     Aligned<double> wide_x_, gradient_;
 };
 

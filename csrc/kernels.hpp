@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -45,21 +46,30 @@ struct LineAllocator {
 template <class T>
 using Aligned = std::vector<T, LineAllocator<T>>;
 
+template <class Vector>
+void at_least(Vector& vector, std::size_t size) {
+    if (vector.size() < size) vector.resize(size);
+}
+
 struct RowSummary {
     float largest, dot_u, dot_v;
 };
 
+// Where an entry lies in a row of tiles, counted from that row's first entry.
+constexpr std::size_t in_tiles(int column, int lanes) {
+    return static_cast<std::size_t>(column & -lanes) * lanes + (column & (lanes - 1));
+}
+
 // A lasso on a working set, in panels of `lanes` coordinates. Everything is padded with zeros.
 struct Panels {
     int count;
-    const float* lower;    // the strict lower triangle; each row of panel k has (k + 1) * lanes entries
-    const float* corners;  // each panel's diagonal tile: the strict upper triangle, times its column's inverse
+    const float* lower;  // the square tiles on and below the diagonal, panel after panel; each is row-major
     const float* diagonal;
     const float* inverse;  // kRelaxation / diagonal
     const float* target;
     float* x;
     float* later;    // scratch: what each coordinate receives from those after it
-    float* history;  // scratch: 3 * kDepth vectors
+    float* history;  // scratch: 2 * kDepth vectors
 };
 
 struct Kernels {
@@ -72,12 +82,15 @@ struct Kernels {
     void (*combine)(const std::int32_t* const* rows, const float* weights, int count, int half, float* out);
     // out += sums * scale - shift * mean, and the sums return to zero.
     void (*drain)(double* sums, const double* scale, const double* mean, double shift, int n, float* out);
-    float (*largest)(const float* values, int n);  // in absolute value
+    // These three go by absolute value.
+    float (*largest)(const float* values, int n);
     int (*count_above)(const float* values, int n, float threshold);
-    int (*list_above)(const float* values, int n, float threshold, int* indices);  // in absolute value
+    int (*list_above)(const float* values, int n, float threshold, int* indices);
+    // Completes a symmetric tile from its strict lower triangle and its diagonal.
+    void (*mirror)(float* tile, const float* diagonal);
     // Sweeps until no coordinate's step exceeds tol (as a gradient). False if max_sweeps were too few.
     bool (*descend)(const Panels& panels, float penalty, float tol, int max_sweeps);
-    // gradient -= (lower + lower transposed) * x, in float64.
+    // gradient -= matrix * x, in float64.
     void (*subtract_product)(const Panels& panels, const double* x, double* gradient);
     double (*dot)(const double* a, const double* b, int n);
     void (*add_scaled)(double scale, const double* from, double* to, int n);

@@ -47,6 +47,15 @@ inline int list_lanes(Vec a, Vec threshold, int first, int* indices) {
     return count;
 }
 
+using Wide = __m256d;
+inline Wide splat_wide(double value) { return _mm256_set1_pd(value); }
+inline Wide load(const double* from) { return _mm256_loadu_pd(from); }
+inline Wide load_widened(const float* from) { return _mm256_cvtps_pd(_mm_loadu_ps(from)); }
+inline void store(double* to, Wide a) { _mm256_storeu_pd(to, a); }
+inline Wide mul_add(Wide a, Wide b, Wide c) { return _mm256_fmadd_pd(a, b, c); }
+inline Wide mul_sub(Wide a, Wide b, Wide c) { return _mm256_fnmadd_pd(a, b, c); }
+inline double sum_wide(Wide a) { return (a[0] + a[2]) + (a[1] + a[3]); }
+
 #include "kernels_body.hpp"
 
 }  // namespace

@@ -47,6 +47,15 @@ inline int list_lanes(Vec a, Vec threshold, int first, int* indices) {
     return __builtin_popcount(above);
 }
 
+using Wide = __m512d;
+inline Wide splat_wide(double value) { return _mm512_set1_pd(value); }
+inline Wide load(const double* from) { return _mm512_loadu_pd(from); }
+inline Wide load_widened(const float* from) { return _mm512_cvtps_pd(_mm256_loadu_ps(from)); }
+inline void store(double* to, Wide a) { _mm512_storeu_pd(to, a); }
+inline Wide mul_add(Wide a, Wide b, Wide c) { return _mm512_fmadd_pd(a, b, c); }
+inline Wide mul_sub(Wide a, Wide b, Wide c) { return _mm512_fnmadd_pd(a, b, c); }
+inline double sum_wide(Wide a) { return _mm512_reduce_add_pd(a); }
+
 #include "kernels_body.hpp"
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The kernels of kernels.hpp. Each kernels_*.cpp includes this in an unnamed namespace, after defining kName,
-// kLanes and the operations on Vec. Loops that compilers vectorise well are plain C++.
+// kLanes and the operations on Vec and on Wide, which holds half as many doubles.
+// Loops that compilers vectorise well are plain C++.
 
 inline Vec magnitude(Vec a) { return max(a, sub(splat(0), a)); }
 
@@ -89,7 +90,7 @@ float largest(const float* values, int n) {
 int count_above(const float* values, int n, float threshold) {
     int count = 0;
 #pragma omp simd reduction(+ : count)
-    for (int j = 0; j < n; ++j) count += values[j] > threshold;
+    for (int j = 0; j < n; ++j) count += std::abs(values[j]) > threshold;
     return count;
 }
 
@@ -100,101 +101,7 @@ int list_above(const float* values, int n, float threshold, int* indices) {
     return count;
 }
 
-// Lane l of the result is the product of row l with the first n entries of x.
-Vec row_products(const float* rows, int stride, const float* x, int n) {
-    Vec sums[kLanes];
-    for (Vec& sum : sums) sum = splat(0);
-    for (int j = 0; j < n; j += kLanes) {
-        const Vec part = load(x + j);
-        for (int l = 0; l < kLanes; ++l) sums[l] = mul_add(load(rows + l * stride + j), part, sums[l]);
-    }
-    return sum_each(sums);
-}
-
-// Tells the coordinates up to `first + kLanes` the values of the panel that starts at `first`.
-void pass_back(const float* rows, int first, const float* x, float* later) {
-    const int stride = first + kLanes;
-    Vec weight[kLanes];
-    for (int l = 0; l < kLanes; ++l) weight[l] = splat(x[first + l]);
-    store(later + first, splat(0));
-    for (int j = first; j >= 0; j -= kLanes) {
-        Vec even = load(later + j), odd = splat(0);
-        for (int l = 0; l < kLanes; l += 2) {
-            even = mul_add(load(rows + l * stride + j), weight[l], even);
-            odd = mul_add(load(rows + (l + 1) * stride + j), weight[l + 1], odd);
-        }
-        store(later + j, add(even, odd));
-    }
-}
-
-// One sweep of cyclic coordinate descent, returning the largest step. It reads one triangle only, and rebuilds
-// every gradient from x, so rounding errors do not pile up. A panel's coordinates are solved in registers.
-float sweep(const Panels& panels, float penalty) {
-    const float* rows = panels.lower;
-    Vec moved = splat(0);
-    for (int first = 0; first < panels.count * kLanes; first += kLanes) {
-        const Vec inverse = load(panels.inverse + first);
-        const Vec high = mul(splat(penalty), inverse), low = sub(splat(0), high);
-        const Vec earlier = row_products(rows, first + kLanes, panels.x, first);
-        Vec free = mul(sub(sub(load(panels.target + first), load(panels.later + first)), earlier), inverse);
-        free = mul_add(splat(1 - kRelaxation), load(panels.x + first), free);
-        Vec shrunk = sub(free, max(min(free, high), low));
-        for (int l = 0; l + 1 < kLanes; ++l) {
-            free = mul_sub(broadcast(shrunk, l), load(panels.corners + (first + l) * kLanes), free);
-            shrunk = sub(free, max(min(free, high), low));
-        }
-        const Vec step = mul(sub(shrunk, load(panels.x + first)), load(panels.diagonal + first));
-        moved = max(moved, max(step, sub(splat(0), step)));
-        store(panels.x + first, shrunk);
-        pass_back(rows, first, panels.x, panels.later);
-        rows += (first + kLanes) * kLanes;
-    }
-    return largest_lane(moved);
-}
-
-#include "kernels_extrapolation.hpp"
-
-bool descend(const Panels& panels, float penalty, float tol, int max_sweeps) {
-    const float* rows = panels.lower;
-    for (int first = 0; first < panels.count * kLanes; first += kLanes) {
-        pass_back(rows, first, panels.x, panels.later);
-        rows += (first + kLanes) * kLanes;
-    }
-    constexpr int kWindow = 8;
-    float before = 0;
-    Extrapolation extrapolation(panels);
-    for (int done = 0; done < max_sweeps; ++done) {
-        if (done) extrapolation.before_sweep();
-        const float step = sweep(panels, penalty);
-        if (step <= tol) return true;
-        if (done) extrapolation.after_sweep();
-        if (done % kWindow != 2) continue;
-        // Give up at once if the recent rate would take far too long.
-        const float windows_left = static_cast<float>(2 * (max_sweeps - done)) / kWindow;
-        if (done > kWindow && step * std::pow(step / before, windows_left) > tol) break;
-        before = step;
-    }
-    return false;
-}
-
-void subtract_product(const Panels& panels, const double* x, double* gradient) {
-    const float* row = panels.lower;
-    for (int a = 0; a < panels.count * kLanes; a += 2) {
-        const int n = round_up(a + 1, kLanes);
-        const double weight = x[a], next_weight = x[a + 1];
-        double sum = 0, next_sum = 0;
-#pragma omp simd reduction(+ : sum, next_sum)
-        for (int j = 0; j < n; ++j) {
-            const double entry = row[j], next_entry = row[n + j];
-            sum += entry * x[j];
-            next_sum += next_entry * x[j];
-            gradient[j] -= entry * weight + next_entry * next_weight;
-        }
-        gradient[a] -= sum;
-        gradient[a + 1] -= next_sum;
-        row += 2 * n;
-    }
-}
+#include "kernels_descent.hpp"
 
 double dot(const double* a, const double* b, int n) {
     double sum = 0;
@@ -208,5 +115,5 @@ void add_scaled(double scale, const double* from, double* to, int n) {
     for (int j = 0; j < n; ++j) to[j] += scale * from[j];
 }
 
-constexpr Kernels kTable{kName,       kLanes,     summarize, pack,             combine, drain,     largest,
-                         count_above, list_above, descend,   subtract_product, dot,     add_scaled};
+constexpr Kernels kTable{kName,       kLanes,     summarize, pack,    combine,          drain, largest,
+                         count_above, list_above, mirror,    descend, subtract_product, dot,   add_scaled};

@@ -1,4 +1,4 @@
-// Part of kernels_body.hpp.
+// Part of kernels_descent.hpp.
 
 float sum_lanes(Vec values) {
     float lanes[kLanes];
@@ -23,28 +23,24 @@ public:
             const Vec x = load(panels_.x + j), moved = mul(sub(x, load(step(now) + j)), load(panels_.diagonal + j));
             store(step(now) + j, moved);
             store(result(now) + j, x);
-            store(later(now) + j, load(panels_.later + j));
             for (int k = 0; k < kDepth; ++k) sums[k] = mul_add(moved, load(step(k) + j), sums[k]);
         }
         for (int k = 0; k < depth; ++k) products_[k][now] = products_[now][k] = sum_lanes(sums[k]);
         float shares[kDepth];
         if (depth < 2 || !find_shares(depth, shares)) return;
         for (int j = 0; j < n_; j += kLanes) {
-            const Vec x = load(result(now) + j), received = load(later(now) + j);
-            Vec mixed_x = x, mixed_later = received;
+            const Vec x = load(result(now) + j);
+            Vec mixed_x = x;
             for (int k = 0; k < depth; ++k) {  // as differences, which round far less
                 mixed_x = mul_add(splat(shares[k]), sub(load(result(k) + j), x), mixed_x);
-                mixed_later = mul_add(splat(shares[k]), sub(load(later(k) + j), received), mixed_later);
             }
             store(panels_.x + j, mixed_x);
-            store(panels_.later + j, mixed_later);
         }
     }
 
 private:
     float* step(int k) const { return panels_.history + k * n_; }
     float* result(int k) const { return step(kDepth + k); }
-    float* later(int k) const { return step(2 * kDepth + k); }
 
     // Solves products * shares = 1 by Gauss-Jordan elimination and scales the shares to a sum of 1.
     bool find_shares(int depth, float* shares) const {

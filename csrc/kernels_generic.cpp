@@ -1,6 +1,4 @@
 // The portable path: four lanes, which become SSE2 or NEON.
-#include <array>
-
 #include "kernels.hpp"
 
 namespace netinterp {
@@ -72,6 +70,17 @@ inline int list_lanes(Vec a, Vec threshold, int first, int* indices) {
     for (int l = 0; l < kLanes; ++l) indices[count] = first + l, count += a[l] > threshold[l];
     return count;
 }
+
+struct Wide {
+    double a, b;
+};
+inline Wide splat_wide(double value) { return {value, value}; }
+inline Wide load(const double* from) { return {from[0], from[1]}; }
+inline Wide load_widened(const float* from) { return {from[0], from[1]}; }
+inline void store(double* to, Wide x) { to[0] = x.a, to[1] = x.b; }
+inline Wide mul_add(Wide x, Wide y, Wide z) { return {z.a + x.a * y.a, z.b + x.b * y.b}; }
+inline Wide mul_sub(Wide x, Wide y, Wide z) { return {z.a - x.a * y.a, z.b - x.b * y.b}; }
+inline double sum_wide(Wide x) { return x.a + x.b; }
 
 #include "kernels_body.hpp"
 

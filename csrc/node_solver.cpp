@@ -47,25 +47,23 @@ void NodeSolver::start(int node) {
 
 void NodeSolver::scan() {
     source_.scan(set_, problem_.tol, shortlist_);
-    const int padded = round_up(shortlist_.count, kMaxLanes);
-    std::fill(shortlist_.scores.begin() + shortlist_.count, shortlist_.scores.begin() + padded, 0.f);
-    top_score_ = std::max(shortlist_.floor, kernels_.largest(shortlist_.scores.data(), padded));
+    top_score_ = std::max(shortlist_.floor, kernels_.largest(shortlist_.scores.data(), shortlist_.pad()));
 }
 
 // A bound on the KKT residual outside the working set. Scores too close to call are recomputed exactly, and
-// real violators join the working set.
+// if some are real violators, they join the working set with the near misses.
 double NodeSolver::certify_outside() {
     const double limit = set_.penalty + problem_.tol, bound = top_score_ + shortlist_.error;
     if (bound <= limit) return bound - set_.penalty;
     double worst = problem_.tol;  // holds for every score that is not recomputed
     int count = 0;
     for (int k = 0; k < shortlist_.count; ++k) {
-        if (shortlist_.scores[k] + shortlist_.error <= limit) continue;
+        if (std::abs(shortlist_.scores[k]) + shortlist_.error <= limit) continue;
         const double violation = set_.violation(0, source_.gradient(set_, shortlist_.columns[k]));
-        if (violation <= problem_.tol / 2) continue;  // the rest of tol covers rounding and asymmetry
-        worst = std::max(worst, violation + problem_.tol / 2);
-        kept_[count++] = shortlist_.columns[k];
+        if (violation > -0.05 * set_.penalty) kept_[count++] = shortlist_.columns[k];
+        worst = std::max(worst, violation + problem_.tol / 2);  // the other half covers rounding and asymmetry
     }
+    if (worst <= problem_.tol) return worst;
     set_.members.insert(set_.members.end(), kept_.begin(), kept_.begin() + count);
     set_.x.resize(set_.members.size());
     return worst;
@@ -157,7 +155,7 @@ Row NodeSolver::solve(int node) {
             if (round < kPruningRounds) prune();
             const int before = set_.size();
             const int violators = grow();
-            const bool settling = violators <= 8 + before / 4;
+            const bool settling = violators <= source_.settled(before);
             if (!settling && round + 1 < problem_.max_iter) rough_accuracy = 0.1 * worst;
         } else if (inside != kUnknown || last) {
             const int before = set_.size();

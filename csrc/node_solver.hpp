@@ -33,7 +33,6 @@ private:
     bool exact_ = false;      // whether a float64 method has taken over
     bool unbounded_ = false;  // whether the objective has no minimum
 
-
     Shortlist shortlist_;
     float top_score_ = 0;  // of the last scan
 

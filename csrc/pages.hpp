@@ -10,6 +10,13 @@
 
 namespace netinterp {
 
+inline void prefetch([[maybe_unused]] const void* address) {
+#ifdef __GNUC__
+    __builtin_prefetch(address);
+    asm volatile("");  // or GCC removes a loop that only prefetches
+#endif
+}
+
 template <class T>
 class Pages {
 public:

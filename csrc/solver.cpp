@@ -9,6 +9,8 @@
 namespace netinterp {
 namespace {
 
+constexpr int kNodesPerTask = 8;
+
 void require(bool condition, const char* message) {
     if (!condition) throw std::invalid_argument(message);
 }
@@ -45,18 +47,35 @@ const Kernels& find_kernels(const std::string& name) {
     throw std::invalid_argument("This processor has no vector path '" + name + "'. Choose from: " + known + ".");
 }
 
-// Each thread makes a source of its own, and takes the nodes a few at a time.
+// Each thread makes a source of its own. With `follow`, it goes on from a node to that node's strongest neighbour
+// that is still waiting, which needs much the same data and finds it in the cache.
 template <class MakeSource>
-std::vector<Row> solve_nodes(const Problem& problem, const Kernels& kernels, Team& team, int nodes_per_task,
+std::vector<Row> solve_nodes(const Problem& problem, const Kernels& kernels, Team& team, bool follow,
                              MakeSource make_source) {
     std::vector<Row> rows(problem.penalty.size());
+    std::vector<std::atomic<bool>> waiting(rows.size());
+    for (const int node : problem.nodes) waiting[node].store(true, std::memory_order_relaxed);
+    const auto strongest_waiting = [&](const Row& row) {
+        Entry best{-1, 0};
+        for (const auto [column, value] : row.entries) {
+            const double size = std::abs(value) * waiting[column].load(std::memory_order_relaxed);
+            if (size > best.value) best = {column, size};
+        }
+        return best.column;
+    };
     const int count = static_cast<int>(problem.nodes.size());
-    team.run(round_up(count, nodes_per_task) / nodes_per_task, [&] {
+    team.run(round_up(count, kNodesPerTask) / kNodesPerTask, [&] {
         auto source = make_source();
         NodeSolver solver(problem, *source, kernels, team);
         return [&, source = std::move(source), solver = std::move(solver)](int task) mutable {
-            for (int k = task * nodes_per_task; k < std::min(count, (task + 1) * nodes_per_task); ++k)
-                rows[problem.nodes[k]] = solver.solve(problem.nodes[k]);
+            for (int k = task * kNodesPerTask; k < std::min(count, (task + 1) * kNodesPerTask); ++k) {
+                int node = problem.nodes[k];
+                if (!follow) rows[node] = solver.solve(node);
+                for (; follow && node >= 0 && waiting[node].exchange(false); node = strongest_waiting(rows[node])) {
+                    team.checkpoint();
+                    rows[node] = solver.solve(node);
+                }
+            }
         };
     });
     return rows;
@@ -76,16 +95,19 @@ std::vector<Row> solve(const Matrix& matrix, const Problem& problem, int n_threa
     const Kernels& kernels = find_kernels(vector_path);
     Team team(n_threads, poll);
     const Sketch sketch(matrix, kernels, team);
-    return solve_nodes(problem, kernels, team, 8, [&] { return std::make_unique<DenseSource>(matrix, sketch, kernels); });
+    return solve_nodes(problem, kernels, team, false,
+                       [&] { return std::make_unique<DenseSource>(matrix, sketch, kernels); });
 }
 
-std::vector<Row> solve(const SparseRows& rows, const Problem& problem, int n_threads, const std::string& vector_path,
-                       const std::function<void()>& poll) {
+std::vector<Row> solve(const SparseRows& rows, const Problem& problem, int n_threads,
+                       const std::string& vector_path, const std::function<void()>& poll) {
     validate(problem, rows.by_column.lines, n_threads);
     const Kernels& kernels = find_kernels(vector_path);
     Team team(n_threads, poll);
     const SparseGram gram(rows, kernels, team);
-    return solve_nodes(problem, kernels, team, 1, [&] { return std::make_unique<SparseSource>(gram, kernels, team); });
+    LeaderBoard board(gram.size());
+    return solve_nodes(problem, kernels, team, true,
+                       [&] { return std::make_unique<SparseSource>(gram, board, problem.penalty, kernels, team); });
 }
 
 }  // namespace netinterp

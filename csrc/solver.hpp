@@ -45,7 +45,7 @@ std::vector<std::string> vector_paths();
 // `poll` is called on this thread about ten times a second, and may throw to abandon the work.
 std::vector<Row> solve(const Matrix& matrix, const Problem& problem, int n_threads, const std::string& vector_path,
                        const std::function<void()>& poll);
-std::vector<Row> solve(const SparseRows& rows, const Problem& problem, int n_threads, const std::string& vector_path,
-                       const std::function<void()>& poll);
+std::vector<Row> solve(const SparseRows& rows, const Problem& problem, int n_threads,
+                       const std::string& vector_path, const std::function<void()>& poll);
 
 }  // namespace netinterp

@@ -5,7 +5,7 @@
 namespace netinterp {
 namespace {
 
-constexpr std::size_t kStoredBytes = std::size_t{1} << 30;
+constexpr std::size_t kStoredBytes = std::size_t{1} << 29;
 
 // The columns whose rows of R take longer to compute than to read: a quarter at most, within the budget.
 std::vector<int> frequent_columns(const Compressed& columns) {
@@ -14,7 +14,8 @@ std::vector<int> frequent_columns(const Compressed& columns) {
     std::vector<int> chosen;
     for (int j = 0; j < p; ++j)
         if (2 * columns.count(j) * row_length >= p) chosen.push_back(j);
-    std::stable_sort(chosen.begin(), chosen.end(), [&](int a, int b) { return columns.count(a) > columns.count(b); });
+    std::stable_sort(chosen.begin(), chosen.end(),
+                     [&](int a, int b) { return columns.count(a) > columns.count(b); });
     const std::size_t affordable = kStoredBytes / (sizeof(double) + sizeof(std::int16_t)) / std::max(p, 1);
     chosen.resize(std::min({chosen.size(), affordable, static_cast<std::size_t>(p / 4)}));
     return chosen;

@@ -1,14 +1,16 @@
 // R computed from sparse rows as it is needed: the entries among one node's candidates, and whole gradients.
 #pragma once
 
+#include "chains.hpp"
 #include "column_descent.hpp"
-#include "source.hpp"
+#include "sparse_scan.hpp"
 
 namespace netinterp {
 
 class SparseSource final : public Source {
 public:
-    SparseSource(const SparseGram& gram, const Kernels& kernels, Team& team);
+    SparseSource(const SparseGram& gram, LeaderBoard& board, const std::vector<double>& penalty,
+                 const Kernels& kernels, Team& team);
 
     void start(int node) override;
     void gather(int i, const int* columns, int count, float* out) override { read(i, columns, count, out); }
@@ -16,38 +18,25 @@ public:
     void scan(const WorkingSet& set, double tol, Shortlist& shortlist) override;
     double gradient(const WorkingSet& set, int column) override;
     int room(int size) const override { return std::max({128, std::min(4 * size, 768), size / 2}); }
+    int settled(int size) const override { return room(size); }
     std::optional<double> solve_if_large(WorkingSet& set, double tol) override;
 
 private:
-    // One entry of Z in an admitted column. Those of a row are chained, so that only pairs that meet cost anything.
-    struct Link {
-        double value;
-        std::uint32_t next;  // 0 ends a chain
-        int place;
-    };
-
     int admit(int column);
     template <class T>
     void read(int i, const int* columns, int count, T* out);
-    void list_touched(const WorkingSet& set, double shift, Shortlist& shortlist);
 
     const SparseGram& gram_;
     const SparseRows& data_;
-    const Kernels& kernels_;
-    Team& team_;
 
     std::vector<int> admitted_, places_;  // columns in order of admission, and each column's place there or -1
     std::vector<double> triangle_;        // R among them, row after row
-    std::vector<int> stored_places_, chained_rows_;
-    std::vector<Link> links_;
-    Pages<std::uint32_t> heads_;  // each row's latest link
+    std::vector<int> stored_places_;      // of the columns whose rows of R are stored
+    Chains chains_;                       // of all the others
+    std::vector<double> weights_;         // of each place in the gradient; empty until one is recomputed
+    double shift_ = 0;                    // their product with the means of the chained columns
 
-    RowSum stored_sum_;
-    Pages<double> residual_, sums_;  // for each row and each column; zero between scans
-    std::vector<WeightedRow> touched_;
-    Aligned<float> scores_;
-    std::vector<double> entries_;
-
+    SparseScan scan_;
     ColumnDescent column_descent_;
     bool large_ = false;  // whether that has taken over
 };

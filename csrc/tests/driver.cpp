@@ -89,11 +89,13 @@ void check_failures(const std::string& path) {
     std::vector<double> matrix = correlation(200, p, 3);
     const Matrix view(matrix.data(), p);
     const Problem problem = problem_for(view, 1e-4);
-    expect_throw<std::runtime_error>("an interruption arrives",
-                                     [&] { solve(view, problem, 3, path, [] { throw std::runtime_error("stop"); }); });
+    expect_throw<std::runtime_error>("an interruption arrives", [&] {
+        solve(view, problem, 3, path, [] { throw std::runtime_error("stop"); });
+    });
     for (const double bad : {std::nan(""), HUGE_VAL, 1e300, -0.9}) {
         matrix[p * p - 2] = bad;
-        expect_throw<std::invalid_argument>("a bad entry is refused", [&] { solve(view, problem, 3, path, [] {}); });
+        expect_throw<std::invalid_argument>("a bad entry is refused",
+                                            [&] { solve(view, problem, 3, path, [] {}); });
     }
     const std::vector<float> indefinite{1, 0.5, 0.5, 0.5, 1, -3, 0.5, -3, 1};
     // An indefinite matrix may have a saddle point that meets the KKT conditions. Any that is claimed must be real.
@@ -137,7 +139,8 @@ public:
                 double gradient = -mean_[j] * total * scale_[j];
                 data.by_column.for_each(j, [&](int k, double x) { gradient += residual[k] * x * scale_[j]; });
                 const double t = problem.penalty[i];
-                const double violation = b[j] == 0 ? std::abs(gradient) - t : std::abs(gradient - std::copysign(t, b[j]));
+                const double violation =
+                    b[j] == 0 ? std::abs(gradient) - t : std::abs(gradient - std::copysign(t, b[j]));
                 expect(j == i || violation <= rows[i].residual + 1e-11, "the sparse certificate is true");
             }
         }
@@ -153,7 +156,7 @@ private:
                 starts.push_back(indices.size());
             }
             narrow.assign(wide.begin(), wide.end());
-            return {static_cast<int>(lines.size()), length, starts.data(), indices.data(),
+            return {static_cast<int>(lines.size()),      length,     starts.data(), indices.data(),
                     as_narrow ? narrow.data() : nullptr, wide.data()};
         }
         std::vector<std::int64_t> starts{0};
@@ -186,10 +189,13 @@ void check_sparse(const std::string& path) {
         }
     }
     constexpr int p = 3400;
-    const Sparse hub(2 * p, p, true, [&](int k, int j) { return j == 0 ? k < p : j == k ? 1 + uniform(random) : 0; });
+    const Sparse hub(2 * p, p, true, [&](int k, int j) {
+        return j == 0 ? k < p : j == k ? 1 + uniform(random) : 0;
+    });
     Problem problem = problem_for(hub, 1e-3);
-    expect_throw<std::runtime_error>("a sparse interruption arrives",
-                                     [&] { solve(hub.data, problem, 3, path, [] { throw std::runtime_error("stop"); }); });
+    expect_throw<std::runtime_error>("a sparse interruption arrives", [&] {
+        solve(hub.data, problem, 3, path, [] { throw std::runtime_error("stop"); });
+    });
     problem.nodes = {0};
     const std::vector<Row> rows = solve(hub.data, problem, 3, path, [] {});
     expect(rows[0].entries.size() > 3072, "the hub is solved on its columns");
