@@ -66,6 +66,25 @@ def test_exactly_the_planted_circuit_is_found(planted, has_directions):
     assert "+7, and keep the decision.\n" in repr(circuit)
 
 
+def test_the_circuit_is_found_among_learned_directions():
+    """Concepts 0 and 1 add up to concept 0 of the next layer, which alone reaches the output."""
+    torch.manual_seed(0)
+    directions = nn.functional.normalize(torch.block_diag(*(torch.rand(12, 1, 8) + 0.5)))
+
+    def run(m, x):
+        x = m.first(x @ directions) @ directions.T
+        x = m.second(torch.cat([x[:, :1] + x[:, 1:2], x[:, 2:]], 1) @ directions[1:]) @ directions[1:].T
+        return 3 * x[:, :1]
+
+    data = (torch.rand(3000, 12) < 0.15) * (1 + torch.rand(3000, 12))
+    fits = fit_layers(Net(run, first=nn.Identity(), second=nn.Identity()), ["first", "second"], data)
+    for fit, own in zip(fits, (directions, directions[1:]), strict=True):
+        nearest = (fit.units.directions @ own.T).argmax(1).tolist()
+        fit.rename({unit: f"{'ab'[fit is fits[1]]}{concept}" for unit, concept in enumerate(nearest)})
+    edges = named_edges(trace(fits, 1.5 * (torch.arange(12) < 5)))
+    assert set(edges) == {("0", "a0"), ("1", "a1"), ("a0", "b0"), ("a1", "b0"), ("b0", "output")}
+
+
 def test_layers_index_the_fits_in_any_order(planted):
     circuit = trace([planted[2], planted[0], planted[1]], EXAMPLE)
     assert list(circuit.order) == [1, 2, 0] and set(named_edges(circuit)) == EDGES

@@ -118,7 +118,9 @@ def strong_edges(
     kept.flat[np.argsort(np.where(kept, -carried, 1), None, "stable")[EDGES_PER_NODE * max_nodes :]] = False
     for column in np.flatnonzero(shares.max(0) >= NEGLIGIBLE):
         kept[common[:, column].argmax(), column] = True
-    matters = abs(total[:, -1]) > max(NEGLIGIBLE * abs(effects).max(initial=0), noise)
+    largest = abs(effects).max(initial=0)
+    least = max(abs(effects).min(initial=MINOR * largest), NEGLIGIBLE * largest, noise)
+    matters = abs(total[:, -1]) >= least
     for row in np.flatnonzero(matters & ~kept.any(1) & carried.any(1)):
         kept[row, carried[row].argmax()] = True
     return [(int(row), int(column)) for row, column in np.argwhere(kept)]
