@@ -35,7 +35,9 @@ $(BIN)/python:
 	touch $@
 
 # timm needs torchvision, whose presence changes how transformers loads. So the one test of it has its own folder.
-.venv/.test: $(BUILD_INPUTS) | $(BIN)/python
+# So do the two autoencoder libraries, with only the packages that importing them takes.
+.venv/.test: $(BUILD_INPUTS) tests/discovery/oracles.txt | $(BIN)/python
 	$(INSTALL) --editable ".[test]"
 	$(INSTALL) --no-deps --upgrade --target .venv/timm timm torchvision
+	$(INSTALL) --no-deps --upgrade --target .venv/autoencoders --requirement tests/discovery/oracles.txt
 	touch $@ .venv/.core

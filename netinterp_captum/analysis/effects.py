@@ -16,6 +16,7 @@ from ..attribution.targets import as_readout
 from ..capture.outputs import output_tensor
 from ..data.feed import Feed
 from ..fitting.fit import Fit
+from ..units.neurons import NeuronGroups
 
 BATCH_SIZE = 8
 MIN_EXAMPLES, MAX_EXAMPLES = 16, 256
@@ -76,7 +77,9 @@ def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress:
     feed = _prototype_feed(fit, extra) if data is None else fit.feed(data, extra=extra)
     feed = replace(feed, batch_size=BATCH_SIZE, show_progress=show_progress)
     has_classes = target is None and _kind_of_output(fit, feed) == "classes"
-    groups = WhereFiring(fit.units.groups.members, fit.units.transform)
+    groups = fit.units.groups
+    if isinstance(groups, NeuronGroups):  # A silent family has no share as it is.
+        groups = WhereFiring(groups.members, fit.units.transform)
 
     def totals() -> Iterator[tuple[int, Tensor, int]]:
         for examples, batch, _ in feed.batches(title="Measuring effects"):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
 from ..base.shuffling import shuffle_keys
 from ..discovery.activations import Activations, Discovery
-from ..discovery.hierarchy import Inside
+from ..discovery.hierarchy import Inside, InsideFamily
 from ..evaluation.coherence import unit_coherence, unit_distinctness
 from ..evaluation.probing import (
     ProbeResult,
@@ -27,12 +28,14 @@ from ..evaluation.stability import membership_agreement, unit_redundancy, unit_s
 from ..fitting.fit import Fit
 from ..fitting.trials import Recovery, measure_recovery
 from ..units.collection import ConceptUnits
+from .controls import ablation_ranks
 from .evidence import Evidence
 
 N_TOP = 10
 N_BACKGROUND = 500
 SEARCH_DEPTH = 2000
 MIN_GAIN = 0.1
+MAX_CELLS = 2**26  # Of families' scores, which may number thousands a row.
 
 
 def _recovery(fit: Fit, evidence: Evidence, n_examples: int, seed: int) -> Recovery | None:
@@ -45,15 +48,40 @@ def _recovery(fit: Fit, evidence: Evidence, n_examples: int, seed: int) -> Recov
     return measure_recovery(fit.reader, fit.units.sparse_codes, feed, examples)
 
 
+def _affordable(fit: Fit, evidence: Evidence, seed: int) -> Evidence:
+    """The evidence, or as many of its examples as leave the scores a size that fits in memory."""
+    share = MAX_CELLS / (len(evidence.examples) * len(fit.units))
+    if fit.units.families is None or share >= 1:
+        return evidence
+    examples, recording = np.unique(evidence.examples), evidence.recording
+    some = np.sort(
+        np.random.default_rng([seed, 1]).permutation(examples)[: max(8, int(share * len(examples)))]
+    )
+    warnings.warn(
+        f"With {len(fit.units):,} units, scores are compared on {len(some):,} of the {len(examples):,} examples. A "
+        "family that seldom fires may be absent from those, and then has a stability of 0.",
+        stacklevel=3,
+    )
+    feed = replace(recording.feed, examples=replace(recording.feed.examples, indices=some))
+    return Evidence(replace(recording, feed=feed, kept=list(recording.replay(some))), fit.modality)
+
+
 def _resampled(
-    units: ConceptUnits, discovery: Discovery, evidence: Evidence, scores: np.ndarray, seed: int
+    units: ConceptUnits,
+    discovery: Discovery,
+    whole: Evidence,
+    evidence: Evidence,
+    scores: np.ndarray,
+    seed: int,
 ) -> tuple[np.ndarray, float]:
     """Stability and agreement of memberships against a refit on half of the examples, scored on the rest."""
-    examples = np.unique(evidence.examples)
+    examples = np.unique(whole.examples)
     half = np.random.default_rng(seed).permutation(examples)[: len(examples) // 2]
     activations = Activations(discovery)
-    for rows in evidence.recording.replay(half):
-        activations.add(rows.values, shuffle_keys(*rows.keys()))
+    for rows in whole.recording.replay(half):
+        activations.add(
+            rows.values, shuffle_keys(*rows.keys()), None if units.families is None else rows.roles
+        )
     with warnings.catch_warnings():
         # A refit that finds fewer units, or none, shows as low stability.
         warnings.filterwarnings("ignore", "The graph")
@@ -74,23 +102,12 @@ def _coherence(
                 break
         return list(found)
 
-    tops = [distinct(np.argsort(-column)[:SEARCH_DEPTH], N_TOP) for column in scores.T]
+    # A family's score is 0 on most rows, and those are no top items.
+    tops = [
+        distinct(np.argsort(-each)[: min(SEARCH_DEPTH, np.count_nonzero(each))], N_TOP) for each in scores.T
+    ]
     background = distinct(np.random.default_rng(seed).permutation(len(scores))[:SEARCH_DEPTH], N_BACKGROUND)
     return unit_coherence(tops, lambda items: embed([evidence.shown(item) for item in items]), background)
-
-
-def _ablation(
-    concepts: LayerConceptGraph, inputs: Any, n_random: int, seed: int, **options: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's mean absolute effect, and the share of random groups of its size that have a smaller one."""
-    groups = [unit.neurons for unit in concepts.units]
-    sizes, size_of = np.unique([len(group) for group in groups], return_inverse=True)
-    # Drawn from neurons that are in some unit, since dead ones would make a control too easy to beat.
-    pool, rng = np.concatenate(groups), np.random.default_rng(seed)
-    groups += [rng.choice(pool, size, replace=False) for size in sizes for _ in range(n_random)]
-    effects = concepts.ablation_effects(inputs, groups, **options).abs().mean(0).cpu().double().numpy()
-    own, controls = effects[: len(size_of), None], effects[len(size_of) :].reshape(-1, n_random)[size_of]
-    return own[:, 0], np.where(np.isclose(own, controls, atol=0), 0.5, own > controls).mean(axis=1)
 
 
 def evaluate(
@@ -124,7 +141,7 @@ def evaluate(
             words, of examples) to their vectors ``(items, width)``.
         ablate: A few inputs. Adds ``ablation_effect``, the mean absolute change in ``target`` with the unit's
             neurons at ``baselines`` (both as in ``ablation_effects``), and ``ablation_rank``, the share of
-            ``n_random`` random groups of the same size that change it less.
+            ``n_random`` random groups of the same size that change it less. A family loses its latents.
         n_recovered: The most examples on which ``recovered`` is measured, at three rows each. 0 skips it.
 
     Example:
@@ -149,7 +166,8 @@ def evaluate(
         )
     if not units:
         raise ValueError("This fit has no units to evaluate. Fit on more examples, or choose another layer.")
-    evidence = Evidence.of(concepts, data, labels, batch_size, additional_forward_args, show_progress)
+    given = Evidence.of(concepts, data, labels, batch_size, additional_forward_args, show_progress)
+    evidence = _affordable(concepts.fitted, given, seed)
     scores = evidence.values(units.transform)
     table = units.to_dataframe()[["name", "size"]].assign(
         redundancy=unit_redundancy(scores),
@@ -158,14 +176,15 @@ def evaluate(
         ),
     )
     whole: dict[str, Any] = {}
-    if (recovery := _recovery(concepts.fitted, evidence, n_recovered, seed)) is not None:
+    if (recovery := _recovery(concepts.fitted, given, n_recovered, seed)) is not None:
         whole |= {"recovered": recovery.recovered, "active": recovery.active}
-        if not isinstance(concepts.fitted.discovery, Inside):  # Those units are only a part of the layer.
+        if not isinstance(concepts.fitted.discovery, Inside | InsideFamily):  # Those are a part of the layer.
             recovery.warn_if_little(concepts.fitted.tap.layer.label, stacklevel=2)
     if resamples:
         draws = trange(resamples, desc="Refitting", disable=not show_progress)
         found = [
-            _resampled(units, concepts.fitted.discovery, evidence, scores, seed + draw) for draw in draws
+            _resampled(units, concepts.fitted.discovery, given, evidence, scores, seed + draw)
+            for draw in draws
         ]
         table["stability"] = np.mean([stability for stability, _ in found], axis=0)
         table.loc[len(units.discovered) :, "stability"] = np.nan  # No refit looks for a defined unit.
@@ -189,7 +208,7 @@ def evaluate(
     if embed is not None:
         table["coherence"] = _coherence(evidence, scores, embed, seed)
     if ablate is not None:
-        table["ablation_effect"], table["ablation_rank"] = _ablation(
+        table["ablation_effect"], table["ablation_rank"] = ablation_ranks(
             concepts,
             ablate,
             n_random,
@@ -234,6 +253,7 @@ def probe(
     if on == "units" and not concepts.units:
         raise ValueError('This fit has no units to probe. Pass on="neurons", or fit on more examples.')
     evidence = Evidence.of(concepts, data, labels, batch_size, additional_forward_args, show_progress)
+    evidence = _affordable(concepts.fitted, evidence, seed) if on == "units" else evidence
     if not evidence.labels:
         raise ValueError("A probe needs labels. Give them to fit, or pass data and labels here.")
     features, targets, groups = evidence.labelled(

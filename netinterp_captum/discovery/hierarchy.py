@@ -1,18 +1,25 @@
 """Opening a coarse unit into finer ones."""
 
+import warnings
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..graph import DependencyGraph
+from ..units.autoencoder import Autoencoder
 from ..units.collection import ConceptUnits
+from ..units.families import Families
 from ..units.scores import Scorer
 from ..units.sparse import SparseCodes
 from .activations import Activations, Discovery
 from .communities import GraphCommunities
+from .decomposition import require_unit_count
 from .directions import inner_dictionary
-from .partition import among
+from .grouping import attraction
+from .latents import Latents
+from .partition import among, count_units, exactly
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +56,7 @@ class Inside:
                 f"Unit {unit.index} has {len(unit.neurons)} neurons and {n_edges} edges among them, too few to "
                 "divide. Open a larger unit, or refit with a smaller n_units."
             )
+        assert isinstance(units.scorer, Scorer) and not isinstance(units.sparse_codes, Families)
         count = max(2, round(len(unit.neurons) ** 0.5 / 2)) if n_units is None else n_units
         return cls(
             whole, count, unit.neurons, units.scorer.select([unit.index]), unit.index, units.sparse_codes
@@ -72,6 +80,57 @@ class Inside:
         return ConceptUnits.from_membership(membership, scorer, graph, codes)
 
 
+@dataclass(frozen=True, eq=False)
+class InsideFamily:
+    """Divides one family's ``latents`` into ``n_units`` smaller families or, by default, into single latents."""
+
+    whole: Latents
+    n_units: int | None
+    latents: np.ndarray = field(repr=False)
+
+    @classmethod
+    def of(
+        cls, units: ConceptUnits, index: int, discovery: Discovery, n_units: int | None = None
+    ) -> "InsideFamily":
+        whole, unit = outermost(discovery), units[index]
+        assert isinstance(whole, Latents) and unit.latents is not None
+        if len(unit.latents) == 1:
+            raise ValueError(
+                f"Unit {unit.index} is the single latent {unit.latents[0]}. Open a family of several."
+            )
+        if n_units is not None:
+            require_unit_count(n_units)
+        return cls(whole, n_units, unit.latents)
+
+    @property
+    def autoencoder(self) -> Autoencoder:
+        return self.whole.autoencoder
+
+    def encodes_as(self, other: Any) -> bool:
+        return self.whole.encodes_as(other)
+
+    def prepare(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def discover(self, activations: Activations) -> ConceptUnits:
+        return self.divide(self.whole.discover(activations))
+
+    def divide(self, outer: ConceptUnits) -> ConceptUnits:
+        """``outer`` are any units of the same autoencoder, for their graph and census."""
+        families, graph = outer.families, outer.graph
+        assert families is not None and graph is not None
+        totals = families.census.totals
+        membership, latents = np.full(len(totals), -1), self.latents[totals[self.latents] > 0]
+        if self.n_units is None or self.n_units >= len(latents):
+            membership[latents] = np.arange(len(latents))
+        else:
+            inner = attraction(graph)[latents][:, latents]
+            membership[latents] = exactly(self.n_units, inner, self.whole.seed, min_size=1)
+            if (count := count_units(membership)) < self.n_units:
+                warnings.warn(f"The graph divides into only {count} units, not {self.n_units}.", stacklevel=4)
+        return ConceptUnits.from_families(families.regrouped(membership), graph)
+
+
 def outermost(discovery: Discovery) -> Discovery:
     """The discovery that divided the whole layer."""
-    return discovery.whole if isinstance(discovery, Inside) else discovery
+    return discovery.whole if isinstance(discovery, Inside | InsideFamily) else discovery

@@ -88,3 +88,12 @@ def search(split: Callable[[float], np.ndarray], n_units: int) -> np.ndarray:
         guess = resolution * (max(factor, 1.5) if high == np.inf and len(seen) > 2 else factor)
         resolution = float(guess if low < guess < high else np.sqrt(low * high) or high / 2)
     return min(seen, key=lambda found: (count_units(found) < n_units, abs(count_units(found) - n_units)))
+
+
+def exactly(n_units: int, adjacency: csr_array, seed: int, min_size: int = 2) -> np.ndarray:
+    """That many of Leiden's communities, or as many as the graph can be cut into."""
+
+    def split(resolution: float) -> np.ndarray:
+        return renumbered(communities(adjacency, "leiden", resolution, seed), min_size)
+
+    return at_most(n_units, adjacency, search(split, n_units))

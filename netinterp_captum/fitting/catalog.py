@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from ..base.processes import ALONE, Processes
+from ..base.shuffling import shuffle_keys
 from ..capture.recording import Recording
 from ..capture.rows import Rows
 from ..data.columns import detached
+from ..discovery.firings import Firings
 from ..modalities.base import Modality
 from ..modalities.kinds import with_kind
 from ..units.collection import ConceptUnits
@@ -86,27 +88,35 @@ def _coded(units: ConceptUnits, stream: Iterable[Rows]) -> Iterator[tuple[Rows, 
             waiting = []
 
 
-def _top_examples(units: ConceptUnits, stream: Iterable[Rows], depth: int, firing: bool) -> TopExamples:
+def _scoring(units: ConceptUnits, firings: Firings | None) -> Callable[[Rows], Rows]:
+    """Families' scores come from the ``firings`` of these same examples, where it can be helped, not the encoder."""
+    if firings is None or (families := units.families) is None or units.definitions:
+        return lambda rows: rows.map(units.transform)
+    find = firings.lookup()
+
+    def score(rows: Rows) -> Rows:
+        latents = find(shuffle_keys(*rows.keys()))
+        return rows.map(units.transform if latents is None else partial(families.sums, latents))
+
+    return score
+
+
+def _top_examples(
+    units: ConceptUnits, stream: Iterable[Rows], score: Callable[[Rows], Rows], depth: int, firing: bool
+) -> TopExamples:
     """With ``firing``, an example counts only if the unit's code fires where its score peaks."""
-    found = TopExamples(depth)
-    for rows, codes in (
-        _coded(units, stream)
-        if firing and (units.sparse_codes or units.definitions)
-        else zip(stream, repeat(None))
-    ):
-        examples, scores, positions = rows.map(units.transform).peaks()
-        found.add(
-            examples,
-            scores,
-            positions,
-            None if codes is None else replace(rows, values=codes).at(positions) > 0,
-        )
+    found, scores_are_codes = TopExamples(depth), units.families is not None and not units.definitions
+    needs_codes = firing and not scores_are_codes and (units.sparse_codes or units.definitions)
+    for rows, codes in _coded(units, stream) if needs_codes else zip(stream, repeat(None)):
+        examples, scores, positions = score(rows).peaks()
+        fires = None if codes is None else replace(rows, values=codes).at(positions) > 0
+        found.add(examples, scores, positions, scores > 0 if firing and scores_are_codes else fires)
     return found
 
 
 def _locator(
-    units: ConceptUnits,
     recording: Recording,
+    score: Callable[[Rows], Rows],
     chosen: Sequence[Sequence[Prototype]],
     processes: Processes = ALONE,
 ) -> Callable[[int, Prototype], Prototype]:
@@ -119,7 +129,7 @@ def _locator(
     for rows in processes.paced(
         recording.replay(np.intersect1d(np.array(list(wanted), int), recording.feed.examples.indices))
     ):
-        scores = rows.map(units.transform).padded(torch.nan).cpu().numpy()
+        scores = score(rows).padded(torch.nan).cpu().numpy()
         for example, mask, profile in zip(rows.examples.tolist(), rows.mask, scores, strict=True):
             # Trailing padding depends on the batch.
             end = np.flatnonzero(mask)[-1] + 1 if mask.ndim == 1 else None
@@ -144,14 +154,16 @@ def with_prototypes(
     modality: Modality,
     among: np.ndarray | None = None,
     processes: Processes = ALONE,
+    firings: Firings | None = None,
 ) -> ConceptUnits:
     """The units, described by the recording's examples or by those ``among`` them."""
     if not units:
         return units
-    found = _top_examples(units, processes.paced(recording.replay(among)), DEPTH, firing=True)
+    score = _scoring(units, firings)
+    found = _top_examples(units, processes.paced(recording.replay(among)), score, DEPTH, firing=True)
     units = describe(units, found, ExampleCatalog(recording, modality, processes), processes)
     locate = _locator(
-        units, recording, [sum(unit.quantiles.values(), unit.prototypes) for unit in units], processes
+        recording, score, [sum(unit.quantiles.values(), unit.prototypes) for unit in units], processes
     )
     located = (
         replace(
@@ -170,8 +182,9 @@ def best_examples(
     units: ConceptUnits, recording: Recording, modality: Modality, k: int, firing: bool
 ) -> list[list[Prototype]]:
     """Each unit's top ``k`` examples, exactly."""
-    top, _ = _top_examples(units, recording.replay(), k, firing).finish()
+    score = _scoring(units, None)
+    top, _ = _top_examples(units, recording.replay(), score, k, firing).finish()
     catalog = ExampleCatalog(recording, modality)
     best = [[catalog.prototype(*hit) for hit in top.of(unit.index)] for unit in units]
-    locate = _locator(units, recording, best)
+    locate = _locator(recording, score, best)
     return [[locate(unit, each) for each in prototypes] for unit, prototypes in enumerate(best)]

@@ -21,7 +21,7 @@ from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Activations, Discovery
 from ..discovery.communities import GraphCommunities
-from ..discovery.hierarchy import Inside
+from ..discovery.hierarchy import Inside, InsideFamily
 from ..modalities import Modality
 from ..units.collection import ConceptUnits
 from .catalog import with_prototypes
@@ -94,9 +94,7 @@ class Fit:
         return stack_padded(parts)[torch.from_numpy(np.concatenate(order).argsort())]
 
     def summary(self) -> str:
-        parts = [
-            f"{len(self.units)} units over {self.units.n_neurons} neurons, from {self.n_examples:,} examples"
-        ]
+        parts = [f"{len(self.units)} units {self.units.extent}, from {self.n_examples:,} examples"]
         parts += [str(self.recovery)] if self.recovery else []
         return "; ".join(parts + [f"chosen as {self.reason}"] * bool(self.reason))
 
@@ -124,7 +122,8 @@ def _with_units(fit: Fit, discovery: Discovery, units: ConceptUnits) -> Fit:
             stacklevel=4,
         )
     among = kept if len(kept) < fit.n_examples else None
-    units = with_prototypes(with_a_graph(units, discovery, activations), recording, fit.modality, among)
+    units = with_a_graph(units, discovery, activations)
+    units = with_prototypes(units, recording, fit.modality, among, firings=activations.firings)
     return replace(fit, discovery=discovery, units=units, recovery=None)
 
 
@@ -140,5 +139,8 @@ def rediscover(fit: Fit, discovery: Discovery) -> Fit:
 def opened(fit: Fit, unit: int, n_units: int | None) -> Fit:
     if fit.units.definition(unit):
         raise ValueError(f"Unit {unit} was defined, and is no community of the graph. Open a discovered one.")
+    if fit.units.families is not None:
+        family = InsideFamily.of(fit.units, unit, fit.discovery, n_units)
+        return _with_units(fit, family, family.divide(fit.units))
     activations, inside = fit.kept()[1], Inside.of(fit.units, unit, fit.discovery, n_units)
     return _with_units(fit, inside, inside.discover(activations, fit.units.graph))

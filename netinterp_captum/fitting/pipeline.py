@@ -24,7 +24,7 @@ from ..data.batch import Batch
 from ..data.columns import detached
 from ..data.examples import Examples
 from ..data.feed import Feed
-from ..discovery.activations import Activations, Discovery
+from ..discovery.activations import Activations, Discovery, reads_latents
 from ..modalities import Modality
 from .catalog import with_prototypes
 from .checkpoint import Checkpoint, evidence
@@ -170,6 +170,11 @@ def fit_all(
     pool: str | None,
     options: Options,
 ) -> list[Fit]:
+    if reads_latents(discovery) and None in named:
+        raise ValueError(
+            "An autoencoder belongs to one layer, which cannot be guessed. Name it, as in "
+            'LayerConceptGraph(model, "transformer.h.3", ...); list_layers shows the names.'
+        )
     with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
         examples = Examples.shard(
             data, labels, processes, options.last_is_label, options.batched, modality.lists_are_examples()
@@ -189,6 +194,9 @@ def fit_all(
                 strict=True,
             )
             taps = [Tap.calibrate(layer, trial_batch) for layer in layers]
+        for tap in taps:
+            if reads_latents(discovery):
+                discovery.autoencoder.require_width(tap.width)
         trial_batch = trial_batch.split(2)[0]
         readers, modalities = zip(
             *(attach(tap, modality, sample or trial_batch, mask, pool) for tap in taps), strict=True
@@ -213,9 +221,10 @@ def fit_all(
             recordings, summaries, modalities, weights, reasons, strict=True
         ):
             summary.merge_processes()
-            summary.gradients = sample_gradients(recording.reader, feed, for_gradients, processes)
+            if summary.firings is None:  # An autoencoder learns nothing from them.
+                summary.gradients = sample_gradients(recording.reader, feed, for_gradients, processes)
             units = with_a_graph(summary.units(discovery), discovery, summary)
-            units = with_prototypes(units, recording, aligned, processes=processes)
+            units = with_prototypes(units, recording, aligned, processes=processes, firings=summary.firings)
             units = with_promotions(units, recording.reader, aligned, feed, processes)
             codes = units.sparse_codes
             fit = Fit(
@@ -226,7 +235,7 @@ def fit_all(
                 trial_batch,
                 own_weights,
                 n_examples,
-                summary.moments.count,
+                summary.n_rows,
                 measure_recovery(recording.reader, codes, feed, for_checks, processes) if codes else None,
                 reason,
             )

@@ -5,14 +5,19 @@ from datetime import date
 from os import PathLike
 from typing import Any
 
+import torch
+
 from ..base.labels import as_text
 from ..discovery.activations import Discovery
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
-from ..discovery.hierarchy import Inside, outermost
+from ..discovery.hierarchy import Inside, InsideFamily, outermost
+from ..discovery.latents import Latents
 from ..graph import DependencyGraph
+from ..units.autoencoder import Encoder
 from ..units.collection import ConceptUnit
 from ..units.excerpts import Prototype
+from ..units.scores import Scorer
 from ..units.sparse import SparseCodes
 from .stored import StoredFit
 
@@ -80,8 +85,32 @@ def _inside(discovery: Discovery) -> dict[str, Any] | None:
     return _named(discovery, "n_units neurons unit") | parts
 
 
+def _families(fit: StoredFit) -> dict[str, Any] | None:
+    whole, families, graph = outermost(fit.discovery), fit.units.families, fit.units.graph
+    if families is None or graph is None or not isinstance(whole, Latents):
+        return None
+    is_weights = isinstance(whole.encoder, Encoder)
+    return _named(whole, "decoder bias normalize n_units alpha min_penalty min_firings seed") | {
+        "encoder": _named(whole.encoder, "weights bias shift threshold gain lift k grouped")
+        if is_weights
+        else None,
+        "membership": families.membership,
+        "means": families.offsets.means,
+        "census": _named(families.census, "firings totals n_rows explained grouped"),
+        "graph": _graph(graph),
+        "inside": _named(fit.discovery, "n_units latents")
+        if isinstance(fit.discovery, InsideFamily)
+        else None,
+    }
+
+
 def as_records(fit: StoredFit) -> dict[str, Any]:
-    units = fit.units
+    units, codes = fit.units, fit.units.sparse_codes
+    scorer = (
+        Scorer(torch.zeros(0, units.n_neurons), torch.zeros(0))
+        if units.families is not None
+        else units.scorer
+    )
     return {
         "settings": _named(
             fit, "n_calls ndim modality pool checksums n_examples n_rows reason remembered dtype"
@@ -96,10 +125,11 @@ def as_records(fit: StoredFit) -> dict[str, Any]:
             "probe": fit.trial_batch and _named(fit.trial_batch, "inputs extra"),
         },
         "n_neurons": units.n_neurons,
-        "scorer": _named(units.scorer, SCORER),
-        "codes": _sparse_codes(units.sparse_codes),
+        "scorer": _named(scorer, SCORER),
+        "codes": _sparse_codes(codes) if isinstance(codes, SparseCodes) else None,
         "recovery": fit.recovery and _named(fit.recovery, "recovered active n_examples"),
-        "graph": units.graph and _graph(units.graph),
+        "graph": _graph(units.graph) if units.graph and units.families is None else None,
+        "families": _families(fit),
         "units": list(map(_unit, units)),
         "definitions": [
             _named(each, "direction weights bias threshold spread traces") for each in units.definitions

@@ -13,9 +13,12 @@ from ..capture.layer import Layer
 from ..capture.model import Model
 from ..capture.site import Site
 from ..capture.tap import Tap
+from ..discovery.hierarchy import InsideFamily, outermost
+from ..discovery.latents import Latents
 from ..modalities import Modality
 from .examination import attach, examine
 from .fit import Fit, checksums
+from .format3 import unsaved_encoder
 from .packing import Packer, Unpackable
 from .storage import read_fit, write_fit
 from .stored import StoredFit
@@ -105,10 +108,35 @@ def _reproduces_a_prototype(fit: Fit) -> bool:
     return math.isclose(score, best.score, rel_tol=0.05, abs_tol=0.01)
 
 
+def _with_encoder(path: PathLike, stored: StoredFit, encoder: Callable[..., Any] | None) -> StoredFit:
+    whole, families = outermost(stored.discovery), stored.units.families
+    if not (isinstance(whole, Latents) and families is not None and whole.encoder is unsaved_encoder):
+        if encoder is not None:
+            raise ValueError(f"{path} was not fitted with an encoder of your own. Leave encoder= out.")
+        return stored
+    if encoder is None:
+        raise ValueError(
+            f"{path} was fitted with an encoder that is code, which no file can hold. Pass it as encoder=."
+        )
+    whole = dataclasses.replace(whole, encoder=encoder)
+    families = dataclasses.replace(families, autoencoder=whole.autoencoder)
+    inside = stored.discovery
+    return dataclasses.replace(
+        stored,
+        units=dataclasses.replace(stored.units, scorer=families, sparse_codes=families),
+        discovery=dataclasses.replace(inside, whole=whole) if isinstance(inside, InsideFamily) else whole,
+    )
+
+
 def load_fit(
-    path: PathLike, model: Model, modality: Modality, module: Any, mask: Callable[..., Any] | None
+    path: PathLike,
+    model: Model,
+    modality: Modality,
+    module: Any,
+    mask: Callable[..., Any] | None,
+    encoder: Callable[..., Any] | None = None,
 ) -> Fit:
-    stored = read_fit(path)
+    stored = _with_encoder(path, read_fit(path), encoder)
     modality = reminded(modality, stored.remembered)
     units, has_moved = with_stand_ins(stored.units, stored.thumbnails)
     where = stored.layer if module is None else module
@@ -155,7 +183,7 @@ def load_fit(
     if same_weights and same_modality and not has_moved and not _reproduces_a_prototype(fit):
         warnings.warn(
             f"A prototype in {path} no longer gets its saved score, so this modality reads examples differently. "
-            "Pass the tokenizer, preprocessing or columns that the fit used.",
+            "Pass the tokenizer, preprocessing, columns or encoder that the fit used.",
             stacklevel=3,
         )
     return fit

@@ -66,6 +66,8 @@ def write_fit(path: PathLike, fit: StoredFit) -> None:
 
 
 def _require_version(path: PathLike, metadata: Mapping[str, str]) -> None:
+    if metadata.get("format") == f"{FORMAT}.layers":
+        raise ValueError(f"{path} holds several fits. Read it with load_layers.")
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not a fit written by LayerConceptGraph.save.")
     if metadata.get("format_version") not in READERS:

@@ -22,6 +22,7 @@ from ..data.batch import Batch
 from ..data.feed import Feed
 from ..discovery.emphasis import strongest_rows
 from ..units.dictionary import reconstruction
+from ..units.families import Families
 from ..units.sparse import SparseCodes
 
 N_GRADIENTS, N_CHECKS = 32, 24
@@ -54,7 +55,7 @@ class Recovery:
             warnings.warn(
                 f"The units of layer {label} recover only {max(self.recovered, 0):.0%} of what it does to the "
                 "output, so explanations will be mostly remainder. Fit on more examples, ask for more units with "
-                "GraphCommunities(n_units=...), or choose a later layer.",
+                "GraphCommunities(n_units=...), or choose a later layer. With Latents, see units.census.",
                 stacklevel=stacklevel + 1,
             )
 
@@ -102,7 +103,11 @@ def sample_gradients(reader: Reader, feed: Feed, examples: np.ndarray, processes
 
 @torch.no_grad()
 def measure_recovery(
-    reader: Reader, dictionary: SparseCodes, feed: Feed, examples: np.ndarray, processes: Processes = ALONE
+    reader: Reader,
+    dictionary: SparseCodes | Families,
+    feed: Feed,
+    examples: np.ndarray,
+    processes: Processes = ALONE,
 ) -> Recovery:
     def totals(batch: Batch) -> list[float]:
         """The two errors, the active codes and the positions."""

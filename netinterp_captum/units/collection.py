@@ -16,6 +16,7 @@ from ..graph import DependencyGraph
 from .defined import Definition, WithDefinition
 from .dictionary import Dictionary
 from .excerpts import Prototype
+from .families import Census, Families
 from .naming import placeholder_name
 from .neurons import NeuronGroups
 from .scores import Scorer
@@ -30,7 +31,8 @@ class ConceptUnit:
 
     Attributes:
         index: Its place among the units.
-        neurons: Its neurons' indices, ascending.
+        neurons: Its neurons' indices, ascending. A family has none.
+        latents: For a family, its latents' indices in the autoencoder, ascending. Else None.
         name: A short name that no other unit has, from its distinctive words, its classes or its labels.
         prototypes: Its best examples, best first, without near-duplicates.
         label_counts: The labels of its top 100 examples (of the top tenth, in data with fewer than 1,000).
@@ -57,9 +59,19 @@ class ConceptUnit:
     promotes: tuple[str, ...] = field(default=(), kw_only=True)
     correlation: float | None = field(default=None, kw_only=True)
     accuracy: float | None = field(default=None, kw_only=True)
+    latents: np.ndarray | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        self.neurons.setflags(write=False)
+        self.members.setflags(write=False)
+
+    @property
+    def members(self) -> np.ndarray:
+        """Its latents if it is a family, and else its neurons."""
+        return self.neurons if self.latents is None else self.latents
+
+    @property
+    def member_kind(self) -> str:
+        return "neuron" if self.latents is None else "latent"
 
     @property
     def label(self) -> Hashable:
@@ -77,21 +89,23 @@ class ConceptUnit:
         label += "" if self.correlation is None else f", correlation {self.correlation:+.2f}"
         label += "" if self.accuracy is None else f", held-out accuracy {self.accuracy:.2f}"
         label += f", promotes {', '.join(map(repr, self.promotes[:3]))}" * bool(self.promotes)
-        return f"<Unit {self.index}: {self.name!r}, {len(self.neurons)} neurons{label}>"
+        is_single = self.latents is not None and len(self.latents) == 1
+        size = f"latent {self.members[0]}" if is_single else f"{len(self.members)} {self.member_kind}s"
+        return f"<Unit {self.index}: {self.name!r}, {size}{label}>"
 
 
 @dataclass(frozen=True, eq=False)
 class ConceptUnits(Sequence[ConceptUnit]):
     """An immutable sequence of :class:`ConceptUnit`, largest first. Those with ``definitions`` come last.
 
-    ``scorer`` and ``sparse_codes`` cover the discovered units only.
+    ``scorer`` and ``sparse_codes`` cover the discovered units only. An autoencoder's families serve as both.
     """
 
     units: tuple[ConceptUnit, ...]
     n_neurons: int
-    scorer: Scorer
+    scorer: Scorer | Families
     graph: DependencyGraph | None = None
-    sparse_codes: SparseCodes | None = None
+    sparse_codes: SparseCodes | Families | None = None
     definitions: tuple[Definition, ...] = field(default=(), kw_only=True)
 
     @classmethod
@@ -113,19 +127,34 @@ class ConceptUnits(Sequence[ConceptUnit]):
         )
         return found if graph is None else found.with_graph(graph)
 
+    @classmethod
+    def from_families(cls, families: Families, graph: DependencyGraph) -> "ConceptUnits":
+        """Number the families by size, and then by how often they fire. ``graph`` is that of the latents."""
+        groups, firings = families.members(), families.census.firings
+        order = sorted(
+            range(len(groups)), key=lambda i: (-len(groups[i]), -firings[groups[i]].sum(), groups[i][0])
+        )
+        units = tuple(
+            ConceptUnit(rank, np.empty(0, int), placeholder_name(rank), latents=groups[unit])
+            for rank, unit in enumerate(order)
+        )
+        families = families.select(order)
+        return cls(units, families.autoencoder.width, families, None, families).with_graph(graph)
+
     def with_graph(self, graph: DependencyGraph) -> "ConceptUnits":
         """These units as the communities of ``graph``, with their neighbours in it."""
         membership = self.membership
         members = np.flatnonzero(membership >= 0)
         indicator = sparse.csr_array(
-            (np.ones(len(members)), (members, membership[members])), shape=(self.n_neurons, len(self))
+            (np.ones(len(members)), (members, membership[members])), shape=(len(membership), len(self))
         )
-        ties = (indicator.T @ graph.adjacency @ indicator).toarray()
-        np.fill_diagonal(ties, 0)
+        ties = sparse.csr_array(indicator.T @ graph.adjacency @ indicator).sorted_indices()
         units = []
-        for unit, row in zip(self, ties, strict=True):
+        for unit, start, end in zip(self, ties.indptr, ties.indptr[1:], strict=False):
+            others = ties.indices[start:end]
+            row = ties.data[start:end] * (others != unit.index)
             nearest = np.argsort(-row, kind="stable")[:N_NEIGHBORS]
-            shares = {int(other): float(row[other] / row.sum()) for other in nearest if row[other] > 0}
+            shares = {int(others[i]): float(row[i] / row.sum()) for i in nearest if row[i] > 0}
             units.append(replace(unit, neighbors=shares))
         return replace(self, units=tuple(units), graph=replace(graph, communities=membership))
 
@@ -156,31 +185,64 @@ class ConceptUnits(Sequence[ConceptUnit]):
         return self.units[: len(self) - len(self.definitions)]
 
     @property
+    def families(self) -> Families | None:
+        return self.scorer if isinstance(self.scorer, Families) else None
+
+    @property
+    def census(self) -> Census | None:
+        """For families, how many latents are ``dead``, ``rare``, ``alone`` or ``grouped``, and which. Else None."""
+        return None if self.families is None else self.families.census
+
+    @property
+    def member_kind(self) -> str:
+        """What the graph's nodes are."""
+        return "neuron" if self.families is None else "latent"
+
+    @property
     def membership(self) -> np.ndarray:
-        """Each neuron's discovered unit, or -1."""
-        membership = np.full(self.n_neurons, -1)
+        """Each neuron's discovered unit, or -1. For families, each latent's."""
+        membership = np.full(self.n_neurons if self.families is None else len(self.families.membership), -1)
         for unit in self.discovered:
-            membership[unit.neurons] = unit.index
+            membership[unit.members] = unit.index
         return membership
 
     @cached_property
-    def groups(self) -> NeuronGroups:
-        """The dictionary in which each unit's part is its neurons."""
-        return NeuronGroups.of([unit.neurons for unit in self], self.n_neurons)
+    def groups(self) -> Dictionary:
+        """The dictionary in which each unit's part is its members: its neurons, or what its latents decode to."""
+        return self._neurons(self) if self.families is None else self.dictionary
+
+    def _neurons(self, units: Sequence[ConceptUnit]) -> NeuronGroups:
+        return NeuronGroups.of([unit.neurons for unit in units], self.n_neurons)
+
+    def random_groups(self, rng: np.random.Generator) -> Dictionary:
+        """As :attr:`groups`, with members drawn at random."""
+        if self.families is None:
+            return self._neurons(self).shuffled(rng)
+        return replace(self, sparse_codes=self.families.shuffled(rng)).dictionary
+
+    def require_neurons(self, what: str) -> None:
+        if self.families is not None:
+            raise TypeError(
+                f"{what} works on groups of neurons, and these units are families of latents. Use explain, "
+                'attribute(method="code") or intervene(remove=...).'
+            )
 
     @property
     def dictionary(self) -> Dictionary:
         """The units as parts of the layer: codes times directions or, without directions, their neurons."""
         found: Dictionary | None = self.sparse_codes
         if found is None:
-            found = NeuronGroups(self.groups.members[: len(self.discovered)])
+            whole = self.groups
+            assert isinstance(whole, NeuronGroups)
+            found = NeuronGroups(whole.members[: len(self.discovered)])
         return reduce(WithDefinition, self.definitions, found)
 
     @property
     def directions(self) -> Tensor | None:
         """``(units, neurons)``, each of length 1: a unit adds its code times its direction to a row.
 
-        None for the paper's method, with ``directions=False``, and in a file of format 1.
+        None for the paper's method, with ``directions=False``, and in a file of format 1. A family's is the
+        mean of its decoder rows, weighted by their use and at their own scale, so it gives the part only on average.
         """
         if self.sparse_codes is None:
             return None
@@ -230,13 +292,15 @@ class ConceptUnits(Sequence[ConceptUnit]):
         """One row a unit."""
         columns: dict[str, Callable[[ConceptUnit], Any]] = {
             "name": lambda unit: unit.name,
-            "size": lambda unit: len(unit.neurons),
+            "size": lambda unit: len(unit.members),
             "label": lambda unit: unit.label,
             "purity": lambda unit: unit.purity,
             "top_words": lambda unit: list(unit.top_words),
             "prototypes": lambda unit: [prototype.index for prototype in unit.prototypes],
             "neighbors": lambda unit: list(unit.neighbors),
-            "neurons": lambda unit: unit.neurons.tolist(),
+            f"{self.member_kind}s": lambda unit: (
+                unit.members.tolist() * (unit.member_kind == self.member_kind)
+            ),
             "promotes": lambda unit: list(unit.promotes),
         }
         if any(unit.correlation is not None for unit in self):
@@ -244,6 +308,14 @@ class ConceptUnits(Sequence[ConceptUnit]):
         table = {column: [read(unit) for unit in self] for column, read in columns.items()}
         return pd.DataFrame(table, index=pd.RangeIndex(len(self), name="unit"))
 
+    @property
+    def extent(self) -> str:
+        """What the units divide, in words."""
+        if self.census is None:
+            return f"over {self.n_neurons} neurons"
+        held = int((self.membership >= 0).sum())
+        return f"over {f'{held:,} of ' * (held != len(self.census.grouped))}{self.census}"
+
     def __repr__(self) -> str:
-        lines = [f"{len(self)} concept units over {self.n_neurons} neurons", *map(repr, self[:10])]
+        lines = [f"{len(self)} concept units {self.extent}", *map(repr, self[:10])]
         return "\n  ".join(lines + [f"… and {len(self) - 10} more"] * (len(self) > 10))

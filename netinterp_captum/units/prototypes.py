@@ -114,6 +114,8 @@ def describe(
             words = commonest_words(peak.word.lower() for peak in peaks if peak.word)
             terms = usage().terms(unit.index, peaks) if words else []
         starts = {quantile: int((1 - quantile) * len(spread)) for quantile in QUANTILES}
+        # Most examples hold nothing of a family, and those show nothing about it.
+        lower = spread if unit.latents is None else [hit for hit in spread if hit[0] > 0]
         counts = dict(Counter(label for label in labels if label is not None).most_common())
         shown = [each.label for each in prototypes if each.label is not None and has_counts]
         whole = replace(
@@ -122,7 +124,7 @@ def describe(
             label_counts=counts,
             top_words=tuple(words),
             quantiles={
-                quantile: tuple(ask(catalog.prototype, spread[start : start + N_AT_QUANTILE]))
+                quantile: tuple(ask(catalog.prototype, lower[start : start + N_AT_QUANTILE]))
                 for quantile, start in starts.items()
             },
             histogram=np.histogram([score for score, _, _ in spread], bins=24),

@@ -15,6 +15,7 @@ from .unit_map import caption, lay_out
 
 NO_UNITS = "This fit has no units."
 MAX_PIXELS = 400
+MAX_OUTLINES = 150  # More would only paint over the diagonal.
 PALE = GREY + "59"
 
 
@@ -22,6 +23,7 @@ def plot_adjacency(source: Source, *, ax: Axes | None = None, class_names: Class
     """The neurons' edge weights, ordered by unit, with each unit's block outlined.
 
     Neurons in no unit come last. On a wide layer a pixel covers several neurons and shows their strongest edge.
+    For families, the nodes are the autoencoder's latents.
 
     Args:
         source: A fitted ``LayerConceptGraph``, or its ``.units``.
@@ -32,8 +34,8 @@ def plot_adjacency(source: Source, *, ax: Axes | None = None, class_names: Class
     units, legend = units_of(source), Legend.of(source, class_names)
     if units.graph is None:
         raise ValueError("These units have no graph. Find them with GraphCommunities or LayerConceptGraph.")
-    ax, width = axes_for(ax, 9, 6.6), units.n_neurons
-    order = np.concatenate([*(unit.neurons for unit in units), np.flatnonzero(units.membership < 0)])
+    ax, membership, nodes = axes_for(ax, 9, 6.6), units.membership, f"{units.member_kind}s"
+    width, order = len(membership), np.where(membership < 0, len(units), membership).argsort(kind="stable")
     step = -(-width // MAX_PIXELS)
     pixel, edges = order.argsort() // step, units.graph.adjacency.tocoo()
     image = np.zeros((pixel.max() + 1,) * 2)
@@ -47,9 +49,9 @@ def plot_adjacency(source: Source, *, ax: Axes | None = None, class_names: Class
     bar = ax.figure.colorbar(drawn, cax=ax.inset_axes((1.02, 0.3, 0.02, 0.4)), label="edge weight")
     bar.ax.tick_params(labelsize=8)
 
-    sizes = np.array([len(unit.neurons) for unit in units], int)
+    sizes = np.bincount(membership[membership >= 0], minlength=len(units.discovered))
     starts = sizes.cumsum() - sizes
-    for start, size in zip(starts, sizes, strict=True):
+    for start, size in list(zip(starts, sizes, strict=True))[:MAX_OUTLINES]:
         thickness = 1.4 if len(units) < 30 else 0.6
         ax.add_patch(Rectangle((start, start), size, size, fill=False, ec=COLOURS[5], lw=thickness))
     middles, gap = starts + sizes / 2, 11 * width / extent(ax)[1]
@@ -59,10 +61,10 @@ def plot_adjacency(source: Source, *, ax: Axes | None = None, class_names: Class
             named.append(index)
     names = [f"{shorten(legend.unit_name(units[index]), 24)}  {index}" for index in named]
     ax.set_yticks(middles[named], names, fontsize=8, **LITERAL)
-    ax.set(xlim=(0, width), ylim=(width, 0), xlabel="neurons, ordered by unit")
+    ax.set(xlim=(0, width), ylim=(width, 0), xlabel=f"{nodes}, ordered by unit")
     ax.tick_params(axis="x", labelsize=8)
     ax.grid(False)
-    titled(ax, f"{units.graph.n_edges:,} edges among {width:,} neurons in {len(units)} units")
+    titled(ax, f"{units.graph.n_edges:,} edges among {width:,} {nodes} in {len(sizes):,} units")
     return ax
 
 

@@ -37,7 +37,7 @@ class UnitMap:
 def _closest(unit: ConceptUnit, units: tuple[ConceptUnit, ...]) -> list[int]:
     """Its neighbours on the map by edge weight a neuron, or else a large unit would be everyone's closest."""
     present = [other for other in unit.neighbors if other < len(units)]
-    return sorted(present, key=lambda other: -unit.neighbors[other] / len(units[other].neurons))
+    return sorted(present, key=lambda other: -unit.neighbors[other] / max(1, len(units[other].members)))
 
 
 def _pull(units: tuple[ConceptUnit, ...]) -> np.ndarray:
@@ -95,7 +95,7 @@ def lay_out(all_units: ConceptUnits, cell_aspect: float) -> UnitMap:
         for other in _closest(unit, units)[:N_TIES]:
             pair = min(unit.index, other), max(unit.index, other)
             ties[pair] = max(unit.neighbors[other], ties.get(pair, 0))
-    sizes = np.array([len(unit.neurons) for unit in units])
+    sizes = np.array([len(unit.members) for unit in units])
     radii = np.sqrt(sizes / max(1, np.quantile(sizes, 0.95))).clip(0.3, 1)
     return UnitMap(
         units, points, radii, [(*pair, share) for pair, share in ties.items()], *points.max(0) + 0.5

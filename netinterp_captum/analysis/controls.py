@@ -1,0 +1,63 @@
+"""Each unit's effect when it is ablated, beside that of random groups of its size."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..attribution.shares import Attribution
+from ..attribution.targets import Readout
+from ..attributor import LayerConceptGraph
+from ..data.batch import Batch
+from ..data.feed import Feed
+from ..explain.readouts import PREDICTION, by_batch
+from ..fitting.fit import Fit
+from ..units.dictionary import Dictionary
+
+
+def _drops(
+    fit: Fit,
+    dictionary: Dictionary,
+    inputs: Any,
+    *,
+    target: Any,
+    baselines: Any,
+    additional_forward_args: Any,
+    internal_batch_size: int,
+    show_progress: bool,
+) -> Tensor:
+    def measure(_: Feed, batch: Batch, readout: Readout) -> tuple[Tensor]:
+        run = Attribution(fit.reader, dictionary, readout, False, internal_batch_size, show_progress)
+        return (run.ablation(batch, baselines),)
+
+    feed = fit.feed(inputs, None, internal_batch_size, additional_forward_args)
+    return by_batch(measure, fit, feed, PREDICTION if target is None else target, baselines)[0]
+
+
+def ablation_ranks(
+    concepts: LayerConceptGraph, inputs: Any, n_random: int, seed: int, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's mean absolute effect, and the share of random groups of its size that have a smaller one."""
+
+    def mean(drops: Tensor) -> np.ndarray:
+        return drops.abs().mean(0).cpu().double().numpy()
+
+    units, rng = concepts.units, np.random.default_rng(seed)
+    groups = [unit.members for unit in (units if units.families is None else units.discovered)]
+    sizes, firsts, size_of = np.unique([len(each) for each in groups], return_index=True, return_inverse=True)
+    if units.families is None:
+        # Drawn from neurons that are in some unit, since dead ones would make a control too easy to beat.
+        pool = np.concatenate(groups)
+        groups += [rng.choice(pool, size, replace=False) for size in sizes for _ in range(n_random)]
+        own, controls = np.split(mean(concepts.ablation_effects(inputs, groups, **options)), [len(units)])
+    else:
+        random = [units.families.shuffled(rng).select(firsts.tolist()) for _ in range(n_random)]
+        own, *draws = (
+            mean(_drops(concepts.fitted, each, inputs, **options)) for each in (units.groups, *random)
+        )
+        controls = np.array(draws).T
+    effects, controls = own[: len(size_of), None], controls.reshape(-1, n_random)[size_of]
+    ranks = np.where(np.isclose(effects, controls, atol=0), 0.5, effects > controls).mean(axis=1)
+    return own, np.append(
+        ranks, np.full(len(own) - len(ranks), np.nan)
+    )  # A defined unit has no latents to match.

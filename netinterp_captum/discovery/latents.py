@@ -1,0 +1,263 @@
+"""Units as families of a sparse autoencoder's latents."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor, nn
+
+from ..base.errors import require_choice
+from ..base.files import PathLike
+from ..graph import DependencyGraph
+from ..units.autoencoder import NORMALIZATIONS, Autoencoder, Encoder
+from ..units.collection import ConceptUnits
+from ..units.families import Census, Families
+from .activations import Activations
+from .autoencoder_files import assemble, checked, read_autoencoder
+from .chance import beyond_chance
+from .decomposition import require_unit_count
+from .grouping import attraction, explained_variance, find_sinks, latent_graph
+from .mending import mended
+from .partition import exactly
+from .scales import natural_communities
+
+N_SAMPLED, N_REBUILT = 16_384, 2048
+LITTLE = 0.25  # of the layer's variance
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Latents:
+    """A sparse autoencoder, as a ``discovery``: the lasso graph of its latents divides them into families.
+
+    A family is a unit. Its ``.latents`` are its members, its code and score their sum, and its part of the layer
+    what they decode to. ``units.census`` counts the latents that are in no family. :meth:`load` reads a file, and
+    :meth:`from_weights` takes matrices; a fit of those can be saved whole.
+
+    Args:
+        encoder: A function or module from ``(rows, neurons)`` to ``(rows, latents)``, not negative and mostly 0.
+        decoder: ``(latents, neurons)``, or an ``nn.Linear`` from latents to neurons.
+        bias: ``(neurons,)``, which the decoder adds. The default is the ``nn.Linear``'s, or 0.
+        normalize: What is done to each row before the encoder, and undone after the decoder: ``"center"``
+            subtracts its mean, ``"length"`` scales it to ``sqrt(neurons)``, and ``"layer_norm"`` standardises it.
+        n_units: How many families to aim for. By default the graph decides, and there are often hundreds.
+        alpha: The error level of the lasso's penalty, and of the tests that drop families of chance.
+        min_penalty: A floor on that penalty. By default 0.05, and none for latents with few firings or ties.
+        min_firings: A latent that fires on fewer rows is counted as rare, and left out.
+        seed: The same seed and rows give the same families.
+
+    Example:
+        >>> from netinterp_captum import find_units
+        >>> rng = np.random.default_rng(0)
+        >>> rows = (rng.random((2000, 2)) < 0.1).repeat(3, axis=1) * (rng.random((2000, 6)) < 0.7)
+        >>> units = find_units(rows, Latents(torch.relu, torch.eye(6)))
+        >>> [unit.latents.tolist() for unit in units]
+        [[0, 1, 2], [3, 4, 5]]
+    """
+
+    encoder: Encoder | Callable[[Tensor], Tensor]
+    decoder: Any
+    bias: Any = None
+    _: KW_ONLY
+    normalize: str | None = None
+    n_units: int | None = None
+    alpha: float = 0.05
+    min_penalty: float | None = None
+    min_firings: int = 5
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.encoder, Encoder) or callable(self.encoder)):
+            raise TypeError("encoder must be a function or a module. For matrices, use Latents.from_weights.")
+        decoder, bias = self.decoder, self.bias
+        if isinstance(decoder, nn.Linear):
+            bias, decoder = decoder.bias if bias is None else bias, decoder.weight.T
+        if callable(decoder):
+            raise TypeError("decoder must be a matrix (latents, neurons) or an nn.Linear, as in sae.W_dec.")
+        if not isinstance(self.encoder, Encoder):  # Whose decoder has been checked and copied.
+            object.__setattr__(self, "decoder", decoder := checked("decoder", decoder))
+            object.__setattr__(
+                self, "bias", checked("bias", 0 if bias is None else bias, (decoder.shape[1],))
+            )
+        require_choice("normalize", self.normalize, NORMALIZATIONS)
+        if self.n_units is not None:
+            require_unit_count(self.n_units)
+        if not 0 < self.alpha < 1:
+            raise ValueError(f"alpha is an error level between 0 and 1, not the penalty; got {self.alpha}.")
+        if not 0 <= (self.min_penalty or 0) < np.inf:
+            raise ValueError(f"min_penalty must be finite and not negative, got {self.min_penalty}.")
+        if not isinstance(self.min_firings, Integral) or self.min_firings < 1:
+            raise ValueError(f"min_firings is a number of rows, 1 or more, not {self.min_firings!r}.")
+        if not 0 <= self.seed < 2**32:
+            raise ValueError(f"seed must be between 0 and 2**32 - 1, got {self.seed}.")
+
+    @classmethod
+    def _of(cls, autoencoder: Autoencoder, options: dict[str, Any]) -> "Latents":
+        options = {"normalize": autoencoder.normalize} | options
+        return cls(autoencoder.encoder, autoencoder.decoder, autoencoder.bias, **options)
+
+    @classmethod
+    def load(cls, path: PathLike, **options: Any) -> "Latents":
+        """Read a local folder of SAELens, sparsify or Gemma Scope, or its weights file. Nothing is unpickled.
+
+        ``options`` are the keyword arguments of :class:`Latents`.
+
+        Example:
+            >>> eye, zeros = np.eye(3), np.zeros(3)
+            >>> np.savez("params.npz", W_enc=eye, W_dec=eye, b_enc=zeros, b_dec=zeros, threshold=zeros + 1)
+            >>> Latents.load("params.npz").encode([[0.5, 2.0, -3.0]]).tolist()
+            [[0.0, 2.0, 0.0]]
+        """
+        return cls._of(read_autoencoder(path), options)
+
+    @classmethod
+    def from_weights(
+        cls,
+        W_enc: Any,
+        W_dec: Any,
+        b_enc: Any = 0.0,
+        b_dec: Any = 0.0,
+        *,
+        k: int | None = None,
+        threshold: Any = None,
+        subtract_bias: bool = False,
+        **options: Any,
+    ) -> "Latents":
+        """``latents = relu(row @ W_enc + b_enc)``, and ``row ≈ latents @ W_dec + b_dec``.
+
+        Args:
+            k: Only the ``k`` largest latents of a row fire.
+            threshold: Only those above it fire: one number, or ``(latents,)``.
+            subtract_bias: Whether ``b_dec`` is taken from the row before it is encoded.
+
+        Example:
+            >>> Latents.from_weights(np.eye(3), np.eye(3), k=1).encode([[0.5, 2.0, -3.0]]).tolist()
+            [[0.0, 2.0, 0.0]]
+        """
+        if k is not None and threshold is not None:
+            raise ValueError("Pass k or threshold, not both.")
+        level = 0.0 if threshold is None else threshold
+        return cls._of(
+            assemble(W_enc, W_dec, b_enc, b_dec, subtract_bias=subtract_bias, k=k, threshold=level), options
+        )
+
+    @cached_property
+    def autoencoder(self) -> Autoencoder:
+        return Autoencoder(self.encoder, self.decoder, self.bias, self.normalize)
+
+    def encode(self, rows: Any) -> Tensor:
+        """The latents ``(..., latents)`` of activations ``(..., neurons)``, as a dense tensor."""
+        rows = torch.as_tensor(rows).float()
+        flat = rows.reshape(-1, rows.shape[-1])
+        latents = flat.new_zeros(len(flat), self.autoencoder.n_latents)
+        for place, active in self.autoencoder.active(flat):
+            latents[place.start + active.rows, active.latents] = active.values
+        return latents.view(*rows.shape[:-1], self.autoencoder.n_latents)
+
+    def decode(self, latents: Any, rows: Any = None) -> Tensor:
+        """``(..., neurons)`` from ``(..., latents)``. With ``normalize``, pass the ``rows`` that were encoded too."""
+        own, latents = self.autoencoder, torch.as_tensor(latents).float()
+        if latents.shape[-1:] != (own.n_latents,):
+            raise ValueError(
+                f"Expected (..., {own.n_latents}) latents, not the shape {tuple(latents.shape)}."
+            )
+        if self.normalize and rows is None:
+            raise ValueError(
+                "This autoencoder normalises each row, so decode needs the rows too: decode(latents, rows)."
+            )
+        part = latents @ own.on(latents, "decoder")
+        rows = part if rows is None else torch.as_tensor(rows).to(part)
+        return own.offset(rows) + own.frame(rows)[1] * part
+
+    def prepare(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def discover(self, activations: Activations) -> ConceptUnits:
+        assert activations.firings is not None
+        sample, roles = activations.mixed_sample(N_SAMPLED)
+        sinks, sink_roles = find_sinks(sample, roles)
+        sample = sample[sinks.kinds(sample) == 0][:N_REBUILT].to(activations.sample(1).device)
+        explained = explained_variance(self.autoencoder, sample)
+
+        rows = activations.firings.matrix(without_roles=sink_roles)
+        firings, totals = np.bincount(rows.indices, minlength=rows.shape[1]), rows.sum(axis=0, dtype=float)
+        rows.data[:] = (firings >= self.min_firings)[rows.indices]  # The graph asks which fire, not how much.
+        rows.eliminate_zeros()
+        graph = latent_graph(rows, self.alpha, self.min_penalty, activations.processes)
+        membership = activations.processes.from_first(lambda: self._divide(rows, graph))
+
+        census = Census(
+            firings, totals, rows.shape[0], self.min_firings, explained, np.flatnonzero(membership >= 0)
+        )
+        self._warn(census, activations)
+        return ConceptUnits.from_families(
+            Families(self.autoencoder, membership, int(membership.max()) + 1, sinks, census), graph
+        )
+
+    def _divide(self, rows: csr_array, graph: DependencyGraph) -> np.ndarray:
+        if self.n_units is None:
+            membership = mended(rows, natural_communities(attraction(graph), rows.nnz, self.seed))
+        else:
+            membership = exactly(self.n_units, attraction(graph), self.seed)
+        return beyond_chance(rows, membership, self.alpha)
+
+    def _warn(self, census: Census, activations: Activations) -> None:
+        if census.explained < LITTLE:
+            warnings.warn(
+                f"The autoencoder explains {max(census.explained, 0):.0%} of this layer's variance, so it was "
+                "probably trained on another. Check the layer, and whether its input or its output is meant. One that "
+                'was trained through TransformerLens on a model with LayerNorm may need normalize="center".',
+                stacklevel=3,
+            )
+        if activations.firings and activations.firings.halvings:
+            warnings.warn(
+                f"There are too many firings to hold, so the graph and the census draw on {census.n_rows:,} of the "
+                f"{activations.n_rows:,} rows, chosen at random. Fewer examples would give as much, sooner.",
+                stacklevel=3,
+            )
+        if not len(census.grouped):
+            warnings.warn(
+                f"The graph has no family that chance would not explain, so there are no units. Over {census.n_rows:,} "
+                f"rows there are {census}. Pass more examples: a latent needs about 20 firings.",
+                stacklevel=3,
+            )
+
+    @cached_property
+    def _checksum(self) -> int:
+        own = self.encoder
+        parts = (
+            own.state_dict() if isinstance(own, nn.Module) else vars(own) if isinstance(own, Encoder) else {}
+        )
+        total = zlib.crc32(repr((own.k, own.grouped)).encode()) if isinstance(own, Encoder) else 0
+        for part in (self.decoder, self.bias, *parts.values()):
+            if isinstance(part, Tensor):
+                total = zlib.crc32(part.detach().cpu().float().contiguous().numpy().data, total)
+        return total
+
+    def encodes_as(self, other: Any) -> bool:
+        """Whether ``other`` is the same autoencoder, whatever its settings for families."""
+        if not isinstance(other, Latents) or (self._checksum, self.normalize) != (
+            other._checksum,
+            other.normalize,
+        ):
+            return False
+        return self.encoder == other.encoder or all(
+            isinstance(each.encoder, Encoder) for each in (self, other)
+        )
+
+    def __repr__(self) -> str:
+        """A checkpoint is known by it, so it has the weights' checksum."""
+        names = ("normalize", "n_units", "alpha", "min_penalty", "min_firings", "seed")
+        changed = [
+            f"{name}={getattr(self, name)!r}"
+            for name in names
+            if getattr(self, name) != getattr(Latents, name)
+        ]
+        size = f"<{len(self.decoder):,} latents of {self.decoder.shape[1]:,} neurons, checksum {self._checksum:08x}>"
+        return f"Latents({', '.join([size, *changed])})"
