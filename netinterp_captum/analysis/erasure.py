@@ -16,7 +16,7 @@ from ..attributor import LayerConceptGraph
 from ..base.labels import Labels
 from ..capture.model import Model
 from ..capture.outputs import output_tensor
-from ..capture.reader import stream
+from ..capture.reader import Reader, stream
 from ..capture.surgery import Affine, built_in, first_linear_input
 from ..capture.tap import Tap, run_edited
 from ..data.batch import Batch
@@ -25,11 +25,11 @@ from ..fitting.fit import Fit
 from ..fitting.labelling import AMOUNTS
 from ..graph import Moments
 from .interventions import chosen_units
-from .outcomes import TASKS, at_real_places, divergence, kept_output, outcomes
+from .outcomes import TASKS, as_logits, at_real_places, divergence, kept_output, outcomes
 
 MAX_NEURONS, MAX_CLASSES = 8192, 100
 RIDGE = 1e-4  # of the mean variance, with many rows
-MUCH_LEFT, MANY_CHANGED = 0.5, 0.25
+MUCH_LEFT, MUCH_EFFECT, NOTABLE = 0.5, 0.25, 0.03
 DISTRIBUTIONS = ("classes", "tags", "next_token", "sequence_to_sequence")
 
 
@@ -51,7 +51,10 @@ def _moments(fit: Fit, feed: Feed, units: list[int], labels: Labels) -> Moments:
 
 
 def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
-    """It takes away the units' directions times the best linear reading of how much of each a row holds."""
+    """It takes away the units' directions times the best linear reading of how much more than usual a row holds.
+
+    The mean stays, since a concept's absence is evidence to the model too.
+    """
     width, count = fit.tap.width, len(units)
     covariance, mean = moments.covariance(), moments.mean
     scale = np.sqrt(covariance.diagonal()[width:])
@@ -73,7 +76,6 @@ def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
         - shared.T
         + slopes.T @ covariance[width : width + count, width : width + count] @ slopes
     )
-    absent = mean[:width] - mean[width : width + count] @ slopes
     traces = [
         slope[None] if (own := fit.units.definition(unit)) is None else own.traces.double().numpy()
         for unit, slope in zip(units, slopes, strict=True)
@@ -86,21 +88,59 @@ def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
     )
     whitened = linalg.solve(rest + ridge * np.eye(width), removed.T, assume_a="sym")
     reading = linalg.solve(removed @ whitened, whitened.T)
-    return Affine(*map(torch.from_numpy, (reading, removed, absent @ reading.T @ removed)))
+    return Affine(*map(torch.from_numpy, (reading, removed, mean[:width] @ reading.T @ removed)))
 
 
-def _at_input(fit: Fit, units: list[int], batch: Batch) -> tuple[Tap, Affine] | None:
+def _at_input(fit: Fit, units: list[int], feed: Feed) -> tuple[Tap, Affine] | None:
     """The same erasure by the definitions' own readings, where all of them have one at the model's input."""
     known = [own.at_input for unit in units if (own := fit.units.definition(unit)) and own.at_input]
-    if len(known) < len(units) or (tap := first_linear_input(fit.tap, batch)) is None:
+    if len(known) < len(units) or (tap := first_linear_input(fit.tap, feed.first())) is None:
         return None
     removed, weights = (
         torch.stack([getattr(x, name) for x in known]).double() for name in ("direction", "weights")
     )
-    unmixing = torch.linalg.pinv(weights @ removed.T, rtol=1e-4)
-    return tap, Affine(
-        unmixing @ weights, removed, -unmixing @ removed.new_tensor([x.bias for x in known]) @ removed
+    reading = torch.linalg.pinv(weights @ removed.T, rtol=1e-4) @ weights
+    batches = stream([Reader(tap, fit.modality)], feed.batches(title="Erasing"))
+    mean = sum((rows.values.cpu().double().sum(0) for (rows,), _ in batches), 0 * weights[0]) / len(
+        feed.examples
     )
+    return tap, Affine(reading, removed, reading @ mean @ removed)
+
+
+@torch.no_grad()
+def _effect_left(fit: Fit, erased: Model, units: list[int]) -> float | None:
+    """The largest share that is left of the output's gap between a definition's examples and counterexamples."""
+
+    def outputs(model: Model, examples: Any) -> Tensor:
+        parts = [(at, output_tensor(model(batch))) for at, batch, _ in fit.feed(examples).batches()]
+        rows = torch.cat([x.reshape(len(x), -1).float().cpu() for _, x in parts])
+        rows = rows[np.concatenate([at for at, _ in parts]).argsort()]
+        return rows - rows.mean(1, True) if model.facts.task == "classes" else rows
+
+    def gap(model: Model, trials: Any) -> float:
+        """Less what chance alone would give."""
+        one, other = (outputs(model, each) for each in trials)
+        noise = one.var(0).sum() / len(one) + other.var(0).sum() / len(other)
+        noise = min(noise, (one - other).var(0).sum() / len(one)) if one.shape == other.shape else noise
+        return float(((one.mean(0) - other.mean(0)).square().sum() - 2 * noise).clamp(min=0).sqrt())
+
+    has_one_row = fit.tap.model.facts.task in set(TASKS) - {"tags"}
+    tried = [
+        own.trials for unit in units if has_one_row and (own := fit.units.definition(unit)) and own.trials[0]
+    ]
+    return max(
+        (gap(erased, each) / before for each in tried if (before := gap(fit.tap.model, each))), default=None
+    )
+
+
+def _own_labels(feed: Feed) -> dict[int, Any]:
+    indices, given = feed.examples.indices, feed.examples.labels
+    if given is not None:
+        return {index: given[index] for index in indices.tolist()}
+    groups = np.array_split(indices, 1 + len(indices) // 64)
+    if all(label is None for label in next(feed.examples.read(groups[:1]))[1]):
+        return {}
+    return dict(zip(indices.tolist(), (x for _, own in feed.examples.read(groups) for x in own), strict=True))
 
 
 def _edited_layer(fit: Fit, tap: Tap, edit: Affine, batch: Batch, values: Tensor) -> Tensor:
@@ -129,6 +169,7 @@ def _cost(
         sums["codes"].append(torch.stack([codes.sum(), left[codes > 0].sum()])[None])
         before, after = (at_real_places(each, batch).float() for each in both)
         if task in DISTRIBUTIONS:
+            before, after = (as_logits(each, fit.tap.model.facts.threshold) for each in (before, after))
             sums["changed"].append(before.argmax(1) != after.argmax(1))
             sums["kl"].append(divergence(before, after))
         else:
@@ -142,7 +183,12 @@ def _cost(
         name: float(torch.cat(x).float().mean()) for name, x in sums.items()
     }
     for name, store in zip(("before", "after"), filter(None, kept), strict=False):
-        found = outcomes(store, labels, fit.tap.model, names, None)
+        try:
+            found = outcomes(store, labels, fit.tap.model, names, None)
+        except ValueError:  # Labels that merely came with the data need not be the model's classes.
+            if feed.examples.labels is None:
+                break
+            raise
         if found.confidence is not None:
             cost[f"accuracy_{name}"] = 1 - float(found.errors.mean())
         else:
@@ -162,10 +208,23 @@ def _say(cost: dict[str, Any]) -> None:
         warnings.warn(
             "The site has no weights to hold the edit, so the model has a new module. Save it whole, with "
             "torch.save(model, path): from_pretrained or a freshly built model would lose the edit. To keep the "
-            "architecture, fit the output or the input of a linear layer.",
+            "architecture, fit the output or the input of a linear layer that has a bias.",
             stacklevel=3,
         )
-    if cost["left"] > MUCH_LEFT:
+    if cost.get("accuracy_after", 0) < cost.get("accuracy_before", 0) - NOTABLE:
+        warnings.warn(
+            f"Accuracy on this data fell from {cost['accuracy_before']:.2f} to {cost['accuracy_after']:.2f}. "
+            "That is expected if the concept predicts the label here. If it does not, the unit holds real evidence "
+            "too: define the concept by examples that differ in nothing else.",
+            stacklevel=3,
+        )
+    if cost.get("effect_left", 0) > MUCH_EFFECT:
+        warnings.warn(
+            f"The output still tells the concept's examples from its counterexamples, by {cost['effect_left']:.0%} of "
+            "what it did. Define and erase it at an earlier layer, before the model has mixed it with other things.",
+            stacklevel=3,
+        )
+    elif "effect_left" not in cost and cost["left"] > MUCH_LEFT:
         warnings.warn(
             f"The units' codes are still {cost['left']:.0%} of what they were: the layer holds them in a way that no "
             "linear edit removes. Try an earlier layer.",
@@ -196,7 +255,8 @@ def erase(
 
     Returns:
         The model. Its dictionary ``erasure`` says ``where`` the edit went and what it cost on the data: the share
-        of the codes ``left``, of the predictions ``changed``, and the mean ``kl``.
+        of the codes ``left``, of the predictions ``changed``, and the mean ``kl``. For a defined unit,
+        ``effect_left`` is the share that is left of the output's gap between its examples and counterexamples.
 
     Example:
         >>> network, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(500, 4)
@@ -219,14 +279,9 @@ def erase(
         fit.feed(data, labels, batch_size, additional_forward_args, show_progress),
         concepts.facts.task,
     )
-    given = (
-        {index: feed.examples.labels[index] for index in feed.examples.indices.tolist()}
-        if feed.examples.labels
-        else {}
-    )
-    typed = Labels.of(given, lambda: task == "tags", task in AMOUNTS)
+    typed = Labels.of(_own_labels(feed), lambda: task == "tags", task in AMOUNTS)
     batch = feed.first(4).map(Tensor.detach)
-    tap, edit = _at_input(fit, chosen, batch) or (
+    tap, edit = _at_input(fit, chosen, feed) or (
         fit.tap,
         _eraser(fit, chosen, _moments(fit, feed, chosen, typed)),
     )
@@ -236,5 +291,7 @@ def erase(
     vars(erased.root)["erasure"] = cost = cost | _cost(
         fit, erased, tap, edit, chosen, feed, typed, class_names
     )
+    if (left := _effect_left(fit, erased, chosen)) is not None:
+        cost["effect_left"] = left
     _say(cost)
     return erased.root

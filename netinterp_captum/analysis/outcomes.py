@@ -72,8 +72,9 @@ class _Classes:
         value = number(label)
         if isinstance(value, int) and 0 <= value < self.count:
             return value
+        known = f"{list(self.names.values())!s:.120} " * bool(self.names)
         raise ValueError(
-            f"The label {label!r} is none of the model's classes, {list(self.names.values()) or ''!s:.120} numbered "
+            f"The label {label!r} is none of the model's classes, {known}numbered "
             f"from 0 to {self.count - 1}. Pass class_names= in the order of its outputs, or None for such labels."
         )
 
@@ -91,13 +92,15 @@ def _is_hot(label: Any, count: int) -> bool:
 
 
 def _one_class(label: Any, classes: _Classes) -> int:
-    if (
-        isinstance(label, tuple)
-        and len(label) == classes.count
-        and all(number(each) is not None for each in label)
-    ):
-        return int(np.argmax(label))  # One-hot or soft labels.
-    return classes.index(label)
+    if not isinstance(label, tuple):
+        return classes.index(label)
+    shares = np.array(list(map(number, label)), float)
+    if len(label) == classes.count and shares.min() >= 0 and abs(shares.sum() - 1) < 0.02:
+        return int(shares.argmax())  # One-hot or soft labels.
+    raise ValueError(
+        f"The model's outputs count as rival classes, but a label is {label!r:.60}. If they are independent labels or "
+        'amounts, give LayerConceptGraph facts={"task": "labels"} or facts={"task": "regression"}.'
+    )
 
 
 def _tagged(
@@ -209,6 +212,15 @@ def outcomes(
         "wrong",
         lambda label: classes.name(_one_class(label, classes)),
     )
+
+
+def as_logits(values: Tensor, threshold: float) -> Tensor:
+    """``(places, classes)`` from logits, from probabilities, or from one output that counts for class 1."""
+    values = values.float()
+    if values.shape[1] == 1:
+        return torch.nn.functional.pad(values.logit(1e-7) if threshold == 0.5 else values - threshold, (1, 0))
+    are_shares = values.min() >= 0 and (values.sum(1) - 1).abs().max() < 0.02
+    return values.clamp(min=1e-30).log() if are_shares else values
 
 
 def divergence(before: Tensor, after: Tensor) -> Tensor:

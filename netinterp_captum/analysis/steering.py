@@ -9,10 +9,11 @@ import torch
 
 from ..attributor import LayerConceptGraph
 from ..capture.outputs import output_tensor
+from ..data.batch import Batch
 from ..fitting.fit import Fit
 from ..modalities import Text
 from .interventions import steered, typical_length
-from .outcomes import at_real_places, divergence
+from .outcomes import as_logits, at_real_places, divergence
 
 STRENGTHS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0, 1.5, 2.0)
 GENERATING = ("next_token", "sequence_to_sequence")
@@ -71,7 +72,7 @@ def steering_curve(
         ...     tokens = language_model.generate(**tokenizer("the film", return_tensors="pt"), max_new_tokens=5)
     """
     fit, task = concepts.fitted, concepts.facts.task
-    if task not in (*GENERATING, "classes", "tags"):
+    if task not in (*GENERATING, "classes", "tags", "score"):
         raise ValueError(
             f"KL needs probabilities, which the task {task!r} does not give. Use intervene(steer=...)."
         )
@@ -89,11 +90,15 @@ def steering_curve(
         listed = _tokens(fit, fit.units[unit].top_words if listed is None else listed)
     length, totals, kl, count = typical_length(fit), 0.0, np.zeros(len(levels)), 0
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
+
+    def read(output: Any, batch: Batch) -> torch.Tensor:
+        return as_logits(at_real_places(output_tensor(output), batch), concepts.facts.threshold)
+
     for _, batch, _ in feed.batches(title="Steering"):
-        intact, sums = at_real_places(output_tensor(fit.tap.model(batch)), batch), []
+        intact, sums = read(fit.tap.model(batch), batch), []
         for row, level in enumerate(levels.tolist()):
             output = fit.tap.run(batch, steered(fit, {unit: level}, length)) if level else None
-            logits = intact if output is None else at_real_places(output_tensor(output), batch)
+            logits = intact if output is None else read(output, batch)
             kl[row] += float(divergence(intact, logits).sum())
             sums.append(logits.float().softmax(1).sum(0).cpu().double().numpy())
         totals, count = totals + np.array(sums), count + len(intact)

@@ -92,7 +92,7 @@ def _fair_part(fit: Fit, feed: Feed) -> Feed:
 def diagnosis_of(
     concepts: LayerConceptGraph, data: Any, labels: Any, class_names: Any, extra: Any, show_progress: bool
 ) -> tuple[Diagnosis | None, str]:
-    """On the data, or else on a fair part of the fitted examples. Also which, or why there is none."""
+    """On the data, or else on a fair part of the fitted examples. Also which."""
     fit = concepts.fitted
     if labels is not None:
         if data is None:
@@ -100,13 +100,21 @@ def diagnosis_of(
         return diagnosed(
             fit, fit.feed(data, labels, 32, extra, show_progress), class_names=class_names
         ), "the data"
-    if data is not None or fit.recording is None or not fit.recording.labels:
+    if data is None and (fit.recording is None or not fit.recording.labels):
         return None, ""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            feed = replace(_fair_part(fit, fit.recording.feed), show_progress=show_progress)
-            found = diagnosed(fit, feed, class_names=class_names)
-    except FAILURES:  # A fit's labels need not be the model's classes.
+            feed = (
+                _fair_part(fit, fit.recording.feed)
+                if data is None and fit.recording
+                else fit.feed(data, extra=extra)
+            )
+            found = diagnosed(fit, replace(feed, show_progress=show_progress), class_names=class_names)
+    except FAILURES:  # Labels that merely came along need not be the model's classes.
         return None, ""
-    return (found, "the fitted examples") if found.error_rate < 0.5 else (None, "")
+    return (
+        (found, "the fitted examples" if data is None else "the data")
+        if found.error_rate < 0.5
+        else (None, "")
+    )

@@ -178,14 +178,14 @@ def _ways(tap: Tap, batch: Batch, like: Tensor) -> Iterator[tuple[bool, str, Way
 
 
 def first_linear_input(tap: Tap, batch: Batch) -> Tap | None:
-    """The input of the one linear layer that stands between the model's flat input and the site, if that is so."""
+    """The input of the linear layer with which a model of flat rows starts, if it comes before the site."""
     if tap.ndim != 2 or tap.layer.name is None:
         return None
     calls = trace_calls(tap.model, batch)
     ends = [x.started if tap.layer.site.use_input else x.ended for x in calls if x.module is tap.layer.module]
     weighted = [x for x in calls if any(each.ndim > 1 for each in x.module.parameters(recurse=False))]
     before = [call for call in weighted if call.ended <= max(ends, default=0)]
-    if len(before) != 1 or type(first := before[0].module) is not nn.Linear or len(before[0].shape) != 2:
+    if not before or type(first := before[0].module) is not nn.Linear or len(before[0].shape) != 2:
         return None
     if sum(call.module is first for call in calls) > 1:
         return None

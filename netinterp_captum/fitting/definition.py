@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch
 from ..capture.reader import Reader, stream
 from ..capture.recording import Recording
 from ..capture.surgery import first_linear_input
+from ..data.columns import detached
 from ..data.feed import Feed
 from ..discovery.contrast import Bag, learn_definition
 from ..units.collection import ConceptUnit, ConceptUnits
@@ -19,7 +21,7 @@ from .catalog import with_prototypes
 from .fit import Fit
 from .promotion import with_promotions
 
-MIN_EXAMPLES = 3
+MIN_EXAMPLES, N_TRIALS = 3, 48
 MAX_BYTES = 2**30
 
 
@@ -85,6 +87,11 @@ def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
     with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
         definition, accuracy = learn_definition(yes, no)
         definition = replace(definition, at_input=_at_input(fit, (examples, counterexamples), accuracy))
+    if examples.extra is None:
+        first, second = (
+            [detached(x) for x in islice(feed.examples, N_TRIALS)] for feed in (examples, counterexamples)
+        )
+        definition = replace(definition, trials=(first, second))
     if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(yes) + 1 / len(no)) / 2):
         warnings.warn(
             f"The concept {name!r} has a held-out accuracy of {accuracy:.2f}, where chance gives 0.50. The layer may "

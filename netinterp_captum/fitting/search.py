@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from ..base.labels import as_text
@@ -36,6 +37,8 @@ def _mentions(unit: ConceptUnit, queries: list[str]) -> float:
 
 def _as_list(fit: Fit, query: Any) -> Any:
     trial = fit.trial_batch
+    if isinstance(query, pd.Series) and isinstance(fit.modality, Tabular):
+        return [query.to_dict()]
     is_row = is_array(query) and trial is not None and query.ndim < trial.inputs[trial.main].ndim
     is_row = is_row and getattr(query.dtype, "kind", "") not in ("U", "O")
     is_record = isinstance(query, Mapping) and not any(
@@ -93,6 +96,8 @@ def search_units(fit: Fit, query: Any, k: int) -> list[ConceptUnit]:
     if len(texts) == len(queries) and not "".join(texts).strip():
         raise ValueError("The query is empty. Pass a word, a text or a picture, or a list of them.")
     merit = np.array([_mentions(unit, texts) for unit in fit.units])
+    if named := [unit for unit in fit.units if [unit.name] == texts and fit.units.definition(unit.index)]:
+        return named
     if all(_is_only_words(fit.modality, each) for each in queries):
         return [fit.units[i] for i in np.argsort(-merit, kind="stable")[:k] if merit[i] > 0]
     if (

@@ -52,8 +52,8 @@ class Images(Modality):
 
     @staticmethod
     def _field(example: Any) -> Any:
-        if not isinstance(example, Mapping):
-            return example
+        if not isinstance(example, Mapping):  # A TensorDataset gives tuples of one.
+            return example[0] if isinstance(example, tuple) and len(example) == 1 else example
         names = ("image", "img", "pixel_values")
         return field_of(
             example, names, lambda value: isinstance(value, Image.Image | str | os.PathLike), "image"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.batch import Batch
-from ..data.columns import as_tensor
+from ..data.columns import as_tensor, is_array
 from ..units.excerpts import Excerpt
 from .base import Features, Modality
 
@@ -37,6 +37,11 @@ class Tabular(Modality):
     remembered = ("baseline",)
 
     def _values(self, example: Any) -> Tensor:
+        example = (
+            example[0]
+            if isinstance(example, tuple) and len(example) == 1 and is_array(example[0])
+            else example
+        )
         example = example.to_dict() if isinstance(example, pd.Series) else example
         if isinstance(example, Mapping):
             if missing := [name for name in self.feature_names if name not in example]:

@@ -1,6 +1,8 @@
 """Units that a user defined, and the dictionary that holds them beside the discovered ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ class Definition:
         spread: The reading's standard deviation on the counterexamples, in which the score is given.
         traces: ``(kinds, neurons)``: what the concept adds to the rows where it fires, and to the other rows.
         at_input: The same concept in the input of a first linear layer, if it shows at least as clearly there.
+        trials: A few of the examples and of the counterexamples, on which an erasure is checked.
     """
 
     direction: Tensor
@@ -30,6 +33,7 @@ class Definition:
     spread: float
     traces: Tensor
     at_input: "Definition | None" = None
+    trials: tuple[Sequence[Any], Sequence[Any]] = ((), ())
 
     def reading(self, rows: Tensor) -> Tensor:
         with in_full_precision(rows):

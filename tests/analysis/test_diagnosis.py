@@ -103,6 +103,8 @@ def test_labels_that_are_no_classes_are_refused():
         (["a", "b"] * 600, "class_names"),
         (outputs.argmax(1) * 0 + 2, "from 0 to 1"),
         (None, "no labels"),
+        (outputs > 0, "facts="),
+        (outputs, "facts="),
     ):
         with pytest.raises(ValueError, match=message):
             nc.diagnose(concepts, rows, labels)

@@ -21,14 +21,14 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 def leace(rows, concept):
-    """Belrose et al.'s formula, anchored where the concept is absent."""
+    """Belrose et al.'s formula."""
     x, z = (each.double().numpy() for each in (rows, concept))
     values, vectors = np.linalg.eigh(np.cov(x.T))
     white = vectors / np.sqrt(values) @ vectors.T
     slope = np.cov(x.T, z)[:-1, -1] / z.var(ddof=1)
     axis = white @ slope / np.linalg.norm(white @ slope)
     removed = np.linalg.inv(white) @ np.outer(axis, axis) @ white
-    return torch.from_numpy(x - (x - x.mean(0) + z.mean() * slope) @ removed.T).float()
+    return torch.from_numpy(x - (x - x.mean(0)) @ removed.T).float()
 
 
 @pytest.mark.parametrize(("layer", "where"), [("2", "'2'"), ("3", "'5'")])
@@ -123,3 +123,21 @@ def test_refusals(concepts, network):
         nc.erase(concepts, [0], inputs[:1].repeat(9, 1))
     with pytest.raises(ValueError, match="not a function"):
         nc.erase(nc.LayerConceptGraph(lambda x: model(x), model[1]).fit(inputs), [0], inputs)
+
+
+def test_a_column_whose_absence_is_evidence_too():
+    """It is +1 or -1 with the label. Held at either, it would decide every example."""
+    torch.manual_seed(0)
+    rows = torch.randn(3000, 6)
+    labels = (rows[:, 0] + rows[:, 1] > 0).long()
+    rows[:, 5] = torch.where(torch.rand(3000) < 0.95, 1, -1) * (2 * labels - 1)
+    model = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), *planted.mlp(32))
+    planted.train(model, torch.stack, list(rows), labels, 3).append(nn.Softmax(1))
+    rows[:, 5] = rows[torch.randperm(3000), 5]
+    pair = (rows[:100].index_fill(1, torch.tensor(5), value) for value in (1, -1))
+    concepts = nc.LayerConceptGraph(model, "3").fit(rows).define("column", *pair)
+    cost = (erased := nc.erase(concepts, [-1], torch.utils.data.TensorDataset(rows, labels))).erasure
+    assert cost["accuracy_before"] < 0.85 < 0.95 < cost["accuracy_after"] and cost["effect_left"] < 0.01
+    assert cost["kl"] == pytest.approx(
+        (model(rows) * (model(rows) / erased(rows)).log()).sum(1).mean().item(), rel=1e-3
+    )
