@@ -20,6 +20,7 @@ from .capture.site import Site
 from .discovery.arrays import find_units
 from .discovery.communities import GraphCommunities
 from .discovery.decomposition import SVD, Decomposition
+from .discovery.latents import Latents
 from .evaluation.consistency import graph_inconsistency, isomorphic
 from .explain.substitutes import Substitutes
 from .graph import NeighborhoodLasso, neighborhood_lasso, synthetic_graph
@@ -38,6 +39,7 @@ __all__ = [
     "GraphCommunities",
     "GraphHistory",
     "Images",
+    "Latents",
     "LayerConceptGraph",
     "Modality",
     "NeighborhoodLasso",

@@ -90,7 +90,8 @@ class LayerConceptGraph(LayerAttribution):
             )
         if isinstance(discovery, type) or not isinstance(discovery, Discovery | None):
             raise TypeError(
-                f"discovery must be GraphCommunities(), SVD(n) or Decomposition(estimator), not {discovery!r}."
+                f"discovery must be GraphCommunities(), SVD(n), Decomposition(estimator) or Latents.load(path), "
+                f"not {discovery!r}."
             )
         if not (mask is None or callable(mask)):
             raise TypeError("mask must be a function of the model's inputs, as in mask=lambda ids: ids != 0.")
@@ -197,7 +198,10 @@ class LayerConceptGraph(LayerAttribution):
         return self._holding(rediscover(self.fitted, discovery))
 
     def open(self, unit: int, n_units: int | None = None) -> "LayerConceptGraph":
-        """A copy whose units are the finer ones inside ``unit``. The model does not run."""
+        """A copy whose units are the finer ones inside ``unit``. The model does not run.
+
+        A family opens into its single latents or, with ``n_units``, into smaller families.
+        """
         return self._holding(opened(self.fitted, unit, n_units))
 
     def rename(self, names: Mapping[int, str] | Callable[[ConceptUnit], str]) -> "LayerConceptGraph":
@@ -366,6 +370,8 @@ class LayerConceptGraph(LayerAttribution):
         """
         require_choice("method", method, METHODS)
         require_choice("per", per, GRAINS)
+        if method == "conductance" and per != "neuron":
+            self.units.require_neurons("Conductance")
         require_choice(
             "attribute_to_layer_input", attribute_to_layer_input, (None, self._layer.site.use_input)
         )
@@ -434,10 +440,12 @@ class LayerConceptGraph(LayerAttribution):
 
     def layer_mask(self) -> Tensor:
         """The units as ``LayerFeatureAblation``'s ``layer_mask``. Neurons in no unit form one last group."""
+        self.units.require_neurons("A layer mask")
         return bridges.layer_mask(self.fitted.tap, self.units)
 
     def neuron_selector(self, unit: int) -> Callable[..., Tensor]:
         """A unit as the ``neuron_selector`` of Captum's neuron methods: the sum of its activations."""
+        self.units.require_neurons("A neuron selector")
         return bridges.neuron_selector(self.fitted.tap, self.units[unit])
 
     def concept(self, unit: int, *, id: int | None = None, examples: Any = None) -> Concept:
@@ -463,10 +471,14 @@ class LayerConceptGraph(LayerAttribution):
         layer: nn.Module | str | Site | None = None,
         mask: Callable[..., Any] | None = None,
         facts: Mapping[str, Any] | None = None,
+        encoder: Callable[..., Any] | None = None,
     ) -> "LayerConceptGraph":
-        """Read a saved fit. Pass the ``modality`` and ``mask`` again, and the ``layer`` if it has no name."""
+        """Read a saved fit. Pass the ``modality`` and ``mask`` again, and the ``layer`` if it has no name.
+
+        A fit of ``Latents(encoder, decoder)`` needs that ``encoder`` again too.
+        """
         fit = load_fit(
-            path, Model(forward_func, checked_overrides(facts)), modality or Modality(), layer, mask
+            path, Model(forward_func, checked_overrides(facts)), modality or Modality(), layer, mask, encoder
         )
         return cls(
             forward_func,

@@ -23,6 +23,7 @@ from ..explain.ledgers import case_account
 from ..explain.routes import into_units, through_units
 from ..fitting.fit import Fit
 from ..units.dictionary import total_shares
+from ..units.neurons import NeuronGroups
 
 PARTS = ("neurons", "codes")
 
@@ -142,7 +143,7 @@ def unit_deletion(
     units, rng = concepts.units, np.random.default_rng(seed)
     partitions = [
         units.dictionary if on == "codes" else units.groups,
-        *(units.groups.shuffled(rng) for _ in range(n_random)),
+        *(units.random_groups(rng) for _ in range(n_random)),
     ]
     counts, tables = np.arange(min(n_deleted, len(units)) + 1), []
     each = _cases(concepts, inputs, target, batch_size, additional_forward_args, show_progress)
@@ -201,9 +202,9 @@ def class_importance(
     """
     require_choice("method", method, ("firing", "gradient", "ablation", "code"))
     fit = concepts.fitted
-    groups = (
-        WhereFiring(fit.units.groups.members, fit.units.transform) if method == "firing" else fit.units.groups
-    )
+    groups = fit.units.groups
+    if method == "firing" and isinstance(groups, NeuronGroups):  # A silent family has no share as it is.
+        groups = WhereFiring(groups.members, fit.units.transform)
     run = Attribution(
         fit.reader,
         fit.units.dictionary if method == "code" else groups,

@@ -14,6 +14,7 @@ from ..capture.tap import Edit, editing
 from ..fitting.fit import Fit
 from ..units.collection import ConceptUnits
 from ..units.dictionary import reconstruction, without
+from ..units.scores import Scorer
 
 SINK = 5
 
@@ -23,7 +24,10 @@ def _direction(units: ConceptUnits, unit: int) -> Tensor:
     if (definition := units.definition(unit)) is not None:
         return definition.direction
     directions = units.directions
-    weights = (units.scorer.weights if directions is None else directions)[units[unit].index].float()
+    if directions is None:
+        assert isinstance(units.scorer, Scorer)
+        directions = units.scorer.weights
+    weights = directions[units[unit].index].float()
     return weights / weights.norm().clamp(min=1e-12)
 
 
@@ -113,7 +117,7 @@ def intervene(
             values = reconstruction(fit.units.dictionary, values, kept)
         elif removed.any():
             values = without(fit.units.dictionary, values, removed)
-        return steer_rows(without(fit.units.groups, values, 1 - factors))
+        return steer_rows(without(fit.units.groups, values, 1 - factors) if (factors != 1).any() else values)
 
     with editing({fit.tap: edit}):
         yield

@@ -100,7 +100,11 @@ def measure_stability(concepts: LayerConceptGraph, show_progress: bool) -> Measu
 
 
 def basic_measures(units: ConceptUnits, effects: Effects | None) -> dict[str, Measure]:
-    measures = {"size": Measure("size", "The number of the unit's neurons.", [len(u.neurons) for u in units])}
+    measures = {
+        "size": Measure(
+            "size", f"The number of the unit's {units.member_kind}s.", [len(u.members) for u in units]
+        )
+    }
     if effects is not None:
         meaning = "The size of the unit's mean effect, whichever its sign, averaged over the predictions."
         measures = {"importance": Measure("importance", meaning, effects.importance)} | measures

@@ -28,7 +28,10 @@ def _listing(units: ConceptUnits, legend: Legend, facts: Sequence[str] = ()) -> 
         cards.append(Card.of(unit, legend, album, N_EXAMPLES))
         if len(album.opened) > MAX_PICTURES:  # They are stored in the notebook.
             break
-    summary = [*facts, f"{(units.membership >= 0).sum():,} of {counted(units.n_neurons, 'neuron')}"]
+    summary = [
+        *facts,
+        f"{(units.membership >= 0).sum():,} of {counted(len(units.membership), units.member_kind)}",
+    ]
     return render("notebook.html", view="units", units=units, cards=cards, summary=summary, legend=legend)
 
 

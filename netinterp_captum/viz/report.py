@@ -45,7 +45,12 @@ def _overview(concepts: LayerConceptGraph, cards: Sequence[Card]) -> dict[str, A
     pictured = any(isinstance(shown.specimen, Picture) for card in cards[:1] for shown in card.top)
     cell_aspect = 0.92 if pictured else 1.4
     summary = [
-        f"{(units.membership >= 0).sum():,} of {counted(units.n_neurons, 'neuron')}",
+        f"{(units.membership >= 0).sum():,} of {counted(len(units.membership), units.member_kind)}",
+        *(
+            []
+            if units.census is None
+            else [f"{len(units.census.rare):,} rare", f"{len(units.census.dead):,} dead"]
+        ),
         *([] if units.graph is None else [counted(units.graph.n_edges, "edge")]),
         counted(concepts.fitted.n_examples, "example"),
     ]
@@ -210,6 +215,7 @@ def write_report(
         title=title or model_name(concepts),
         layer=fit.tap.layer.name or fit.tap.layer.label,
         legend=legend,
+        member_kind=units.member_kind,
         key=legend.key(units),
         cards=cards,
         names=[card.name for card in cards],

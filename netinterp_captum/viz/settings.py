@@ -40,8 +40,10 @@ def settings(concepts: LayerConceptGraph, notes: dict[str, str]) -> dict[str, di
     found = {
         "discovery": repr(fit.discovery),
         "neurons": number(fit.units.n_neurons),
-        "neurons in no unit": number(int((fit.units.membership < 0).sum())),
+        f"{fit.units.member_kind}s in no unit": number(int((fit.units.membership < 0).sum())),
     }
+    if (census := fit.units.census) is not None:
+        found |= {"autoencoder": repr(census), "variance that it explains": number(census.explained)}
     if graph is not None:
         found |= {
             "lasso penalty": number(float(np.median(graph.penalty))),

@@ -37,7 +37,10 @@ def composite(picture: Picture, crop: bool = False) -> Image.Image:
 
 def _heading(unit: ConceptUnit, legend: Legend) -> tuple[str, str]:
     label = f", {unit.purity:.0%} {shorten(legend.phrase(unit.label), 24)}" if unit.purity >= 0.3 else ""
-    return f"{unit.index}  {shorten(legend.unit_name(unit), 48)}", f"{len(unit.neurons)} neurons{label}"
+    return (
+        f"{unit.index}  {shorten(legend.unit_name(unit), 48)}",
+        f"{len(unit.members)} {unit.member_kind}s{label}",
+    )
 
 
 def _draw_heading(ax: Axes, unit: ConceptUnit, legend: Legend, y: float, size: float) -> None:
