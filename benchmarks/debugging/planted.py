@@ -121,10 +121,10 @@ def transformer():
 
     def learn(data, labels):
         model = AutoModelForSequenceClassification.from_pretrained(name)
-        return train(model, modality.encode, data, labels, 1, 1e-4, batch_size=16)
+        return train(model, modality.encode, data, labels, 3, 1e-4, batch_size=16)
 
     training, test = (
-        [part[:count] for part in sst(split)] for split, count in (("train", 1500), ("test", 600))
+        [part[:count] for part in sst(split)] for split, count in (("train", 1200), ("test", 500))
     )
     return Task(training, test, modality, learn, lambda text: with_word(text, "tuesday"))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..attribution.classes import NO_CLASSES, WhereFiring, class_shares, mean_shares, require_numbers
 from ..attribution.shares import Attribution
 from ..attribution.targets import as_readout
+from ..base.shuffling import shuffle_keys
 from ..capture.outputs import output_tensor
 from ..data.feed import Feed
 from ..fitting.fit import Fit
@@ -20,7 +21,7 @@ from ..units.neurons import NeuronGroups
 
 BATCH_SIZE = 8
 MIN_EXAMPLES, MAX_EXAMPLES = 16, 256
-MAX_TOKENS, MAX_CELLS = 5_000, 9_000_000
+MAX_TOKENS, MAX_CELLS = 2_500, 4_500_000
 MAX_TAGS = 50  # Each costs a backward pass, and a wider output is more likely a hidden state.
 
 
@@ -32,6 +33,7 @@ class MeanEffects:
     counts: Counter[int]
     has_classes: bool
     n_examples: int
+    by_codes: bool
 
 
 class NoClasses(ValueError):
@@ -50,11 +52,14 @@ def _prototype_feed(fit: Fit, extra: Any) -> Feed:
             indices := np.array(list(chosen)), feed.examples.indices
         )  # A defined unit's may be its own.
         feed = replace(feed, examples=replace(feed.examples, indices=indices[held]))
-    feed = feed if extra is None else replace(feed, extra=extra)
+    return _affordable(feed if extra is None else replace(feed, extra=extra), feed.examples.indices)
+
+
+def _affordable(feed: Feed, order: np.ndarray) -> Feed:
     first = feed.first()
     main = first.inputs[first.main]
     affordable = (MAX_CELLS if main.is_floating_point() else MAX_TOKENS) // main[0].numel()
-    indices = feed.examples.indices[: max(MIN_EXAMPLES, min(affordable, MAX_EXAMPLES))]
+    indices = order[: max(MIN_EXAMPLES, min(affordable, MAX_EXAMPLES))]
     return replace(feed, examples=replace(feed.examples, indices=indices))
 
 
@@ -71,22 +76,28 @@ def _kind_of_output(fit: Fit, feed: Feed) -> str:
 
 
 def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress: bool) -> MeanEffects:
-    """With classes, the values are those of ``class_importance``."""
+    """The ledgers' shares on a few examples or, without directions, the values of ``class_importance``."""
     if getattr(target, "ndim", 0) or isinstance(target, list):
         raise ValueError("The report's target must be the same for all examples: an index or a function.")
     feed = _prototype_feed(fit, extra) if data is None else fit.feed(data, extra=extra)
+    by_codes = fit.units.sparse_codes is not None
+    if by_codes and data is not None:
+        feed = _affordable(feed, feed.examples.indices[np.argsort(shuffle_keys(feed.examples.indices))])
     feed = replace(feed, batch_size=BATCH_SIZE, show_progress=show_progress)
     has_classes = target is None and _kind_of_output(fit, feed) == "classes"
-    groups = fit.units.groups
-    if isinstance(groups, NeuronGroups):  # A silent family has no share as it is.
+    groups, method = (
+        fit.units.dictionary if by_codes else fit.units.groups,
+        "glance" if by_codes else "gradient",
+    )
+    if isinstance(groups, NeuronGroups):
         groups = WhereFiring(groups.members, fit.units.transform)
 
     def totals() -> Iterator[tuple[int, Tensor, int]]:
         for examples, batch, _ in feed.batches(title="Measuring effects"):
             run = Attribution(fit.reader, groups, as_readout(target, len(batch)))
             if has_classes:
-                yield from class_shares(run, "gradient", examples, batch, None, fit.tap.model.facts.threshold)
+                yield from class_shares(run, method, examples, batch, None, fit.tap.model.facts.threshold)
             else:
-                yield 0, require_numbers(run.gradient(batch), examples).sum(0), len(batch)
+                yield 0, require_numbers(getattr(run, method)(batch), examples).sum(0), len(batch)
 
-    return MeanEffects(*mean_shares(totals()), has_classes, len(feed.examples))
+    return MeanEffects(*mean_shares(totals()), has_classes, len(feed.examples), by_codes)

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -291,7 +292,8 @@ def erase(
     vars(erased.root)["erasure"] = cost = cost | _cost(
         fit, erased, tap, edit, chosen, feed, typed, class_names
     )
-    if (left := _effect_left(fit, erased, chosen)) is not None:
-        cost["effect_left"] = left
+    with suppress(FileNotFoundError):  # The definition's pictures may have moved.
+        if (left := _effect_left(fit, erased, chosen)) is not None:
+            cost["effect_left"] = left
     _say(cost)
     return erased.root

@@ -45,7 +45,6 @@ def _command(commands: "argparse._SubParsersAction[_Parser]", name: str, purpose
             choices=("float32", "float16", "bfloat16"),
             help="the model's precision (default: that of the fit, or as saved)",
         )
-    if name not in ("demo", "trace"):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return command
 
@@ -151,5 +150,6 @@ def parser() -> argparse.ArgumentParser:
     )
 
     trace = _command(commands, "trace", "trace one prediction through the units of several layers")
-    tracing.add_arguments(trace, _count, _encoding)
+    tracing.add_arguments(trace, _count)
+    _add_reading(trace)
     return top

@@ -2,17 +2,14 @@
 
 import argparse
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from .files import IMAGE_SUFFIXES, Columns, read_data, require_image
+from . import inputs
+from .inputs import say
 
 
-def add_arguments(
-    trace: argparse.ArgumentParser, count: Callable[[str], int], encoding: Callable[[str], str]
-) -> None:
+def add_arguments(trace: argparse.ArgumentParser, count: Callable[[str], int]) -> None:
     trace.add_argument(
         "source",
         metavar="FITS",
@@ -36,24 +33,12 @@ def add_arguments(
         help="example: a node is a unit at all positions",
     )
     trace.add_argument("--batch-size", metavar="N", type=count, default=16, help="default: 16")
-    trace.add_argument("--json", action="store_true", help="print the circuit as JSON")
     trace.add_argument("--report", metavar="FILE", type=Path, help="write the drawing as an HTML page here")
     trace.add_argument("--neuronpedia", metavar="FILE", type=Path, help="write Neuronpedia's graph JSON here")
 
     fitting = trace.add_argument_group("when FITS is data")
     fitting.add_argument("--layers", metavar="NAME", nargs="+", help="default: up to four are chosen")
     fitting.add_argument("--save", metavar="FILE", type=Path, help="save the fits here, for the next trace")
-    fitting.add_argument(
-        "--limit", metavar="N", type=count, help="use N examples, spread evenly over the data"
-    )
-    fitting.add_argument(
-        "--text-column", metavar="NAME", default="text", help="default: text, in any letter case"
-    )
-    fitting.add_argument("--label-column", metavar="NAME", help="default: label, if there is one")
-    fitting.add_argument(
-        "--pair-column", metavar="NAME", help="a second text: a hypothesis, or a translation"
-    )
-    fitting.add_argument("--encoding", type=encoding, default="utf-8", help="default: utf-8")
 
 
 def _holds_fits(path: Path) -> bool:
@@ -66,46 +51,32 @@ def _holds_fits(path: Path) -> bool:
         return path.suffix == ".safetensors" or file.read(9)[4:] == b"\0\0\0\0{"
 
 
-def _example(options: argparse.Namespace, takes_images: bool) -> Any:
-    if takes_images:
-        return require_image(Path(options.example))
-    if Path(options.example).suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(options.example):
-        raise ValueError(f"{options.model} reads texts, but {options.example} is an image.")
-    return options.example if options.pair is None else (options.example, options.pair)
-
-
 def run(options: argparse.Namespace) -> None:
-    from .commands import _require_outputs, say
-
-    if not options.example.strip():
-        raise ValueError("INPUT is empty. Give a text in quotes, or the path of an image.")
-    _require_outputs([options.report, options.neuronpedia, options.save], options.source)
+    inputs.require_text(options.example)
+    inputs.require_outputs([options.report, options.neuronpedia, options.save], options.source)
     data = None
     if not _holds_fits(options.source):
-        columns = Columns(options.text_column, options.label_column, options.pair_column)
-        data = read_data(options.source, columns, options.encoding).spread(options.limit)
-        if data.n_skipped:
-            say(f"warning: left out {data.n_skipped:,} {data.skipped}")
+        data = inputs.data_in(options.source, options)
     elif options.layers or options.save or options.limit:
         raise ValueError(
             f"{options.source} holds fits already. Drop --layers, --save and --limit, or name data."
         )
 
-    from .. import Token, fit_layers, load_layers, trace, write_circuit
+    from .. import fit_layers, load_layers, trace, write_circuit
     from ..base.files import write_atomically
     from ..fitting.bundle import unpacked
     from ..fitting.storage import read_fit
     from .hub import HubModel
 
     hub = HubModel.find(options.model)
-    if data is not None and hub.takes_images != options.source.is_dir():
-        wanted = "a folder of images" if hub.takes_images else "a file of texts"
-        raise ValueError(f"{options.model} needs {wanted}, which {options.source} is not.")
+    if data is not None:
+        inputs.require_suitable(hub, options.source)
     for name in options.layers or ():
         hub.require_layer(name)
-    example, target = _example(options, hub.takes_images), options.target
-    if target is not None:
-        target = Token(target) if hub.kind.can_generate() else hub.class_index(target)
+    example, target = (
+        inputs.example_for(hub, options.example, options.pair),
+        inputs.target_for(hub, options.target),
+    )
     dtype = options.dtype
     if data is None:
         with unpacked(options.source) as members:

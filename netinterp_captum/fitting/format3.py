@@ -26,6 +26,8 @@ def _definition(record: Record) -> Definition:
         threshold=record["threshold"],
         spread=record["spread"],
         traces=record["traces"],
+        at_input=record["at_input"] and _definition(record["at_input"]),
+        trials=record["trials"],
     )
 
 

@@ -16,9 +16,11 @@ from ..discovery.latents import Latents
 from ..graph import DependencyGraph
 from ..units.autoencoder import Encoder
 from ..units.collection import ConceptUnit
+from ..units.defined import Definition
 from ..units.excerpts import Prototype
 from ..units.scores import Scorer
 from ..units.sparse import SparseCodes
+from .packing import Packer, Unpackable
 from .stored import StoredFit
 
 SETTINGS = {
@@ -53,6 +55,15 @@ def _unit(unit: ConceptUnit) -> dict[str, Any]:
         "prototypes": list(map(_prototype, unit.prototypes)),
         "quantiles": {quantile: list(map(_prototype, some)) for quantile, some in unit.quantiles.items()},
     }
+
+
+def _definition(definition: Definition) -> dict[str, Any]:
+    try:
+        Packer().pack(trials := definition.trials)
+    except Unpackable:
+        trials = (), ()
+    others = {"at_input": definition.at_input and _definition(definition.at_input), "trials": trials}
+    return _named(definition, "direction weights bias threshold spread traces") | others
 
 
 def _graph(graph: DependencyGraph) -> dict[str, Any]:
@@ -131,8 +142,6 @@ def as_records(fit: StoredFit) -> dict[str, Any]:
         "graph": _graph(units.graph) if units.graph and units.families is None else None,
         "families": _families(fit),
         "units": list(map(_unit, units)),
-        "definitions": [
-            _named(each, "direction weights bias threshold spread traces") for each in units.definitions
-        ],
+        "definitions": list(map(_definition, units.definitions)),
         "thumbnails": {index: _named(each, "path content scale") for index, each in fit.thumbnails.items()},
     }

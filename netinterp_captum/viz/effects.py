@@ -22,17 +22,19 @@ class Effects:
     counts: np.ndarray
     has_classes: bool
     examples: str
+    by_codes: bool
 
     @classmethod
     def named(cls, found: MeanEffects, legend: Legend, target: Any, on_prototypes: bool) -> "Effects":
         single = legend.class_name(target) if isinstance(target, int) else "the output"
-        source = "drawn from the units' prototypes" if on_prototypes else "passed as data"
+        source = "drawn from the units' prototypes" if on_prototypes else "of the data"
         return cls(
             np.stack(list(found.means.values()), 1),
             list(map(legend.class_name, found.means)) if found.has_classes else [single],
             np.array([found.counts[each] for each in found.means]),
             found.has_classes,
             f"{counted(found.n_examples, 'example')} {source}",
+            found.by_codes,
         )
 
     @property
@@ -66,11 +68,11 @@ class Effects:
 
     @property
     def method(self) -> str:
-        if not self.has_classes:
-            return (
-                f"Gradient times activation for {self.outputs[0]} where a unit fires, over {self.examples}."
-            )
-        return (
-            "Gradient times activation for a class's score where the unit fires, averaged over the "
-            f"predictions of that class in {self.examples}."
+        what = (
+            "The unit's share in the ledger of"
+            if self.by_codes
+            else "Gradient times activation, where it fires, for"
         )
+        if not self.has_classes:
+            return f"{what} {self.outputs[0]}, averaged over {self.examples}."
+        return f"{what} a class's score, averaged over the predictions of that class in {self.examples}."

@@ -137,7 +137,7 @@ def test_a_column_whose_absence_is_evidence_too():
     pair = (rows[:100].index_fill(1, torch.tensor(5), value) for value in (1, -1))
     concepts = nc.LayerConceptGraph(model, "3").fit(rows).define("column", *pair)
     cost = (erased := nc.erase(concepts, [-1], torch.utils.data.TensorDataset(rows, labels))).erasure
-    assert cost["accuracy_before"] < 0.85 < 0.95 < cost["accuracy_after"] and cost["effect_left"] < 0.01
+    assert cost["accuracy_before"] < 0.92 < 0.96 < cost["accuracy_after"] and cost["effect_left"] < 0.01
     assert cost["kl"] == pytest.approx(
         (model(rows) * (model(rows) / erased(rows)).log()).sum(1).mean().item(), rel=1e-3
     )

@@ -230,3 +230,11 @@ def test_mistakes_are_named_and_keep_the_old_report(network, concepts, compariso
     with pytest.raises(FileNotFoundError, match="does not exist"):
         write_report(concepts, tmp_path / "missing" / "report.html")
     assert path.read_text() == "old"
+
+
+def test_with_directions_effects_are_the_ledgers_shares(network):
+    model, inputs, _ = network
+    concepts, predicted = LayerConceptGraph(model, "1").fit(inputs), model(inputs[:100]).argmax(1)
+    shares = concepts.attribute(inputs[:100], target=predicted, method="code")
+    for index, means in measure_effects(concepts.fitted, inputs[:100], None, None, False).means.items():
+        np.testing.assert_allclose(means, shares[predicted == index].mean(0), atol=1e-3)
