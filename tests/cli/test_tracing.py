@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from netinterp_captum.cli import tracing
-from netinterp_captum.cli.arguments import parser
+from netinterp_captum.cli import main
 
 
 def run(*arguments):
-    tracing.run(parser().parse_args(["trace", *arguments]))
+    assert main(["trace", *arguments]) == 0
 
 
 @pytest.fixture
@@ -56,7 +55,7 @@ def test_a_language_models_target_is_a_token(folder, capsys):
     assert json.loads(capsys.readouterr().out)["target"] == "token 'dull'"
 
 
-def test_mistakes_are_named_before_the_model_is_looked_for(tmp_path, monkeypatch):
+def test_mistakes_are_named_before_the_model_is_looked_for(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "fits.safetensors").touch()
     for message, *arguments in [
@@ -65,5 +64,5 @@ def test_mistakes_are_named_before_the_model_is_looked_for(tmp_path, monkeypatch
         ("holds fits already", "fits.safetensors", "text", "--save", "other"),
         ("would be overwritten", "fits.safetensors", "text", "--report", "fits.safetensors"),
     ]:
-        with pytest.raises((ValueError, OSError), match=message):
-            run(str(tmp_path / "no model"), *arguments)
+        assert main(["trace", str(tmp_path / "no model"), *arguments]) == 1
+        assert message in capsys.readouterr().err
