@@ -17,8 +17,10 @@ TOPICS = {
     "war": "army soldiers weapons troops military war forces attacks insurgents terrorists",
     "money": "price payment dollars money cost cash fee credit prices costs",
     "places": "France China Texas India Canada Japan London Europe Russia Chicago",
+    "family": "mother brother wife father sister husband daughter son parents family",
+    "computers": "software computer internet website server email Windows online web file",
 }
-STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
+STRENGTHS = (0.2, 0.3, 0.4, 0.5, 0.6)
 
 
 def with_direction(concepts, unit, direction):
@@ -39,10 +41,14 @@ def mean_row(concepts, texts):
 
 
 def run():
-    texts = [" ".join(words) for words in load_tagged("train")[0] if 8 <= len(words) <= 30][::3]
-    prompts = [" ".join(words[:10]) for words in load_tagged("test")[0] if len(words) >= 10][::50]
+    texts = [" ".join(words) for words in load_tagged("train")[0] if 8 <= len(words) <= 30][::2]
+    prompts = [" ".join(words[:10]) for words in load_tagged("test")[0] if len(words) >= 10][::75]
     concepts = fitted(
-        "AutoModelForCausalLM", "distilbert/distilgpt2", texts, discovery=nc.GraphCommunities(120)
+        "AutoModelForCausalLM",
+        "distilbert/distilgpt2",
+        texts,
+        layer="transformer.h.4",
+        discovery=nc.GraphCommunities(200),
     )
     model, tokenizer, usual = (
         concepts.forward_func,

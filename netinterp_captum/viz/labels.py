@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..analysis.results import ExampleComparison
@@ -41,14 +41,14 @@ class Legend:
 
     names: Mapping[Any, str]
     colours: Mapping[Hashable, str]
+    configured: Mapping[Any, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, source: Source | Sequence[ConceptUnit], class_names: ClassNames = None) -> "Legend":
         if isinstance(class_names, str):
             raise TypeError("class_names must be a list or a mapping of names, not one string.")
-        if class_names is None:
-            names = configured_names(model_config(source)) if isinstance(source, LayerConceptGraph) else {}
-        else:
+        names = own = configured_names(model_config(source)) if isinstance(source, LayerConceptGraph) else {}
+        if class_names is not None:
             pairs = class_names.items() if isinstance(class_names, Mapping) else enumerate(class_names)
             names = {key: str(name) for key, name in pairs}
         units = source.units if isinstance(source, LayerConceptGraph) else source
@@ -58,7 +58,12 @@ class Legend:
             chosen = [label for label, count in leading.most_common(len(COLOURS)) if count > 1]
         else:
             chosen = sorted(totals, key=lambda label: (-leading[label], -totals[label]))[: len(COLOURS)]
-        return cls(names, dict(zip(sorted(chosen, key=str), COLOURS, strict=False)))
+        return cls(names, dict(zip(sorted(chosen, key=str), COLOURS, strict=False)), own)
+
+    @property
+    def _renamed(self) -> dict[str, str]:
+        """From what a fit calls a class to what the page does."""
+        return {self.configured.get(index, f"class {index}"): name for index, name in self.names.items()}
 
     def name(self, label: Hashable) -> str:
         if isinstance(label, float) and label not in self.names:
@@ -77,8 +82,8 @@ class Legend:
         )
 
     def in_words(self, target: str) -> str:
-        """A target's description, with names in the place of class numbers."""
-        return re.sub(r"\bclass (\d+)\b", lambda match: self.class_name(int(match[1])), target)
+        """A target's description, with the page's names for the classes."""
+        return " over ".join(self._renamed.get(part, part) for part in target.split(" over "))
 
     def target_name(self, result: ExampleComparison) -> str:
         unnamed = isinstance(result.target, int) and result.target not in self.names
@@ -95,7 +100,7 @@ class Legend:
     def unit_name(self, unit: ConceptUnit) -> str:
         """A unit that is named after class numbers gets the classes' names."""
         known = {str(each.label): self.phrase(each.label) for each in unit.prototypes}
-        known |= {f"class {index}": name for index, name in self.names.items()}
+        known |= self._renamed
         stem = re.sub(r" \(\d+\)$", "", unit.name)
         parts = stem.split(" / ")
         if unit.top_words or not all(part in known for part in parts):
@@ -103,8 +108,7 @@ class Legend:
         return " / ".join(known[part] for part in parts) + unit.name[len(stem) :]
 
     def promoted(self, unit: ConceptUnit) -> list[str]:
-        known = {f"class {index}": name for index, name in self.names.items()}
-        return [known.get(each, each.strip() or repr(each)) for each in unit.promotes]
+        return [self._renamed.get(each, each.strip() or repr(each)) for each in unit.promotes]
 
     def key(self, units: Sequence[ConceptUnit]) -> dict[str, str]:
         """What the colours of these units mean: ``{caption: colour}``."""
