@@ -98,6 +98,8 @@ class GraphCommunities:
         return prepared(rows) if self.refine else rows
 
     def learn_graph(self, activations: Activations) -> DependencyGraph:
+        if self.standardize:
+            activations.moments.condense()
         graph = activations.graph(
             alpha=self.alpha,
             min_penalty=self.min_penalty,

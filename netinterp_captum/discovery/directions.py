@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ..units.offsets import Offsets
 from ..units.scores import Scorer
 from ..units.sparse import SparseCodes, stressed_length
 from .activations import Activations
@@ -14,12 +15,25 @@ from .emphasis import find_emphasis
 from .kinds import find_offsets
 
 SAMPLE_VALUES, STARTING_ROWS, BATCH_ROWS = 2**26, 8192, 2048
+BLOCK_VALUES = 2**23
 WARMING_ROUNDS, FORGETTING_ROUNDS, ROUNDS, TUNING_ROUNDS = 12, 16, 24, 4
 ANCHOR = 0.1  # The pull of a direction's start, beside that of the rows in which it fires.
 ACTIVE, ACTIVE_SHARE = 9.7, 0.45
 MIN_PENALTY, FIRST_PENALTY, MAX_PENALTY = 0.01, 0.2, 0.7
 SHORT_ROW = 0.05  # of the median length
 FEW_UNITS, WORTH_MOVING = 32, 0.75
+
+
+def _drawn(activations: Activations) -> tuple[Tensor, Tensor]:
+    return activations.mixed_sample(SAMPLE_VALUES // activations.moments.n_neurons)
+
+
+def _centre(rows: Tensor, offsets: Offsets) -> Tensor:
+    """Subtract from each row its kind's mean, in place. Returns which rows are ordinary."""
+    kinds = torch.cat([offsets.kinds(block) for block in rows.split(256)])
+    for block, own in zip(rows.split(256), kinds.split(256), strict=True):
+        block -= offsets.means[own]
+    return kinds == 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +46,19 @@ class Material:
 
     @classmethod
     def of(cls, activations: Activations, emphasised: bool = True) -> "Material":
-        rows, roles = activations.mixed_sample(SAMPLE_VALUES // activations.moments.n_neurons)
+        rows, roles = _drawn(activations)
         offsets = find_offsets(rows, roles)
-        kinds = torch.cat([offsets.kinds(block) for block in rows.split(256)])
-        for block, own in zip(rows.split(256), kinds.split(256), strict=True):
-            block -= offsets.means[own]
+        ordinary = _centre(rows, offsets)
         emphasis = find_emphasis(activations.gradients if emphasised else (), rows[:BATCH_ROWS])
         lengths = stressed_length(rows[:BATCH_ROWS], emphasis)
         shortest = SHORT_ROW * float(lengths[lengths > 0].median()) if lengths.any() else 1.0
-        return cls(
-            rows, kinds == 0, SparseCodes(rows[:0].clone(), offsets, emphasis, FIRST_PENALTY, shortest)
-        )
+        return cls(rows, ordinary, SparseCodes(rows[:0].clone(), offsets, emphasis, FIRST_PENALTY, shortest))
+
+    @classmethod
+    def again(cls, activations: Activations, blank: SparseCodes) -> "Material":
+        """The material that gave this ``blank``."""
+        rows = _drawn(activations)[0]
+        return cls(rows, _centre(rows, blank.offsets), blank)
 
     def batches(self) -> "itertools.cycle[tuple[Tensor, Tensor]]":
         count = max(1, len(self.deviations) // BATCH_ROWS)
@@ -60,10 +76,16 @@ def starting_directions(
 ) -> Tensor:
     """For each unit, the mean direction of the rows that score highest on it."""
     rows = activations.sample(STARTING_ROWS).cpu()
-    top = scorer(rows).topk(max(1, min(len(rows) // 4, 2 * len(rows) // n_rivals)), dim=0).indices
-    deviations = rows.sub_(blank.offsets.mean_of(rows))
-    weights = 1 / stressed_length(deviations, blank.emphasis).clamp(min=blank.min_length)
-    return normalize((torch.zeros(len(rows), scorer.n_units).scatter_(0, top, 1) * weights).T @ deviations)
+    blocks = rows.split(
+        max(1, BLOCK_VALUES // rows.shape[1])
+    )  # Each step below makes a copy of what it is given.
+    scores = torch.cat([scorer(block) for block in blocks])
+    top = scores.topk(max(1, min(len(rows) // 4, 2 * len(rows) // n_rivals)), dim=0).indices
+    for block in blocks:
+        block -= blank.offsets.mean_of(block)
+    lengths = torch.cat([stressed_length(block, blank.emphasis) for block in blocks])
+    weights = 1 / lengths.clamp(min=blank.min_length)
+    return normalize((torch.zeros(len(rows), scorer.n_units).scatter_(0, top, 1) * weights).T @ rows)
 
 
 def _wanted(dictionary: SparseCodes) -> float:
@@ -133,13 +155,13 @@ def learn_from(material: Material, start: Tensor) -> SparseCodes:
     return moved if _error(material, moved) < WORTH_MOVING * _error(material, centred) else centred
 
 
-@torch.autocast("cpu", enabled=False)
 def learned_dictionary(activations: Activations, scorer: Scorer) -> SparseCodes:
-    material = Material.of(activations)
-    return learn_from(material, starting_directions(activations, scorer, material.blank, scorer.n_units))
+    blank = Material.of(activations).blank  # Its rows are let go, to make room for the starting ones.
+    start = starting_directions(activations, scorer, blank, scorer.n_units)
+    return learn_from(Material.again(activations, blank), start)
 
 
-@torch.autocast("cpu", enabled=False)
+@torch.autocast("cpu", enabled=False)  # Opening a unit does not go through Activations.units.
 def inner_dictionary(activations: Activations, scorer: Scorer, outer: SparseCodes, unit: int) -> SparseCodes:
     """The scorer's units in the place of one unit of ``outer``, whose others stay on as hidden rivals."""
     others = torch.cat([outer.directions[:unit], outer.directions[unit + 1 :]])
@@ -150,7 +172,6 @@ def inner_dictionary(activations: Activations, scorer: Scorer, outer: SparseCode
     return _learn(material, dictionary, moves_offset=False)
 
 
-@torch.autocast("cpu", enabled=False)
 def fixed_dictionary(activations: Activations, directions: Tensor, from_zero: bool = False) -> SparseCodes:
     """Codes on a decomposition's own directions, from the mean or from zero. Only the penalty is learned."""
     material = Material.of(activations, emphasised=False)

@@ -11,6 +11,7 @@ ISOLATED, DOMINANCE = 0.8, 2.0
 POWER_STEPS = 30
 MOVING_ROUNDS = 5
 EDGE_VOTE = 0.3
+BLOCK = 512  # neurons whose temporary arrays are held at once
 
 
 def indicator(membership: np.ndarray) -> np.ndarray:
@@ -27,7 +28,8 @@ def loadings(correlation: np.ndarray, membership: np.ndarray) -> np.ndarray:
     for component in components:
         members = np.flatnonzero(component)
         block = correlation[np.ix_(members, members)]
-        vector = block[np.square(block).sum(axis=1).argmax()]
+        parts = np.array_split(block, 1 + len(block) // BLOCK)
+        vector = block[np.concatenate([np.square(part).sum(axis=1) for part in parts]).argmax()]
         for _ in range(POWER_STEPS):
             vector = block @ vector
             vector /= np.linalg.norm(vector)
@@ -93,11 +95,14 @@ def reassign(
     # The two neurons that suit a unit best stay in it, so it never shrinks below a pair.
     slots, anchors = linear_sum_assignment(np.where(joined, affinity.T, -2).repeat(2, axis=0), maximize=True)
     for step in range(MOVING_ROUNDS):
-        inside = indicator(membership).T
-        votes = EDGE_VOTE * (adjacency @ inside) / np.where(joined, degree, 1)[:, None]
-        merit = (
-            np.where(votes + inside > 0, affinity + votes, -np.inf) if step else affinity + loyalty * votes
-        )
-        membership = np.where(joined, merit.argmax(axis=1), -1)
+        inside, best = np.ascontiguousarray(indicator(membership).T, np.float64), np.empty(len(degree), int)
+        for start in range(0, len(degree), BLOCK):
+            own = slice(start, start + BLOCK)
+            votes = EDGE_VOTE * (adjacency[own] @ inside) / np.where(joined, degree, 1)[own, None]
+            if step:
+                best[own] = np.where(votes + inside[own] > 0, affinity[own] + votes, -np.inf).argmax(axis=1)
+            else:
+                best[own] = (affinity[own] + loyalty * votes).argmax(axis=1)
+        membership = np.where(joined, best, -1)
         membership[anchors] = slots // 2
     return membership

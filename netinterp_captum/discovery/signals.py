@@ -39,7 +39,7 @@ class Statistics:
         self.live = (sample.amax(0) > sample.amin(0)).cpu().numpy() & (std > 0)
         self.scale = float(np.sqrt(np.square(std).mean())) or 1.0
         self.std = (std / self.scale).astype(np.float32)
-        self.correlation = activations.moments.correlation()
+        self.correlation = activations.moments.condense().correlation(copy=False)
         mean = torch.from_numpy(self.mean).float().to(sample.device)
         for block in sample.split(256):
             torch.sub(prepared(block), mean, out=block).div_(self.scale)
@@ -84,7 +84,7 @@ def without_twins(layer: Statistics, membership: np.ndarray, scorer: Scorer) -> 
     return np.append(families, -1)[membership], scorer.select(kept.tolist())
 
 
-@torch.autocast("cpu", enabled=False)
+@torch.autocast("cpu", enabled=False)  # Opening a unit does not go through Activations.units.
 def refined_units(
     layer: Statistics, adjacency: csr_array, membership: np.ndarray, seed: int, parent: Scorer | None = None
 ) -> tuple[np.ndarray, Scorer]:

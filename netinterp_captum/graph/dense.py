@@ -1,5 +1,7 @@
 """Large products and buffers, by the quickest route that PyTorch offers on a CPU."""
 
+import mmap
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,3 +27,11 @@ def buffer(n_rows: int, n_columns: int, like: Tensor) -> Tensor:
     if not like.is_cpu:
         return like.new_empty((n_rows, n_columns))
     return torch.from_numpy(np.empty((n_rows, n_columns * like.itemsize), np.uint8)).view(like.dtype)
+
+
+def returnable_zeros(n_rows: int, n_columns: int, like: Tensor) -> Tensor:
+    """``like.new_zeros``. On a CPU its memory goes back to the system when it is dropped; ``malloc`` may keep it."""
+    if not like.is_cpu:
+        return like.new_zeros((n_rows, n_columns))
+    pages = mmap.mmap(-1, n_rows * n_columns * like.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(n_rows, n_columns)

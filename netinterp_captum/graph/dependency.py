@@ -128,7 +128,9 @@ def learn_graph(
     std = moments.std
     penalty = _penalties(moments.count, len(std), alpha, min_penalty)
     if standardize:
-        coefficients, residuals = solve(moments.correlation(), penalty, n_threads=n_threads, nodes=nodes)
+        coefficients, residuals = solve(
+            moments.correlation(copy=False), penalty, n_threads=n_threads, nodes=nodes
+        )
     else:
         penalty *= std
         covariance, unit = moments.covariance(), np.mean(std**2) or 1.0

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
 from .dense import buffer, inner
+from .scatter import Scatter
 
 MAX_NEURONS = 32_768
-_STRIP = 256  # rows of the scatter matrix that are stored and multiplied together
+_WIDE = 4096  # neurons; up to here, condensing would save 64 MiB at most
 _BUFFER_ROWS = 4000  # not a power of two, whose strides would collide in the cache
 _BUFFER_BYTES = 2**27
 
@@ -66,7 +67,7 @@ class Moments:
 
     def __init__(self) -> None:
         self._mean = torch.zeros(0, dtype=torch.float64)
-        self._strips: list[torch.Tensor] = []  # strip k is scatter[k * _STRIP:][:_STRIP, k * _STRIP:]
+        self._scatter = Scatter(self._mean)
         self._summed = 0
         self._buffer: torch.Tensor | None = None
         self._origin = self._mean  # subtracted from the rows in the buffer
@@ -92,7 +93,7 @@ class Moments:
     def std(self) -> np.ndarray:
         """Each neuron's standard deviation (divided by ``count``), float64 ``(neurons,)``."""
         self._settle()
-        return (self._squares() / self.count).sqrt().cpu().numpy()
+        return (self._scatter.diagonal() / self.count).sqrt().cpu().numpy()
 
     @torch.inference_mode()
     def update(self, rows: np.ndarray | torch.Tensor) -> Moments:
@@ -123,7 +124,7 @@ class Moments:
         if other.count:
             other._flush()
             self._adopt(other.n_neurons, other._mean.device)
-            for mine, theirs in zip(self._strips, other._strips, strict=True):
+            for (mine, _, _), theirs in zip(self._scatter.spans(), other._scatter.strips(), strict=True):
                 mine += theirs.to(mine.device)
             self._pool(other._mean.to(self._mean.device), other._summed)
         return self
@@ -131,21 +132,32 @@ class Moments:
     def covariance(self) -> np.ndarray:
         """The covariance (divided by ``count``), float64 ``(neurons, neurons)``."""
         self._settle()
-        return self._scaled(torch.full_like(self._mean, self.count**-0.5), np.float64)
+        return self._scatter.scaled(torch.full_like(self._mean, self.count**-0.5), np.float64)
 
-    def correlation(self, dtype: DTypeLike = np.float32) -> np.ndarray:
-        """The correlation ``(neurons, neurons)``. A constant neuron correlates with nothing but itself."""
+    def correlation(self, dtype: DTypeLike = np.float32, *, copy: bool = True) -> np.ndarray:
+        """The correlation ``(neurons, neurons)``. A constant neuron correlates with nothing but itself.
+
+        Without ``copy`` it may be the array that ``condense`` keeps, which must not be changed.
+        """
         self._settle()
-        squares = self._squares()
-        matrix = self._scaled(torch.where(squares > 0, squares.rsqrt(), 0.0), dtype)
-        np.fill_diagonal(matrix, 1)
-        return matrix.clip(-1, 1, out=matrix)
+        return self._scatter.correlation(dtype, copy)
+
+    def condense(self) -> Moments:
+        """Keep the float32 correlation in place of the float64 sums, so that the two are never held at once.
+
+        ``correlation()``, ``mean`` and ``std`` stay as they are. The covariance is rounded to about seven digits,
+        and more rows can still be added. Moments of up to 4,096 neurons are left alone. Returns self.
+        """
+        self._settle()
+        if self.n_neurons > _WIDE:
+            self._scatter.condense()
+        return self
 
     @torch.inference_mode()
     def state(self) -> dict[str, np.ndarray]:
         """A copy of everything that ``from_state`` needs, as NumPy arrays."""
         self._flush()
-        scatter = torch.cat([strip.flatten().cpu() for strip in self._strips] or [self._mean])
+        scatter = torch.cat([strip.flatten().cpu() for strip in self._scatter.strips()] or [self._mean])
         return {
             "count": np.array([self.count], dtype=np.int64),
             "mean": self._mean.cpu().numpy().copy(),
@@ -158,12 +170,13 @@ class Moments:
         """Rebuild moments from ``state()``. They move to the device of the next batch."""
         moments = cls()
         moments._adopt(len(state["mean"]), torch.device("cpu"))
-        sizes = [strip.numel() for strip in moments._strips]
+        strips = [strip for strip, _, _ in moments._scatter.spans()]
+        sizes = [strip.numel() for strip in strips]
         if state["scatter"].shape != (sum(sizes),):
             raise ValueError("The scatter does not fit the mean: this is not the result of Moments.state().")
         moments._summed = int(state["count"].item())
         moments._mean.numpy()[:] = state["mean"]
-        for strip, end in zip(moments._strips, np.cumsum(sizes), strict=True):
+        for strip, end in zip(strips, np.cumsum(sizes), strict=True):
             strip.numpy().reshape(-1)[:] = state["scatter"][end - strip.numel() : end]
         return moments
 
@@ -172,19 +185,14 @@ class Moments:
         if not self.n_neurons:
             require_width(width)
             self._mean = torch.zeros(width, dtype=torch.float64, device=device)
-            self._strips = [self._mean.new_zeros(min(_STRIP, n), n) for n in range(width, 0, -_STRIP)]
+            self._scatter = Scatter(self._mean)
         elif width != self.n_neurons:
             raise ValueError(f"These rows have {width} neurons, but earlier rows had {self.n_neurons}.")
         elif self._mean.device.type == "cpu" and device.type != "cpu":
             self._flush()
             self._buffer = None
             self._mean = self._mean.to(device)
-            self._strips = [strip.to(device) for strip in self._strips]
-
-    def _spans(self) -> Iterator[tuple[torch.Tensor, slice, slice]]:
-        """Each strip with the rows and columns of the scatter matrix that it holds."""
-        for k, strip in enumerate(self._strips):
-            yield strip, slice(k * _STRIP, (k + 1) * _STRIP), slice(k * _STRIP, None)
+            self._scatter.move(device)
 
     @torch.inference_mode()
     def _flush(self) -> None:
@@ -200,7 +208,7 @@ class Moments:
         rows /= scale
         scale, neurons = scale.double(), rows.T.contiguous()
         with torch.autocast(rows.device.type, enabled=False):
-            for strip, down, across in self._spans():
+            for strip, down, across in self._scatter.spans():
                 product = inner(neurons[across], neurons[down]).T
                 strip.addcmul_(torch.empty_like(strip).copy_(product).mul_(scale[across]), scale[down, None])
         self._pool(self._origin.double() + offset, self._buffered)
@@ -210,34 +218,19 @@ class Moments:
         """Account for the gap between the means of two sets of rows whose scatters were just added."""
         gap, total = mean - self._mean, self._summed + count
         if self._summed:
-            for strip, down, across in self._spans():
+            for strip, down, across in self._scatter.spans():
                 strip.addr_(gap[down], gap[across], alpha=self._summed * count / total)
         self._mean = self._mean + gap * (count / total)
         self._summed = total
-
-    def _squares(self) -> torch.Tensor:
-        return torch.cat([strip.diagonal() for strip in self._strips])
 
     def _settle(self) -> None:
         if not self.count:
             raise ValueError("No rows were given, so there are no moments. Check that the data is not empty.")
         self._flush()
         self._buffer = None
-        broken = (~self._squares().isfinite()).nonzero().flatten().tolist()
+        broken = (~self._scatter.diagonal().isfinite()).nonzero().flatten().tolist()
         if broken:
             raise ValueError(
                 f"{len(broken)} of {self.n_neurons} neurons (the first is {broken[0]}) had NaN or infinite "
                 "activations. Check the inputs, or run a half-precision model in float32."
             )
-
-    def _scaled(self, scale: torch.Tensor, dtype: DTypeLike) -> np.ndarray:
-        """The whole matrix ``scale[i] * scatter[i, j] * scale[j]``, exactly symmetric."""
-        matrix = np.empty((self.n_neurons, self.n_neurons), dtype)
-        target = torch.from_numpy(matrix)
-        for strip, down, across in self._spans():
-            block = (strip * scale[across]).mul_(scale[down, None]).to("cpu", target.dtype)
-            corner = block[:, : len(block)]
-            corner.copy_(corner.triu() + corner.triu(1).T)
-            target[down, across] = block
-            target[across, down] = block.T
-        return matrix

@@ -85,3 +85,14 @@ def test_modularity_and_export_agree_with_networkx(tmp_path):
     groups = [set(np.flatnonzero(labels == unit)) for unit in range(3)] + [{i} for i in range(0, 30, 4)]
     assert graph.modularity == pytest.approx(nx.community.modularity(read, groups))
     assert replace(graph, coefficients=csr_array((30, 30))).modularity == 0.0
+
+
+@pytest.mark.parametrize("name", ["graph.graphml", "graph.graphml.gz", "graph.graphml.bz2"])
+def test_graphml_replaces_a_file_only_when_it_is_whole(tmp_path, monkeypatch, name):
+    graph = learn_graph(Moments().update(synthetic_graph(500, 10)[0]))
+    graph.to_graphml(tmp_path / name)
+    monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        learn_graph(Moments().update(np.eye(3))).to_graphml(tmp_path / name)
+    assert nx.read_graphml(tmp_path / name).number_of_edges() == graph.n_edges > 0
+    assert [path.name for path in tmp_path.iterdir()] == [name]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from netinterp_captum.graph import MAX_NEURONS, Moments, require_width
+from netinterp_captum.graph import MAX_NEURONS, Moments, require_width, scatter
 
 
 def sample(n=500, p=300):
@@ -135,3 +135,27 @@ def test_too_wide_a_layer_is_refused_with_its_memory():
     require_width(MAX_NEURONS)
     with pytest.raises(ValueError, match=r"131,072 neurons would need about 128\.0 GiB"):
         Moments().update(torch.zeros(1, 2**17))
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_condensed_moments_keep_their_statistics_and_take_more_rows(monkeypatch, interrupted):
+    monkeypatch.setattr("netinterp_captum.graph.moments._WIDE", 0)
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(300, 600)) + rng.normal(size=(300, 1))) * 10 ** rng.uniform(-3, 3, 600)
+    rows[:, 5] = 2
+    moments = Moments().update(rows[:200])
+    correlation, std = moments.correlation(), moments.std
+    if interrupted:
+        write = scatter._write
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(scatter, "_write", lambda matrix, k, *rest: 1 / (1 - k) and write(matrix, k, *rest))
+            moments.condense()
+        np.testing.assert_allclose(moments.correlation(), correlation, atol=1e-7)
+    kept = moments.condense().correlation(copy=False)
+    assert kept is moments.condense().correlation(copy=False) and kept is not moments.correlation()
+    np.testing.assert_array_equal(kept, correlation)
+    np.testing.assert_array_equal(moments.std, std)
+    scale = np.outer(std, std) + 1e-300
+    for total in (Moments.from_state(moments.state()), Moments().merge(moments), moments):
+        covariance = total.update(rows[200:]).covariance()
+        np.testing.assert_allclose(covariance / scale, np.cov(rows.T, bias=True) / scale, atol=1e-7)
