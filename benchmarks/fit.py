@@ -105,8 +105,8 @@ def scaling() -> None:
 def wide() -> None:
     """More rows than the default budget holds, so that memory is at its ceiling."""
     taken, before, peak, n_units = synthetic_fit(16_384, 36_864, batch_size=8)
-    print("| Neurons | Rows | Units | Seconds | Peak GiB beside the model |\n|--:|--:|--:|--:|--:|")
-    print(f"| 16,384 | 36,864 | {n_units} | {taken:.0f} | {(peak - before) / GIB:.2f} |")
+    print("| Neurons | Rows | Units | Seconds | Peak GiB | Beside the model |\n|--:|--:|--:|--:|--:|--:|")
+    print(f"| 16,384 | 36,864 | {n_units} | {taken:.0f} | {peak / GIB:.2f} | {(peak - before) / GIB:.2f} |")
 
 
 def attribution() -> None:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import venv
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,12 +24,12 @@ LAYERS = ["head", "output", "feed-forward", "resnet", "wide"]
 PEERS = ["pyhuge", "scikit-learn", "adelie"]
 
 
-def peers_python() -> Path:
-    folder = CACHE / "peers"
+def peers_python(name: str = "peers", packages: Sequence[str] = ("pyhuge==2.0.1", "adelie==1.1.52")) -> Path:
+    folder = CACHE / name
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
         venv.create(folder, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "pyhuge==2.0.1", "adelie==1.1.52"], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         (folder / "ready").touch()
     return python
 
