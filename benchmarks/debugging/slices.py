@@ -20,7 +20,10 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 def report(name, found, group):
     top = found.slices.examples[0] if len(found.slices) else []
     share, recall = (group[top].mean(), group[top].sum() / group.sum()) if top else (0, 0)
-    print(f"{name}: the top slice is {share:.2f} the group, and holds {recall:.2f} of it", flush=True)
+    print(
+        f"{name}: the top slice is {share:.2f} the group, and holds {recall:.2f} of it. {found.on_words}",
+        flush=True,
+    )
 
 
 def planted():

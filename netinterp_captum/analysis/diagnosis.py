@@ -14,7 +14,7 @@ from ..base.labels import MISSING, Labels, as_text, listed, number
 from ..capture.outputs import output_tensor
 from ..data.columns import detached
 from ..data.feed import Feed
-from ..evaluation.slices import Condition, against_confidence, find_slices, held_out_half
+from ..evaluation.slices import Condition, against_confidence, failing_words, find_slices, held_out_half
 from ..fitting.fit import Fit
 from ..fitting.labelling import AMOUNTS
 from ..modalities.kinds import with_kind
@@ -60,6 +60,7 @@ class Diagnosis:
             ``size`` how many do, and ``examples`` lists them, errors first. ``error_rate`` and the corrected
             ``p_value`` come from the examples that the search did not see. ``expected`` is the rate that the
             model's confidence foresees there, and ``beyond_confidence`` whether the slice is surely worse.
+        words: Likewise, the words or extreme columns on which errors gather. They need no unit to hold them.
         examples: One row a labelled example: its ``label``, ``prediction``, ``error``, ``confidence``, and
             whether it was ``held_out`` from the search.
         error_rate: Over all of them.
@@ -70,6 +71,7 @@ class Diagnosis:
     """
 
     slices: pd.DataFrame
+    words: pd.DataFrame
     examples: pd.DataFrame
     error_rate: float
     n_tried: int
@@ -84,8 +86,14 @@ class Diagnosis:
             return f"{overall} Nothing found: no slice by one or two units is surely worse ({self.n_tried} tried)."
         return f"{overall} {len(self.slices)} of the {self.n_tried} slices tried held on unseen examples."
 
+    @property
+    def on_words(self) -> str:
+        rows = self.words[:4].itertuples()
+        listed = ", ".join(f"{row.Index!r} ({row.error_rate:.0%} of {row.size:,})" for row in rows)
+        return listed and f"In the input, errors gather on {listed}."
+
     def __repr__(self) -> str:
-        lines = [self.headline]
+        lines = [self.headline, *filter(None, [self.on_words])]
         for row, shown in zip(self.slices.itertuples(), self.mistakes, strict=True):
             lines += ["", f"{row.error_rate:.0%} {self.meaning} where {row.description}"]
             verdict = (
@@ -209,6 +217,11 @@ def diagnosed(
         held_out_half(len(found.errors), seed),
     )
     slices, n_tried = find_slices(features, found.errors, unseen, alpha, min_size)
+    read = fit.modality.word_reader(
+        map(feed.examples.__getitem__, found.examples[:: 1 + len(unseen) // 1000])
+    )
+    documents = [] if read is None else [set(read(feed.examples[index])) for index in found.examples]
+    words = failing_words(documents, found.errors, unseen, alpha, min_size) if any(documents) else []
     rows, shown = [], []
     for each in slices:
         expected, beyond = np.nan, None
@@ -233,6 +246,7 @@ def diagnosed(
     }
     return Diagnosis(
         pd.DataFrame(rows, columns=COLUMNS).rename_axis("slice"),
+        pd.DataFrame(words, columns=["word", "size", "error_rate", "p_value"]).set_index("word"),
         pd.DataFrame(table, pd.Index(found.examples, name="example")),
         float(found.errors.mean()),
         n_tried,

@@ -43,4 +43,8 @@ def comparison_record(result: Any) -> dict[str, Any]:
 
 def diagnosis_record(found: Any) -> dict[str, Any]:
     overall = {"n_examples": len(found.examples), "error_rate": found.error_rate, "n_tried": found.n_tried}
-    return overall | {"meaning": found.meaning, "slices": found.slices.to_dict("records")}
+    return overall | {
+        "meaning": found.meaning,
+        "slices": found.slices.to_dict("records"),
+        "words": found.words.reset_index().to_dict("records"),
+    }

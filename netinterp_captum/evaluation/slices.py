@@ -1,10 +1,12 @@
 """Parts of the data where errors gather: searched for in one half, and confirmed in the other."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import MultiLabelBinarizer
 
 SHARES = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 MAX_CANDIDATES, BEAM = 8, 48
@@ -137,6 +139,25 @@ def find_slices(
             confirmed.append(Slice(conditions, members, float(errors[members & held_out].mean()), p_value))
             left &= ~members
     return sorted(confirmed, key=lambda each: -each.error_rate), len(candidates)
+
+
+def failing_words(
+    documents: Sequence[Iterable[str]], errors: np.ndarray, held_out: np.ndarray, alpha: float, min_size: int
+) -> list[tuple[str, int, float, float]]:
+    """By the same protocol, single words: each with its examples' number, their error rate and the p-value."""
+    binarizer = MultiLabelBinarizer(sparse_output=True)
+    holds = binarizer.fit_transform(documents).tocsc()
+    seen, own = holds[~held_out], errors[~held_out]
+    evidence = _evidence(seen.T @ own, np.ravel(seen.sum(0)), own.sum(), len(own))
+    tried = [column for column in np.argsort(-evidence)[:MAX_CANDIDATES] if evidence[column] >= MIN_EVIDENCE]
+    found = []
+    for column in tried:
+        members = holds[:, [column]].toarray()[:, 0] > 0
+        p_value = len(tried) * _p_value(errors[held_out], members[held_out])
+        if p_value <= alpha and members.sum() >= min_size:
+            rate = float(errors[members & held_out].mean())
+            found.append((str(binarizer.classes_[column]), int(members.sum()), rate, p_value))
+    return sorted(found, key=lambda row: row[3])
 
 
 def against_confidence(

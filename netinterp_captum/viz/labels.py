@@ -11,6 +11,7 @@ from ..attributor import LayerConceptGraph
 from ..base.classes import configured_names
 from ..base.labels import as_text
 from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.naming import placeholder_name
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness, then three of Tol's.
 COLOURS = (
@@ -106,6 +107,15 @@ class Legend:
         if unit.top_words or not all(part in known for part in parts):
             return unit.name
         return " / ".join(known[part] for part in parts) + unit.name[len(stem) :]
+
+    def numbered(self, unit: ConceptUnit, length: int, form: str = "{name}  {index}") -> str:
+        """The name beside the number. An unnamed unit gives its number once."""
+        name = self.unit_name(unit)
+        return (
+            name
+            if name == placeholder_name(unit.index)
+            else form.format(name=shorten(name, length), index=unit.index)
+        )
 
     def promoted(self, unit: ConceptUnit) -> list[str]:
         return [self._renamed.get(each, each.strip() or repr(each)) for each in unit.promotes]

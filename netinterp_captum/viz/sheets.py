@@ -35,16 +35,16 @@ def composite(picture: Picture, crop: bool = False) -> Image.Image:
     return image.crop((left, top, right, bottom)) if crop else image
 
 
-def _heading(unit: ConceptUnit, legend: Legend) -> tuple[str, str]:
+def _heading(unit: ConceptUnit, legend: Legend, length: int) -> tuple[str, str]:
     label = f", {unit.purity:.0%} {shorten(legend.phrase(unit.label), 24)}" if unit.purity >= 0.3 else ""
     return (
-        f"{unit.index}  {shorten(legend.unit_name(unit), 48)}",
+        legend.numbered(unit, length, "{index}  {name}"),
         f"{len(unit.members)} {unit.member_kind}s{label}",
     )
 
 
 def _draw_heading(ax: Axes, unit: ConceptUnit, legend: Legend, y: float, size: float) -> None:
-    name, facts = _heading(unit, legend)
+    name, facts = _heading(unit, legend, int(extent(ax)[0] / (0.6 * size)) - 4)
     draw_word(ax, (name, 0), (0, y), 0, fontsize=size, weight="bold")
     if (shift := width_of(name + "  ", size, "bold")) + width_of(facts, size) < extent(ax)[0]:
         draw_word(ax, (facts, 0), (0, y), shift + 4, fontsize=0.9 * size, color=MUTED)

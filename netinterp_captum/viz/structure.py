@@ -59,7 +59,7 @@ def plot_adjacency(source: Source, *, ax: Axes | None = None, class_names: Class
     for index, middle in enumerate(middles):
         if not named or middle - middles[named[-1]] >= gap:
             named.append(index)
-    names = [f"{shorten(legend.unit_name(units[index]), 24)}  {index}" for index in named]
+    names = [legend.numbered(units[index], 24) for index in named]
     ax.set_yticks(middles[named], names, fontsize=8, **LITERAL)
     ax.set(xlim=(0, width), ylim=(width, 0), xlabel=f"{nodes}, ordered by unit")
     ax.tick_params(axis="x", labelsize=8)
@@ -148,7 +148,7 @@ def plot_labels(source: Source, *, ax: Axes | None = None, class_names: ClassNam
             text = shorten(legend.phrase(unit.label), 30)
             ax.text(0.01, row, text, va="center", fontsize=7, clip_on=True, **LITERAL)
     rows = range(0, len(ordered), int(9 // down) + 1)
-    names = [f"{shorten(legend.unit_name(ordered[row]), 28)}  {ordered[row].index}" for row in rows]
+    names = [legend.numbered(ordered[row], 28) for row in rows]
     ax.set_yticks(rows, names, fontsize=8, **LITERAL)
     ax.set_xticks(np.linspace(0, 1, 5), ["0", "25%", "50%", "75%", "100%"], fontsize=8, **LITERAL)
     ax.set(xlim=(0, 1), ylim=(len(ordered) - 0.5, -0.5))

@@ -76,6 +76,9 @@ def test_tags_and_words():
     )
     np.testing.assert_allclose(found.examples.error, [text.count("c") / len(text) for text in texts])
     assert np.mean(["c" in texts[index] for index in found.slices.examples[0]]) > 0.95
+    assert found.words.index.tolist() == ["c"] and found.words["size"]["c"] == sum(
+        "c" in text for text in texts
+    )
 
 
 def test_random_errors_give_nothing():
