@@ -47,7 +47,7 @@ class Options:
             or a generator yields.
         batched: Whether a generator yields batches. By default arrays of two or more axes are batches.
         memory_budget: Bytes of activations to keep, for prototypes and ``refit``. The model runs a second
-            time on the examples beyond it.
+            time on the examples beyond it. By default 2 GiB, falling to 512 MiB on layers of 16,384 neurons.
         checkpoint: A file to save the moments in, and to resume from. It is deleted when the fit is done.
         checkpoint_every: Seconds between saves.
         distributed: Whether every rank of ``torch.distributed`` makes this call, each with its own shard.
@@ -59,15 +59,22 @@ class Options:
     additional_forward_args: Any = None
     last_is_label: bool | None = None
     batched: bool | None = None
-    memory_budget: float = MEMORY_BUDGET
+    memory_budget: float | None = None
     checkpoint: PathLike | None = None
     checkpoint_every: float = 300
     distributed: bool = False
     timeout: float = 600
 
     def __post_init__(self) -> None:
-        if not isinstance(self.memory_budget, Real):
+        if not isinstance(self.memory_budget, Real | None):
             raise TypeError(f"memory_budget is a number of bytes, such as 4e9, not {self.memory_budget!r}.")
+
+
+def _budget(options: Options, widths: Sequence[int]) -> float:
+    """By default, very wide layers keep fewer activations, to leave room for their moments within 4 GiB."""
+    if options.memory_budget is not None:
+        return options.memory_budget
+    return min(MEMORY_BUDGET, max(MEMORY_BUDGET / 4, 2.75 * 2**30 - 9 * sum(width**2 for width in widths)))
 
 
 def _checkpoint(
@@ -205,9 +212,9 @@ def fit_all(
         if any(other != weights for other in processes.exchange(weights)):
             raise ValueError("The ranks' models have different weights. Load the same weights on every rank.")
 
-        total_width = sum(reader.tap.width for reader in readers)
+        widths = [reader.tap.width for reader in readers]
         recordings = [
-            Recording(each, feed, options.memory_budget * each.tap.width / total_width) for each in readers
+            Recording(each, feed, _budget(options, widths) * each.tap.width / sum(widths)) for each in readers
         ]
         summaries = [Activations(discovery, processes) for _ in layers]
         sites = [replace(layer.site, layer=layer.label) for layer in layers]
