@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..base.errors import require_choice
 from ..base.files import PathLike
+from ..base.processes import ALONE, Processes
 from ..graph import DependencyGraph
 from ..units.autoencoder import NORMALIZATIONS, Autoencoder, Encoder
 from ..units.collection import ConceptUnits
@@ -187,11 +188,7 @@ class Latents:
 
         rows = activations.firings.matrix(without_roles=sink_roles)
         firings, totals = np.bincount(rows.indices, minlength=rows.shape[1]), rows.sum(axis=0, dtype=float)
-        rows.data[:] = (firings >= self.min_firings)[rows.indices]  # The graph asks which fire, not how much.
-        rows.eliminate_zeros()
-        graph = latent_graph(rows, self.alpha, self.min_penalty, activations.processes)
-        membership = activations.processes.from_first(lambda: self._divide(rows, graph))
-
+        membership, graph = self._group(rows, activations.processes)
         census = Census(
             firings, totals, rows.shape[0], self.min_firings, explained, np.flatnonzero(membership >= 0)
         )
@@ -200,12 +197,21 @@ class Latents:
             Families(self.autoencoder, membership, int(membership.max()) + 1, sinks, census), graph
         )
 
-    def _divide(self, rows: csr_array, graph: DependencyGraph) -> np.ndarray:
-        if self.n_units is None:
-            membership = mended(rows, natural_communities(attraction(graph), rows.nnz, self.seed))
-        else:
-            membership = exactly(self.n_units, attraction(graph), self.seed)
-        return beyond_chance(rows, membership, self.alpha)
+    def _group(self, rows: csr_array, processes: Processes = ALONE) -> tuple[np.ndarray, DependencyGraph]:
+        """Each latent's family or -1, and the graph, from sparse ``(rows, latents)``, which are overwritten."""
+        # The graph asks which latents fire, not how much: one large chance meeting would outweigh many small ones.
+        rows.data[:] = (np.bincount(rows.indices) >= self.min_firings)[rows.indices]
+        rows.eliminate_zeros()
+        graph = latent_graph(rows, self.alpha, self.min_penalty, processes)
+
+        def divide() -> np.ndarray:
+            if self.n_units is None:
+                membership = mended(rows, natural_communities(attraction(graph), rows.nnz, self.seed))
+            else:
+                membership = exactly(self.n_units, attraction(graph), self.seed)
+            return beyond_chance(rows, membership, self.alpha)
+
+        return processes.from_first(divide), graph
 
     def _warn(self, census: Census, activations: Activations) -> None:
         if census.explained < LITTLE:
