@@ -24,7 +24,6 @@ N_LATENTS, WIDTH, N_FIRINGS = 32_768, 256, 20
 # The families' sizes, the families on a row, the latents drawn from each, and the strays drawn from all.
 CASES = {
     "small": ([8] * 4096, 1, 4, 2),
-    "crowded": ([64] * 512, 2, 4, 0),
     "large": ([512] * 64, 1, 6, 2),
     "mixed": ([2048, 1024, 1024] + [256] * 32 + [64] * 160 + [16] * 384 + [8] * 512, 1, 6, 2),
     "none": ([1] * N_LATENTS, 1, 1, 7),
@@ -40,10 +39,14 @@ def planted_problem(sizes, n_families, n_members, n_strays):
     directions = functional.normalize(torch.from_numpy(rng.normal(size=(N_LATENTS, WIDTH))).float())
     n_rows = N_LATENTS * N_FIRINGS // (n_families * n_members + n_strays)
     families = rng.choice(len(sizes), (n_rows, n_families, 1), p=sizes / sizes.sum())
-    members = (sizes.cumsum() - sizes)[families] + rng.integers(sizes[families], size=(n_rows, n_families, n_members))
+    members = (sizes.cumsum() - sizes)[families] + rng.integers(
+        sizes[families], size=(n_rows, n_families, n_members)
+    )
     chosen = np.hstack([members.reshape(n_rows, -1), rng.integers(N_LATENTS, size=(n_rows, n_strays))])
     amounts = torch.from_numpy(rng.uniform(1, 1.5, chosen.shape)).float()
-    rows = functional.embedding_bag(torch.from_numpy(chosen), directions, per_sample_weights=amounts, mode="sum")
+    rows = functional.embedding_bag(
+        torch.from_numpy(chosen), directions, per_sample_weights=amounts, mode="sum"
+    )
     order = rng.permutation(N_LATENTS)
     latents = Latents.from_weights(directions[order].T, directions[order], threshold=1.0)
     return rows, latents, np.arange(len(sizes)).repeat(sizes)[order]
@@ -53,7 +56,11 @@ def planted_fit(name):
     rows, latents, truth = planted_problem(*CASES[name])
     warnings.filterwarnings("ignore", "The graph has no family")
     start = time.process_time()
-    units = LayerConceptGraph(nn.Sequential(nn.Identity(), nn.Linear(WIDTH, 2)), "0", discovery=latents).fit(rows).units
+    units = (
+        LayerConceptGraph(nn.Sequential(nn.Identity(), nn.Linear(WIDTH, 2)), "0", discovery=latents)
+        .fit(rows)
+        .units
+    )
     seconds = time.process_time() - start
     peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     return (

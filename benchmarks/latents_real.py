@@ -1,4 +1,4 @@
-"""The families of an autoencoder of DistilGPT-2, beside clusters of its decoder's cosines and of plain co-occurrence."""
+"""An autoencoder's families on DistilGPT-2, beside clusters of decoder cosines and of plain co-occurrence."""
 
 import functools
 
@@ -37,7 +37,9 @@ def nearest(similarity):
     np.fill_diagonal(similarity, 0)
     columns = np.argpartition(-similarity, N_NEIGHBOURS)[:, :N_NEIGHBOURS]
     weights = np.take_along_axis(similarity, columns, 1).clip(min=0).ravel()
-    graph = sparse.csr_array((weights, (np.arange(len(columns)).repeat(N_NEIGHBOURS), columns.ravel())), similarity.shape)
+    graph = sparse.csr_array(
+        (weights, (np.arange(len(columns)).repeat(N_NEIGHBOURS), columns.ravel())), similarity.shape
+    )
     return sparse.csr_array(graph.maximum(graph.T))
 
 
@@ -51,8 +53,12 @@ def clusterings(latents, rows, seed):
     rivals = {
         "Decoder cosines, k-means": KMeans(count, n_init=1, random_state=seed).fit_predict(decoder),
         "Decoder cosines, Leiden": exactly(count, nearest(decoder @ decoder.T), seed),
-        "Co-occurrence (phi), Leiden": exactly(count, nearest((both - np.outer(shares, shares)) / np.outer(spreads, spreads)), seed),
-        "Co-occurrence (Jaccard), Leiden": exactly(count, nearest(both / (shares + shares[:, None] - both)), seed),
+        "Co-occurrence (phi), Leiden": exactly(
+            count, nearest((both - np.outer(shares, shares)) / np.outer(spreads, spreads)), seed
+        ),
+        "Co-occurrence (Jaccard), Leiden": exactly(
+            count, nearest(both / (shares + shares[:, None] - both)), seed
+        ),
         "Random, of the families' sizes": np.random.default_rng(seed).permutation(families[kept]),
     }
     found = {"Families": families}
@@ -65,18 +71,23 @@ def clusterings(latents, rows, seed):
 def summed(rows, membership):
     members = np.flatnonzero(membership >= 0)
     ones = np.ones(len(members), np.float32)
-    return rows @ sparse.csr_array((ones, (members, membership[members])), (len(membership), count_units(membership)))
+    return rows @ sparse.csr_array(
+        (ones, (members, membership[members])), (len(membership), count_units(membership))
+    )
 
 
 def top_words(scores, words):
     """For each column, the distinct words on which it is highest."""
     scores = scores.tocsc()
     columns = map(slice, scores.indptr, scores.indptr[1:])
-    return [pd.unique(words[scores.indices[own][np.argsort(-scores.data[own])[:2000]]])[:N_WORDS].tolist() for own in columns]
+    return [
+        pd.unique(words[scores.indices[own][np.argsort(-scores.data[own])[:2000]]])[:N_WORDS].tolist()
+        for own in columns
+    ]
 
 
 def member_coherence(vectors, membership):
-    """The mean over latents of the cosine with the others of their cluster. A latent's vector is that of its top words."""
+    """The mean cosine of a latent with the others in its cluster. Its vector is that of its top words."""
     members = np.flatnonzero((membership >= 0) & vectors.any(1))
     own, sums = membership[members], np.zeros((count_units(membership), vectors.shape[1]))
     np.add.at(sums, own, vectors[members])
@@ -93,25 +104,30 @@ def real():
     test, held = firings[2 * half :], rows.reshape(-1, rows.shape[-1])[2 * half :].astype(np.float32)
     error = np.square(test @ latents.decoder.numpy() + latents.bias.numpy() - held).sum(dtype=float)
     counts = np.bincount(firings[:half].indices, minlength=firings.shape[1])
+    explained, grouped = 1 - error / held.var(0, dtype=float).sum() / len(held), first["Families"] >= 0
     print(
-        f"Explained variance {1 - error / held.var(0, dtype=float).sum() / len(held):.2f}. On the first {half:,} tokens: "
-        f"{np.sum(counts == 0)} dead, {np.sum((counts > 0) & (counts < latents.min_firings))} rare, and "
-        f"{np.sum(first['Families'] >= 0)} in families, with {counts[first['Families'] >= 0].sum() / counts.sum():.1%} of the firings.\n"
+        f"Explained variance {explained:.2f}. On the first {half:,} tokens: {np.sum(counts == 0)} dead, "
+        f"{np.sum((counts > 0) & (counts < latents.min_firings))} rare, and {grouped.sum()} in families, "
+        f"with {counts[grouped].sum() / counts.sum():.1%} of the firings.\n"
     )
     spell = functools.cache(lambda token: tokenizer.decode(token).strip().lower())
     words = np.array([spell(token) for token in ids.ravel()[2 * half :].tolist()], object)
     background = pd.unique(words).tolist()
     centre = np.mean(list(map(_word_vector, background)), 0)
-    vectors = normalize([
-        normalize([_word_vector(word) - centre for word in top]).mean(0) if top else 0 * centre
-        for top in top_words(test, words)
-    ])
+    vectors = normalize(
+        [
+            normalize([_word_vector(word) - centre for word in top]).mean(0) if top else 0 * centre
+            for top in top_words(test, words)
+        ]
+    )
 
     def coherence(membership):
         tops = top_words(summed(test, membership), words)
         return np.nanmean(unit_coherence(tops, lambda items: list(map(_word_vector, items)), background))
 
-    print("| Clustering | Clusters | Largest | Coherence | Member coherence | Stability | Adjusted Rand | Redundancy |")
+    print(
+        "| Clustering | Clusters | Largest | Coherence | Member coherence | Stability | Adjusted Rand | Redundancy |"
+    )
     print("|---" * 8 + "|")
     for name in first:
         pair = first[name], second[name]
@@ -124,9 +140,14 @@ def real():
             unit_redundancy(one).mean(),
         )
         largest = np.bincount(pair[0][pair[0] >= 0]).max()
-        print(f"| {name} | {one.shape[1]} | {largest} | " + " | ".join(f"{x:.3f}" for x in figures) + " |", flush=True)
+        print(
+            f"| {name} | {one.shape[1]} | {largest} | " + " | ".join(f"{x:.3f}" for x in figures) + " |",
+            flush=True,
+        )
 
-    print(f"\n{N_READ} families at random: their size, top words, and the top words of up to six of their latents.")
+    print(
+        f"\n{N_READ} families at random: their size, top words, and the top words of up to six of their latents."
+    )
     families, singles = first["Families"], top_words(test, words)
     tops = top_words(summed(test, families), words)
     for family in np.random.default_rng(0).choice(count_units(families), N_READ, replace=False):

@@ -245,6 +245,17 @@ def test_diagnose_and_erase(families):
     torch.testing.assert_close(MODEL.state_dict(), before)
 
 
+def test_a_circuit_s_effects_are_real_removals(families):
+    later = LayerConceptGraph(MODEL, "head.1", modality=Text(TOKENIZER)).fit(TEXTS)
+    circuit = nc.trace([families, later], "sun cat rice", 0)
+    own = circuit.nodes.query("kind == 'unit' and layer == 0")
+    assert len(own) == 2 and circuit.edges.source.isin(own.index).any()
+    for node in own.itertuples():  # Each family fires at one position only.
+        with scaled(families.units[int(node.unit)].latents, 0):
+            without = run(["sun cat rice"])
+        assert node.effect == pytest.approx(float((run(["sun cat rice"]) - without)[0, 0]), abs=1e-3)
+
+
 def test_report_and_plots(families, tmp_path):
     page = nc.write_report(families, tmp_path / "report.html").read_text()
     assert "24 of 30 latents" in page and "6 dead" in page and "8 latents" in page and "0 neurons" not in page
