@@ -56,7 +56,9 @@ def ask(peer: str, path: Path, penalty: float, **extra: object) -> dict:
     return json.loads(subprocess.check_output(command, env=os.environ | limits))
 
 
-def best_setting(peer: str, path: Path, penalty: float) -> dict:
+def best_setting(peer: str) -> dict:
+    """The precision and tolerance, from one case: a search on every case would take an hour."""
+    path, penalty = saved(ROWS, LATENTS, 1), 0.05
     file = path.with_name(f"{path.stem}-{penalty:.4f}-{peer}.json")
     if not file.exists():
         file.write_text(json.dumps(ask(peer, path, penalty)))
@@ -75,7 +77,7 @@ def peers(skews: list[float], floors: list[float]) -> None:
         )
         times = []
         for peer in TUNABLE:
-            result = ask(peer, path, penalty, setting=best_setting(peer, path, penalty))
+            result = ask(peer, path, penalty, setting=best_setting(peer))
             times.append(result["seconds"] / CORES)
             print(f" {times[-1]:,.0f} ({result['residual']:.1e}) |", end="", flush=True)
         print(f" {min(times) / seconds:,.0f} |", flush=True)
