@@ -14,9 +14,11 @@ from tutorials.strategies import strategy_shares
 from tutorials.tagger import TAGS, BiLSTM, Tagger, Window, Words
 
 MODELS = {
-    "1": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
-    "2": ["microsoft/resnet-50"],
-    "8": ["distilbert/distilgpt2", "google-t5/t5-small"],
+    "1_five_minutes": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
+    "3_circuits": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
+    "4_images": ["microsoft/resnet-50"],
+    "5_generation": ["distilbert/distilgpt2", "google-t5/t5-small"],
+    "6_autoencoder": ["distilbert/distilgpt2"],
 }
 
 
@@ -27,11 +29,11 @@ def kernel(tmp_path_factory):
         yield manager, output
 
 
-@pytest.mark.parametrize("path", run.NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", run.NOTEBOOKS.values(), ids=lambda path: path.stem)
 def test_notebook_runs_and_draws(path, request):
-    if path.stem != "3_graph_recovery":
+    if path.stem != "9_graph_recovery":
         request.getfixturevalue("data_dir")
-    for name in MODELS.get(path.stem[0], []):
+    for name in MODELS.get(path.stem, []):
         request.getfixturevalue("pretrained")("AutoConfig", name)
     notebook = run.execute(path, *request.getfixturevalue("kernel"))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -39,8 +41,8 @@ def test_notebook_runs_and_draws(path, request):
 
 
 def test_notebooks_are_kept_without_outputs():
-    assert len(run.NOTEBOOKS) == 9
-    for path in run.NOTEBOOKS:
+    assert list(run.NOTEBOOKS) == list(range(1, 12))
+    for path in run.NOTEBOOKS.values():
         assert not any(cell.get("outputs") for cell in nbformat.read(path, as_version=4).cells), path.name
 
 

@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 from .size import VARIABLE
 
 FOLDER = Path(__file__).resolve().parent
-NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+NOTEBOOKS = dict(sorted((int(path.name.split("_")[0]), path) for path in FOLDER.glob("*.ipynb")))
 
 
 @contextmanager
@@ -52,11 +52,11 @@ def main() -> None:
     parser.add_argument("numbers", nargs="*", type=int, help="the notebooks to run (default: all)")
     parser.add_argument("--small", action="store_true", help="use little data, only to see that they work")
     parser.add_argument("--output", type=Path, default=FOLDER.parent / "build" / "tutorials")
-    options, known = parser.parse_args(), {int(path.name.split("_")[0]): path for path in NOTEBOOKS}
-    if missing := set(options.numbers) - set(known):
-        parser.error(f"there is no notebook {min(missing)}; choose among {list(known)}")
+    options = parser.parse_args()
+    if missing := set(options.numbers) - set(NOTEBOOKS):
+        parser.error(f"there is no notebook {min(missing)}; choose among {list(NOTEBOOKS)}")
     with kernel(options.output, options.small) as manager:
-        for path in map(known.get, options.numbers or known):
+        for path in map(NOTEBOOKS.get, options.numbers or NOTEBOOKS):
             started = time.perf_counter()
             execute(path, manager, options.output)
             print(f"{options.output / path.name}: {time.perf_counter() - started:.0f} s", flush=True)
