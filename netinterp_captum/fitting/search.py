@@ -15,6 +15,7 @@ from ..data.columns import is_array
 from ..modalities import BagOfWords, Images, Modality, Tabular, Text
 from ..modalities.kinds import can_be_pictured
 from ..units.collection import ConceptUnit
+from ..units.defined import Definition
 from .fit import Fit
 
 SHORT = 3  # words
@@ -78,12 +79,14 @@ def _responses(fit: Fit, queries: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     return scores[np.isfinite(scores).all(1)], fires[np.isfinite(scores).all(1)] > 0
 
 
-def _usual(unit: ConceptUnit) -> tuple[float, float]:
+def _usual(unit: ConceptUnit, definition: Definition | None) -> tuple[float, float]:
     """The median of the examples' peak scores, and how far above it the prototypes lie."""
     if unit.histogram is None:
         return 0, np.inf
     counts, edges = unit.histogram
     median = float(edges[np.searchsorted(counts.cumsum(), counts.sum() / 2)])
+    if definition is not None:  # Its histogram may be of its own examples, which all hold the concept.
+        median = min(median, definition.threshold / definition.spread)
     top = float(np.mean([each.score for each in unit.prototypes] or edges[-1]))
     return median, max(top - median, abs(top) / 10, 1e-30)
 
@@ -113,11 +116,11 @@ def search_units(fit: Fit, query: Any, k: int) -> list[ConceptUnit]:
         raise ValueError(
             "The query has no real position, only special tokens. Pass a word, a text or a picture."
         )
-    medians, reaches = np.reshape([_usual(unit) for unit in fit.units], (-1, 2)).T
-    relative = (scores - medians) / reaches
-    merit = (
-        merit * np.ptp(relative.mean(0)) / 2 + relative.mean(0) + 0.25 * fires.mean(0)
-        if len(merit)
-        else merit
-    )
+    if not len(merit):
+        return []
+    medians, reaches = np.transpose([_usual(unit, fit.units.definition(unit.index)) for unit in fit.units])
+    response = ((scores - medians) / reaches).mean(0)
+    # Not the whole range: a unit that peaks alike in every example, as a full stop's does, lies far below all others.
+    lead = response.max() - np.median(response)
+    merit = response + merit * lead / 2 + 0.25 * fires.mean(0)
     return [fit.units[i] for i in np.argsort(-merit, kind="stable")[:k]]

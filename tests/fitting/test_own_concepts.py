@@ -1,5 +1,6 @@
 """Names, what units promote, ``search``, ``define`` and steering, on a model whose concepts are known."""
 
+import copy
 import random
 
 import numpy as np
@@ -46,6 +47,15 @@ def test_units_are_found_by_their_words_and_promote_their_class(topics):
             assert set(unit.name.split(" / ")) <= set(words) and unit.promotes == (f"class {number}",)
     with pytest.raises(ValueError, match="empty"):
         topics[0].search(" ")
+
+
+def test_a_unit_that_peaks_alike_in_every_example_does_not_let_a_mention_outweigh_the_response(topics):
+    concepts = copy.deepcopy(topics[0])
+    animals, food, sky = (concepts.search(words)[0] for words in TOPICS)
+    vars(animals).update(name="animals", top_words=())
+    vars(food).update(top_words=("cat",))
+    vars(sky).update(histogram=(np.array([600]), np.array([50.0, 50.1])), prototypes=())
+    assert concepts.search("cat")[0].name == "animals"
 
 
 def test_picture_units_are_named_by_their_classes_and_found_by_a_picture():
