@@ -11,6 +11,11 @@ from torch import nn
 from netinterp_captum import GraphCommunities, LayerConceptGraph
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_tutorials.py", "test_docs.py", "test_text.py"))
+
+
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

@@ -12,6 +12,7 @@ import torch
 from safetensors.numpy import load_file
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Site, fit_layers
+from netinterp_captum.fitting import pipeline
 from tests.fitting.ranks_worker import problem
 from tests.zoo import build
 
@@ -34,7 +35,9 @@ def counting(module):
     return rows
 
 
-def test_one_pass_serves_all_layers_and_stops_at_the_last():
+def test_one_pass_serves_all_layers_and_stops_at_the_last(monkeypatch):
+    # What units promote takes a few prototypes through the whole model, and fewer where units share them.
+    monkeypatch.setattr(pipeline, "with_promotions", lambda units, *_: units)
     case = build("residual-call0")
     sites, inputs = ["first", Site("relu", call=0), "second"], case.inputs[0]
     alone = [LayerConceptGraph(case.model, site).fit(inputs) for site in sites]

@@ -113,17 +113,19 @@ FORMS = {
 }
 
 
+def best_prototype(pretrained, data):
+    first = attach(pretrained, "distilbert", "distilbert.embeddings").fit(data).units[1].prototypes[0]
+    return first.index, first.position, first.excerpt.word.lower()
+
+
+@pytest.fixture(scope="module")
+def from_a_list(pretrained):
+    return best_prototype(pretrained, TEXTS)
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_forms_of_text_data(pretrained, form):
-    concepts = attach(pretrained, "distilbert", "distilbert.embeddings")
-
-    def best(data):
-        return [
-            (each.index, each.position, each.excerpt.word.lower())
-            for each in concepts.fit(data).units[1].prototypes[:1]
-        ]
-
-    assert best(FORMS[form](concepts.modality.tokenizer)) == best(TEXTS)
+def test_forms_of_text_data(pretrained, form, from_a_list):
+    assert best_prototype(pretrained, FORMS[form](pretrained("AutoTokenizer", SST2))) == from_a_list
 
 
 @pytest.mark.parametrize("name", ["distilbert", "distilgpt2", "t5-encoder"])
