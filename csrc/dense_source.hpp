@@ -43,7 +43,7 @@ public:
         return matrix_(set.node, column) - kernels_.dot(entries_.data(), set.x.data(), set.size());
     }
 
-    int room(int size) const override { return std::max(32, size); }
+    int room(int size) const override { return std::max(16, size); }
     int settled(int size) const override { return 8 + size / 4; }
 
 private:
