@@ -22,7 +22,7 @@ def mebibytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def measured(model, call):
+def measured_once(model, call):
     rows = []
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
@@ -30,6 +30,12 @@ def measured(model, call):
     with model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
         call()
     return {"rows": sum(rows), "seconds": time.perf_counter() - started, "MiB": mebibytes("VmHWM") - before}
+
+
+def measured(model, call):
+    """The least time and the most memory of five runs."""
+    runs = pd.DataFrame(measured_once(model, call) for _ in range(5))
+    return runs.agg({"rows": "max", "seconds": "min", "MiB": "max"})
 
 
 def network(n_inputs):
