@@ -31,6 +31,11 @@ from .outcomes import TASKS, as_logits, at_real_places, divergence, kept_output,
 MAX_NEURONS, MAX_CLASSES = 8192, 100
 RIDGE = 1e-4  # of the mean variance, with many rows
 MUCH_LEFT, MUCH_EFFECT, NOTABLE = 0.5, 0.25, 0.03
+SAID = {
+    "left": "share of the codes left",
+    "changed": "predictions changed",
+    "effect_left": "share of the effect left",
+}
 DISTRIBUTIONS = ("classes", "tags", "next_token", "sequence_to_sequence")
 
 
@@ -109,29 +114,41 @@ def _at_input(fit: Fit, units: list[int], feed: Feed) -> tuple[Tap, Affine] | No
 
 
 @torch.no_grad()
-def _effect_left(fit: Fit, erased: Model, units: list[int]) -> float | None:
-    """The largest share that is left of the output's gap between a definition's examples and counterexamples."""
+def _outputs(fit: Fit, model: Model, examples: Any) -> Tensor:
+    parts = [(at, output_tensor(model(batch))) for at, batch, _ in fit.feed(examples).batches()]
+    rows = torch.cat([x.reshape(len(x), -1).float().cpu() for _, x in parts])
+    rows = rows[np.concatenate([at for at, _ in parts]).argsort()]
+    return rows - rows.mean(1, True) if model.facts.task == "classes" else rows
 
-    def outputs(model: Model, examples: Any) -> Tensor:
-        parts = [(at, output_tensor(model(batch))) for at, batch, _ in fit.feed(examples).batches()]
-        rows = torch.cat([x.reshape(len(x), -1).float().cpu() for _, x in parts])
-        rows = rows[np.concatenate([at for at, _ in parts]).argsort()]
-        return rows - rows.mean(1, True) if model.facts.task == "classes" else rows
 
-    def gap(model: Model, trials: Any) -> float:
-        """Less what chance alone would give."""
-        one, other = (outputs(model, each) for each in trials)
-        noise = one.var(0).sum() / len(one) + other.var(0).sum() / len(other)
-        noise = min(noise, (one - other).var(0).sum() / len(one)) if one.shape == other.shape else noise
-        return float(((one.mean(0) - other.mean(0)).square().sum() - 2 * noise).clamp(min=0).sqrt())
+def _gap(one: Tensor, other: Tensor) -> float:
+    """Between the means, less what chance alone would give."""
+    noise = one.var(0).sum() / len(one) + other.var(0).sum() / len(other)
+    noise = min(noise, (one - other).var(0).sum() / len(one)) if one.shape == other.shape else noise
+    return float(((one.mean(0) - other.mean(0)).square().sum() - 2 * noise).clamp(min=0).sqrt())
 
-    has_one_row = fit.tap.model.facts.task in set(TASKS) - {"tags"}
-    tried = [
-        own.trials for unit in units if has_one_row and (own := fit.units.definition(unit)) and own.trials[0]
-    ]
-    return max(
-        (gap(erased, each) / before for each in tried if (before := gap(fit.tap.model, each))), default=None
+
+def _are_twins(one: Tensor, other: Tensor) -> bool:
+    """Whether the n-th rows of the two go together."""
+    return one.shape == other.shape and bool(
+        (one - other).var(0).sum() <= (one.var(0) + other.var(0)).sum() / 2
     )
+
+
+def _on_trials(fit: Fit, erased: Model, units: list[int]) -> dict[str, Any]:
+    """The largest share left of the output's gap between a definition's two lists, and whether all are twins."""
+    if fit.tap.model.facts.task not in set(TASKS) - {"tags"}:
+        return {}
+    shares, twins = [], []
+    for own in map(fit.units.definition, units):
+        if own and own.trials[0]:
+            before, after = (
+                [_outputs(fit, model, x) for x in own.trials] for model in (fit.tap.model, erased)
+            )
+            twins.append(_are_twins(*before) or _are_twins(*after))
+            if gap := _gap(*before):
+                shares.append(_gap(*after) / gap)
+    return ({"effect_left": max(shares)} if shares else {}) | ({"paired": all(twins)} if twins else {})
 
 
 def _own_labels(feed: Feed) -> dict[int, Any]:
@@ -199,17 +216,21 @@ def _cost(
 
 
 def _say(cost: dict[str, Any]) -> None:
+    # A defined concept is held at its mean, where its code may still fire. Its effect says more.
+    said = {name: x for name, x in cost.items() if name != "left" or "effect_left" not in cost}
     figures = ", ".join(
-        f"{name} {x:.3g}".replace("_", " ") for name, x in cost.items() if isinstance(x, float)
+        f"{SAID.get(name, name.replace('_', ' '))} {x:.3g}"
+        for name, x in said.items()
+        if isinstance(x, float)
     )
     logging.getLogger("netinterp_captum").warning(
         "Erased units %s, %s. On %d examples: %s.", cost["units"], cost["where"], cost["n_examples"], figures
     )
     if not cost["folded"]:
         warnings.warn(
-            "The site has no weights to hold the edit, so the model has a new module. Save it whole, with "
+            "The layer has no weights to hold the edit, so the model has a new module. Save it whole, with "
             "torch.save(model, path): from_pretrained or a freshly built model would lose the edit. To keep the "
-            "architecture, fit the output or the input of a linear layer that has a bias.",
+            "architecture, fit a linear layer that has a bias, as in LayerConceptGraph(model, name).",
             stacklevel=3,
         )
     if cost.get("accuracy_after", 0) < cost.get("accuracy_before", 0) - NOTABLE:
@@ -219,7 +240,14 @@ def _say(cost: dict[str, Any]) -> None:
             "too: define the concept by examples that differ in nothing else.",
             stacklevel=3,
         )
-    if cost.get("effect_left", 0) > MUCH_EFFECT:
+    if not cost.get("paired", True):
+        warnings.warn(
+            "The concept's examples and counterexamples do not look like pairs, so whatever else tells them apart was "
+            "erased too. That can reverse a shortcut, and flatter the accuracy. Define it from the same examples with "
+            "and without the concept, in the same order.",
+            stacklevel=3,
+        )
+    elif cost.get("effect_left", 0) > MUCH_EFFECT:
         warnings.warn(
             f"The output still tells the concept's examples from its counterexamples, by {cost['effect_left']:.0%} of "
             "what it did. Define and erase it at an earlier layer, before the model has mixed it with other things.",
@@ -257,7 +285,8 @@ def erase(
     Returns:
         The model. Its dictionary ``erasure`` says ``where`` the edit went and what it cost on the data: the share
         of the codes ``left``, of the predictions ``changed``, and the mean ``kl``. For a defined unit,
-        ``effect_left`` is the share that is left of the output's gap between its examples and counterexamples.
+        ``effect_left`` is the share that is left of the output's gap between its examples and counterexamples,
+        and ``paired`` says whether those look like the same examples with and without the concept.
 
     Example:
         >>> network, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(500, 4)
@@ -293,7 +322,6 @@ def erase(
         fit, erased, tap, edit, chosen, feed, typed, class_names
     )
     with suppress(FileNotFoundError):  # The definition's pictures may have moved.
-        if (left := _effect_left(fit, erased, chosen)) is not None:
-            cost["effect_left"] = left
+        cost.update(_on_trials(fit, erased, chosen))
     _say(cost)
     return erased.root

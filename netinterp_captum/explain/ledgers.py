@@ -68,7 +68,7 @@ class Ledger:
             "name": self.names,
             "share": self.shares,
             "code": peaks,
-            "where": map(", ".join, self.places),
+            "where": (("; " if any(", " in x for x in each) else ", ").join(each) for each in self.places),
         }
         table = pd.DataFrame({name: list(values) for name, values in columns.items()}).rename_axis("unit")
         return table[peaks > 0].sort_values("share", key=abs, ascending=False, kind="stable")

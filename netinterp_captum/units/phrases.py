@@ -104,7 +104,8 @@ class Usage:
         telling = [word for word in words if phrases[word] or self._is_enough(word, unit)]
         terms, company = [phrases[word] or word for word in telling], self._company[unit]
         if words and counts[words[0]] < len(windows) / 2 and (pattern := self._pattern(windows)):
-            terms = [*pattern, *terms]
+            # "Any word before a full stop" says less than the words do.
+            terms = [*pattern, *terms] if any(map(str.isalnum, pattern[0])) else [*terms, *pattern]
         elif words and words[0] not in telling and sum(map(counts.__getitem__, telling)) < counts[words[0]]:
             # It peaks on a word that says little, as where a sentence's sense gathers on its full stop.
             company = [word for word in company if word != words[0]]

@@ -141,3 +141,15 @@ def test_a_column_whose_absence_is_evidence_too():
     assert cost["kl"] == pytest.approx(
         (model(rows) * (model(rows) / erased(rows)).log()).sum(1).mean().item(), rel=1e-3
     )
+
+
+def test_a_definition_from_unmatched_examples_is_flagged_when_it_is_erased():
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(600, 4)
+    rows[:, 3] = (rows[:, 0] > 0) * 4.0
+    concepts = nc.LayerConceptGraph(model, "1").fit(rows)
+    with_it, others = rows[rows[:, 3] > 0][:100], rows[rows[:, 3] == 0][:100]
+    twins = with_it * torch.tensor([1, 1, 1, 0])
+    assert nc.erase(concepts.define("mark", with_it, twins), [-1], rows).erasure["paired"]
+    with pytest.warns(UserWarning, match="do not look like pairs"):
+        assert not nc.erase(concepts.define("mark", with_it, others), [-1], rows).erasure["paired"]
