@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import netinterp_captum as nc
+from netinterp_captum.capture.batch import Batch
 from tests.released import surface
 from tests.released.problems import PROBLEMS, description, results
 
@@ -59,6 +60,11 @@ def test_every_flag_means_what_it_meant(release):
         assert new["required"] <= old["required"] and set(new["choices"]) >= set(old["choices"]), name
     commands = {name.split()[0] for name in old_flags}
     assert not [name for name, new in today.items() if new["required"] and name.split()[0] in commands]
+
+
+def test_the_class_of_encoded_examples_imports_from_its_released_module():
+    problem = PROBLEMS["text"]()
+    assert isinstance(problem.fit().encode(problem.data[:1]), Batch)
 
 
 def test_results_keep_their_attributes():
