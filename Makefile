@@ -1,7 +1,9 @@
 # Every target sets up what it needs in .venv. Data sets are read from the folder NETINTERP_DATA.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Only the modules that are imported get compiled, and only once.
+unexport PYTHONDONTWRITEBYTECODE
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.cpp csrc/*.hpp)
 
 .PHONY: demo test lint sanitize tutorials release-check

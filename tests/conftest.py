@@ -30,13 +30,13 @@ def data_dir():
 
 @pytest.fixture(scope="session")
 def pretrained():
-    """pretrained("AutoTokenizer", name) loads with that transformers class, once."""
+    """pretrained("AutoTokenizer", name) loads with that transformers class, once. Settings change its config."""
     import transformers
 
     @functools.cache
-    def load(kind, name):
+    def load(kind, name, **settings):
         try:
-            return getattr(transformers, kind).from_pretrained(name)
+            return getattr(transformers, kind).from_pretrained(name, **settings)
         except OSError as error:
             unavailable(f"{name} could not be downloaded: {error}")
 

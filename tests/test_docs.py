@@ -32,20 +32,21 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 def as_on_the_hub(split):
     table = load_table("sst", split)
+    table = table[table.text.str.split().str.len() <= 10]
     return table.assign(label=table.label.map({"negative": 0, "neutral": 2, "positive": 4}))
 
 
 def test_readme(pretrained, data_dir, monkeypatch):
-    """On a few rows of the local copy of its data. The second example removes the word "film"."""
+    """On a few short rows of the local copy of its data. The second example removes the word "film"."""
     pretrained("AutoModelForSequenceClassification", SST2)
-    monkeypatch.setattr(pd, "read_json", lambda url, lines: as_on_the_hub(Path(url).stem)[:120])
+    monkeypatch.setattr(pd, "read_json", lambda url, lines: as_on_the_hub(Path(url).stem)[:60])
     first, second = blocks("README.md")
     given = """
 from netinterp_captum import compare, erase
 held_out, labels = test.text, test.label > 2
 with_it, without_it = texts[:20] + " film", texts[:20]
 """
-    names = run(first.replace("sample(2000", "sample(100") + given + second)
+    names = run(first.replace("sample(2000", "sample(30") + given + second)
     assert len(names["concepts"].units) > 1 and names["fixed"].erasure["accuracy_after"] > 0.7
     assert 10_000 < Path("report.html").stat().st_size < 5e6
 

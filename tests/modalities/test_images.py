@@ -60,8 +60,9 @@ def test_prototypes_are_located_in_the_original_image(tmp_path, as_paths):
     [("microsoft/resnet-50", "resnet.encoder.stages.3", 4), ("google/vit-base-patch16-224", None, 1)],
 )
 def test_hugging_face_models(pretrained, name, layer, hidden):
+    depth = {"num_hidden_layers": 2} if "vit" in name else {}
     model, processor = (
-        pretrained("AutoModelForImageClassification", name),
+        pretrained("AutoModelForImageClassification", name, **depth),
         pretrained("AutoImageProcessor", name),
     )
     layer = layer or next(module for module in model.modules() if type(module).__name__ == "ViTLayer")

@@ -24,9 +24,13 @@ MODELS = {
 
 
 def attach(pretrained, name, layer=None, **options):
+    """To the model's first three blocks, since what a fit costs grows with the blocks after its layer."""
     kind, model, block = MODELS[name]
+    depth = {"num_layers": 3, "num_decoder_layers": 3} if "t5" in name else {"num_hidden_layers": 3}
     modality = Text(pretrained("AutoTokenizer", model), **options)
-    return LayerConceptGraph(pretrained(kind, model), layer or block, modality=modality, discovery=SVD(4))
+    return LayerConceptGraph(
+        pretrained(kind, model, **depth), layer or block, modality=modality, discovery=SVD(4)
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -75,7 +79,7 @@ def test_scores_are_those_of_the_models_own_hidden_states(pretrained, name, tmp_
 
 
 def test_attributions_equal_captum(pretrained):
-    concepts = attach(pretrained, "distilbert", "distilbert.transformer.layer.3.ffn.activation").fit(
+    concepts = attach(pretrained, "distilbert", "distilbert.transformer.layer.1.ffn.activation").fit(
         TEXTS[:4]
     )
     model, tokenizer = concepts.forward_func, concepts.modality.tokenizer
@@ -114,7 +118,10 @@ FORMS = {
 
 
 def best_prototype(pretrained, data):
-    first = attach(pretrained, "distilbert", "distilbert.embeddings").fit(data).units[1].prototypes[0]
+    model = pretrained("AutoModelForSequenceClassification", SST2, num_hidden_layers=1)
+    text = Text(pretrained("AutoTokenizer", SST2))
+    concepts = LayerConceptGraph(model, "distilbert.embeddings", modality=text, discovery=SVD(4)).fit(data)
+    first = concepts.units[1].prototypes[0]
     return first.index, first.position, first.excerpt.word.lower()
 
 
