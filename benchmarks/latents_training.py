@@ -37,7 +37,7 @@ def stream_rows():
         model = transformers.AutoModel.from_pretrained(MODEL, n_layer=BLOCK + 1).eval()
         model.ln_f = torch.nn.Identity()
         rows = np.lib.format.open_memmap(CACHE / "rows.npy", "w+", np.float16, (len(ids), LENGTH - 1, 768))
-        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        with torch.inference_mode():
             for start in range(0, len(ids), 16):
                 batch = torch.from_numpy(ids[start : start + 16])
                 rows[start : start + 16] = model(batch, use_cache=False).last_hidden_state[:, 1:].half()

@@ -34,8 +34,8 @@ def train(rows, folder, n_latents, k, n_steps, batch_size=1024):
     for _ in range(n_steps):
         batch = (draw(batch_size) - centre) / scale
         with torch.no_grad():
-            values, chosen = functional.linear(batch.bfloat16(), encoder.bfloat16(), bias.bfloat16()).topk(k)
-        values = values.float().relu().requires_grad_()
+            values, chosen = functional.linear(batch, encoder, bias).topk(k)
+        values = values.relu().requires_grad_()
         optimizer.zero_grad()
         rebuilt = functional.embedding_bag(chosen, decoder, per_sample_weights=values, mode="sum")
         (rebuilt - batch).square().sum(1).mean().backward()

@@ -66,9 +66,7 @@ def position_rows(model_name, layer, images):
     rows = []
     for start in range(0, len(images), 8):
         pixels = torch.stack([_pixels(image, mean, deviation) for image in images[start : start + 8]])
-        # Half the time, and the rows are stored at about this precision anyway.
-        with torch.autocast("cpu", torch.bfloat16, enabled=vit):
-            (output,) = _layer_outputs(model, [layer], {"pixel_values": pixels})
+        (output,) = _layer_outputs(model, [layer], {"pixel_values": pixels})
         grid = output[:, 1:].unflatten(1, (14, 14))[:, ::2, ::2] if vit else output.permute(0, 2, 3, 1)
         rows.append(grid.flatten(0, 2).half().numpy())
     return np.concatenate(rows)
