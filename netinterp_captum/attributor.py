@@ -1,12 +1,10 @@
 """``LayerConceptGraph``, which ties the stages together."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from captum.attr import LayerAttribution
 from captum.concept import Concept
 from captum.log import log_usage
@@ -14,9 +12,7 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
 from .attribution import bridges
-from .attribution.inputs import baseline_batch, default_blanks
-from .attribution.shares import GRAINS, METHODS, Attribution
-from .attribution.targets import Readout
+from .attribution.shares import GRAINS, METHODS
 from .attribution.tasks import Margin
 from .base.errors import require_choice
 from .base.files import PathLike
@@ -28,13 +24,12 @@ from .capture.rows import POOLS
 from .capture.site import Site
 from .data.batch import Batch
 from .data.columns import is_columns
-from .data.feed import Feed
 from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
 from .discovery.hierarchy import outermost
 from .explain.case import cases
 from .explain.ledgers import Ledgers, ledgers
-from .explain.readouts import PREDICTION, by_batch
+from .explain.unit_shares import ablation_drops, unit_shares
 from .fitting.catalog import best_examples
 from .fitting.definition import defined
 from .fitting.fit import Fit, opened, rediscover
@@ -45,9 +40,8 @@ from .fitting.trials import Recovery
 from .graph import DependencyGraph
 from .modalities import Modality
 from .units.collection import ConceptUnit, ConceptUnits
-from .units.dictionary import Dictionary
 from .units.excerpts import Prototype
-from .units.neurons import NeuronGroups, SingleNeurons
+from .units.neurons import NeuronGroups
 
 
 class LayerConceptGraph(LayerAttribution):
@@ -381,32 +375,17 @@ class LayerConceptGraph(LayerAttribution):
             raise ValueError(
                 'method="code" starts from the offset and shares among units. Drop baselines and per="neuron".'
             )
-        target = Margin() if method == "code" and target is None else target
-        fit, feed = self.fitted, self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
-        dictionary: Dictionary = SingleNeurons(fit.tap.width) if per == "neuron" else fit.units.groups
-        dictionary = fit.units.dictionary if method == "code" else dictionary
-        if method == "gradient" and baselines is not None:
-            warnings.warn('method="gradient" uses no baselines; "conductance" does.', stacklevel=3)
-
-        def measure(part: Feed, batch: Batch, readout: Readout) -> tuple[Tensor, ...]:
-            run = Attribution(
-                fit.reader, dictionary, readout, per != "example", internal_batch_size, show_progress
-            )
-            if method == "code":
-                return run.ledger(batch, n_steps)
-            if method != "conductance":
-                return (run.ablation(batch, baselines) if method == "ablation" else run.gradient(batch),)
-            blanks = default_blanks(fit.modality, part, batch) if baselines is None else [None]
-            paths = [
-                run.conductance(batch, baseline_batch(batch, baselines, each), n_steps) for each in blanks
-            ]
-            return tuple(torch.stack(parts).mean(0) for parts in zip(*paths, strict=True))
-
-        shares, *deltas = by_batch(measure, fit, feed, target, baselines)
-        if method == "ablation" and shares.numel() and shares.abs().max() < 1e-7:
-            hint = "If the model uses another of the layer's outputs, choose it with Site(layer, output=...)."
-            warnings.warn(f"No ablation changed the output. {hint}", stacklevel=3)
-        shares = shares if per == "example" else fit.tap.layout.for_user(shares)
+        shares, *deltas = unit_shares(
+            self.fitted,
+            self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args),
+            target,
+            baselines,
+            method=method,
+            per=per,
+            n_steps=n_steps,
+            batch_size=internal_batch_size,
+            show_progress=show_progress,
+        )
         result = (shares,) if isinstance(inputs, tuple) and is_columns(inputs) else shares
         return (result, deltas[0]) if return_convergence_delta else result
 
@@ -429,14 +408,11 @@ class LayerConceptGraph(LayerAttribution):
         show_progress: bool = False,
     ) -> Tensor:
         """The output's drop ``(batch, groups)`` without each group of neurons. The default target is the prediction."""
-        fit, feed = self.fitted, self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
-        dictionary = NeuronGroups.of(groups, fit.tap.width)
-
-        def measure(_: Feed, batch: Batch, readout: Readout) -> tuple[Tensor]:
-            run = Attribution(fit.reader, dictionary, readout, False, internal_batch_size, show_progress)
-            return (run.ablation(batch, baselines),)
-
-        return by_batch(measure, fit, feed, PREDICTION if target is None else target, baselines)[0]
+        feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
+        dictionary = NeuronGroups.of(groups, self.fitted.tap.width)
+        return ablation_drops(
+            self.fitted, feed, dictionary, target, baselines, internal_batch_size, show_progress
+        )
 
     def layer_mask(self) -> Tensor:
         """The units as ``LayerFeatureAblation``'s ``layer_mask``. Neurons in no unit form one last group."""

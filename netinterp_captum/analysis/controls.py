@@ -5,12 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..attribution.shares import Attribution
-from ..attribution.targets import Readout
 from ..attributor import LayerConceptGraph
-from ..data.batch import Batch
-from ..data.feed import Feed
-from ..explain.readouts import PREDICTION, by_batch
+from ..explain.unit_shares import ablation_drops
 from ..fitting.fit import Fit
 from ..units.dictionary import Dictionary
 
@@ -26,12 +22,8 @@ def _drops(
     internal_batch_size: int,
     show_progress: bool,
 ) -> Tensor:
-    def measure(_: Feed, batch: Batch, readout: Readout) -> tuple[Tensor]:
-        run = Attribution(fit.reader, dictionary, readout, False, internal_batch_size, show_progress)
-        return (run.ablation(batch, baselines),)
-
     feed = fit.feed(inputs, None, internal_batch_size, additional_forward_args)
-    return by_batch(measure, fit, feed, PREDICTION if target is None else target, baselines)[0]
+    return ablation_drops(fit, feed, dictionary, target, baselines, internal_batch_size, show_progress)
 
 
 def ablation_ranks(

@@ -1,6 +1,7 @@
 """``diagnose``: where the model fails, in terms of its units."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -155,13 +156,20 @@ def _given(errors: Any, data: Any, feed: Feed) -> Outcomes:
     return Outcomes(feed.examples.indices[known], values[known], None, [None] * known.sum(), "wrong")
 
 
-def _phrase(condition: Condition, fit: Fit) -> str:
-    kind, unit = divmod(condition.column, len(fit.units))
-    name = f"unit {unit} {fit.units[unit].name!r}".removesuffix(f" 'unit {unit}'")
-    if kind == 1 and condition.threshold == 0:
-        return f"{name} {'fires' if condition.above else 'is silent'}"
-    side = "above" if condition.above else "at most"
-    return f"{name} {('scores', 'has a code', 'scores on average')[kind]} {side} {condition.threshold:.3g}"
+def _description(conditions: Sequence[Condition], fit: Fit) -> tuple[tuple[int, ...], str]:
+    """The units that the conditions are on, and the conditions in words."""
+    phrases: dict[int, list[str]] = {}
+    for condition in conditions:
+        kind, unit = divmod(condition.column, len(fit.units))
+        side = "above" if condition.above else "at most"
+        phrase = f"{('scores', 'has a code', 'scores on average')[kind]} {side} {condition.threshold:.3g}"
+        if kind == 1 and condition.threshold == 0:
+            phrase = "fires" if condition.above else "is silent"
+        phrases.setdefault(unit, []).append(phrase)
+    names = {
+        unit: f"unit {unit} {fit.units[unit].name!r}".removesuffix(f" 'unit {unit}'") for unit in phrases
+    }
+    return tuple(phrases), " and ".join(f"{names[unit]} {' and '.join(own)}" for unit, own in phrases.items())
 
 
 def _mistakes(
@@ -231,8 +239,7 @@ def diagnosed(
             )
             beyond = p_value * len(slices) <= alpha
         examples, some = _mistakes(fit, feed, found, typed, np.flatnonzero(each.members))
-        units = tuple(dict.fromkeys(condition.column % len(fit.units) for condition in each.conditions))
-        description = " and ".join(_phrase(condition, fit) for condition in each.conditions)
+        units, description = _description(each.conditions, fit)
         rows.append(
             (units, description, len(examples), each.error_rate, each.p_value, expected, beyond, examples)
         )

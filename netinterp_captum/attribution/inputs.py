@@ -88,10 +88,7 @@ def default_blanks(modality: Modality, feed: Feed, batch: Batch) -> list[Tensor 
     first, second = (torch.ones_like(main, dtype=torch.bool) for _ in range(2))
     for row, number in enumerate(feed.examples.indices):
         features = modality.features(feed.examples[number])
-        if features.n_first is not None and 0 < features.n_first < len(features.names):
+        if (border := features.border) is not None:
             cells: Any = (row, *map(slice, features.index.shape))
-            first[cells], second[cells] = (
-                features.index < features.n_first,
-                features.index >= features.n_first,
-            )
+            first[cells], second[cells] = features.index < border, features.index >= border
     return [blank] if first.all() else [blank.where(side, main) for side in (first, second)]

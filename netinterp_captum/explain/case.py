@@ -78,8 +78,7 @@ class Case:
 
         Two blank texts are alike, so to a model that compares them they are no neutral baseline.
         """
-        count = self.features.n_first
-        if count is None or not 0 < count < self.n_features:
+        if (count := self.features.border) is None:
             return [self]
         names, index = self.features.names, self.features.index
         first = Features(names[:count], index.where(index < count, -1))

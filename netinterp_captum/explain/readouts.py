@@ -75,6 +75,6 @@ def by_batch(
         warnings.warn(
             f"{int((~finite).sum())} examples give NaN or infinity, first example {int(finite.int().argmin())}. "
             "Remove or repair them.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return results

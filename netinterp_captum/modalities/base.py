@@ -36,6 +36,11 @@ class Features:
     n_first: int | None = field(default=None, kw_only=True)
     spread: Any = field(default=None, kw_only=True)
 
+    @property
+    def border(self) -> int | None:
+        """Where the features of a pair's second part begin. None unless both parts have some."""
+        return self.n_first if self.n_first and self.n_first < len(self.names) else None
+
 
 class Modality:
     """Subclass this for your own kind of example, and override what differs from plain tensors."""

@@ -62,6 +62,17 @@ def test_the_top_slice_is_the_planted_group(kind):
     assert top.p_value >= 0.999 * found.n_tried * stats.fisher_exact(table, "greater").pvalue
 
 
+def test_a_band_of_one_unit_names_it_once():
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(1, 8), nn.Linear(8, 2)), torch.randn(2000, 1)
+    concepts = nc.LayerConceptGraph(model, "0", discovery=nc.SVD(1)).fit(rows).rename({0: "size"})
+    scores = concepts.transform(rows)[:, 0].numpy()
+    low, high = np.quantile(scores, [0.7, 0.9])
+    top = nc.diagnose(concepts, rows, errors=(low < scores) & (scores <= high)).slices.iloc[0]
+    assert top.units == (0,) and top.description.count("unit 0 'size'") == 1
+    assert "above" in top.description and "at most" in top.description
+
+
 def test_tags_and_words():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(12, 16), nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 3))

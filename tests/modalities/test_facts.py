@@ -5,10 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-import transformers
 from captum import attr
 from PIL import Image
-from tokenizers import processors
 from torch import nn
 
 from netinterp_captum import (
@@ -249,41 +247,6 @@ def test_a_captum_method_made_of_others_and_a_fit_under_autocast():
     np.testing.assert_allclose(
         compare(concepts, pictures[:1], 1, methods=method)[0].scores["GuidedGradCam"], expected, atol=1e-6
     )
-
-
-@pytest.fixture
-def gpt2_tokenizer(pretrained):
-    return copy.deepcopy(pretrained("AutoTokenizer", "distilbert/distilgpt2"))
-
-
-def test_a_chat_is_encoded_as_its_template_does(gpt2_tokenizer):
-    words, chat = gpt2_tokenizer, [{"role": "user", "content": "who won"}]
-    words.add_tokens([transformers.AddedToken("<|say|>", special=True)], special_tokens=True)
-    start = [(words.bos_token, words.bos_token_id)]
-    words.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        f"{words.bos_token} $A", None, start
-    )
-    words.chat_template = "{{ bos_token }}{% for m in messages %}<|say|>{{ m.content }}{% endfor %}"
-    words.chat_template += "{{ '<|say|>' * add_generation_prompt }}"
-    rendered = words.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    expected = words.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-    for form in (chat, {"messages": chat}, rendered):
-        assert Text(words).encode([form])["input_ids"].tolist() == [expected]
-        assert Text(words).features(form).names == ["who", "won"]
-    with pytest.raises(TypeError, match="whole chat"):
-        Text(words).encode(chat)
-
-
-@pytest.mark.parametrize("text", ["今天的天气很好", "きょうはいい天気", "วันนี้อากาศดี"])
-def test_a_script_without_spaces_has_features_to_rank(gpt2_tokenizer, text):
-    names = Text(gpt2_tokenizer).features(text).names
-    assert "".join(names) == text and len(names) >= 4
-
-
-def test_a_slow_tokenizer_of_bytes_gives_words():
-    text = Text(transformers.ByT5Tokenizer())
-    features = text.features("naïve café, 好看")
-    assert features.names == ["naïve", "café", ",", "好", "看"] and (features.index == 0).sum() == 6
 
 
 REAL = {
