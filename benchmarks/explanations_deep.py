@@ -20,13 +20,12 @@ RESNET = "microsoft/resnet-50"
 TOKENS = 32
 
 
-def fitted(name, model, layer, modality, examples):
-    path = CACHE / f"{name}.safetensors"
+def fitted(name, model, layer, modality, examples, seed=0):
+    path = CACHE / f"{name}-seed-{seed}.safetensors"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        LayerConceptGraph(model, layer, modality=modality, discovery=GraphCommunities(directions=False)).fit(
-            examples
-        ).save(path)
+        discovery = GraphCommunities(directions=False, seed=seed)
+        LayerConceptGraph(model, layer, modality=modality, discovery=discovery).fit(examples).save(path)
     return LayerConceptGraph.load(path, model, modality=modality)
 
 
@@ -35,11 +34,11 @@ def reviews(split, count):
     return texts[texts.str.len().sort_values(kind="stable").index[:count]].tolist()
 
 
-def distilbert(block=3, n_tested=100):
+def distilbert(block=3, n_tested=100, seed=0):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT)
     text = Text(transformers.AutoTokenizer.from_pretrained(DISTILBERT), max_length=TOKENS)
     layer = f"distilbert.transformer.layer.{block}.ffn.activation"
-    concepts = fitted(f"distilbert-{block}", model, layer, text, reviews("train", 1500))
+    concepts = fitted(f"distilbert-{block}", model, layer, text, reviews("train", 1500), seed)
     return concepts, reviews("test", n_tested)
 
 
@@ -123,6 +122,7 @@ def image():
 
 PARTS = {
     "distilbert-ablation": lambda: [ablation("distilbert", *distilbert(block, 1000)) for block in (3, 4)],
+    "distilbert-seeds": lambda: [ablation("distilbert", *distilbert(4, 200, seed)) for seed in range(5)],
     "resnet-ablation": resnet_ablation,
     "maps": maps,
     "image": image,
