@@ -29,7 +29,7 @@ from .discovery.communities import GraphCommunities
 from .discovery.hierarchy import outermost
 from .explain.case import cases
 from .explain.ledgers import Ledgers, ledgers
-from .explain.unit_shares import ablation_drops, unit_shares
+from .explain.unit_shares import unit_drops, unit_shares
 from .fitting.catalog import best_examples
 from .fitting.definition import defined
 from .fitting.fit import Fit, opened, rediscover
@@ -410,7 +410,7 @@ class LayerConceptGraph(LayerAttribution):
         """The output's drop ``(batch, groups)`` without each group of neurons. The default target is the prediction."""
         feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
         dictionary = NeuronGroups.of(groups, self.fitted.tap.width)
-        return ablation_drops(
+        return unit_drops(
             self.fitted, feed, dictionary, target, baselines, internal_batch_size, show_progress
         )
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ..attributor import LayerConceptGraph
-from ..explain.unit_shares import ablation_drops
+from ..explain.unit_shares import unit_drops
 from ..fitting.fit import Fit
 from ..units.dictionary import Dictionary
 
@@ -23,7 +23,7 @@ def _drops(
     show_progress: bool,
 ) -> Tensor:
     feed = fit.feed(inputs, None, internal_batch_size, additional_forward_args)
-    return ablation_drops(fit, feed, dictionary, target, baselines, internal_batch_size, show_progress)
+    return unit_drops(fit, feed, dictionary, target, baselines, internal_batch_size, show_progress)
 
 
 def ablation_ranks(

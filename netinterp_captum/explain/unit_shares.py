@@ -55,7 +55,7 @@ def unit_shares(
     return [shares if per == "example" else tap.layout.for_user(shares), *deltas]
 
 
-def ablation_drops(
+def unit_drops(
     fit: Fitted,
     feed: Feed,
     dictionary: Dictionary,
