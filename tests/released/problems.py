@@ -156,31 +156,14 @@ def description(concepts):
 
 
 def results(concepts, problem):
-    """What each released call gives on a few examples."""
-    some, batch = problem.data[:3], concepts.encode(problem.data[:3])
-    found = {
-        "transform": concepts.transform(some),
-        "transform by position": concepts.transform(some, per="position"),
-        "ablation_effects": concepts.ablation_effects(some, [[0, 1], [1, 2, 5]], baselines=0.5),
-        "unit_features": nc.unit_features(concepts, some[:1], [0, 1])[0],
-        "unit_features to output": nc.unit_features(concepts, some[:1], [0, 1], to="output")[0],
-        "unit_deletion": nc.unit_deletion(concepts, some, n_random=1)["drop"],
-        "lime over units": nc.unit_importance(concepts, some, method="lime"),
-        "shapley over units": nc.unit_importance(concepts, some, n_samples=4),
+    """The scores, codes and ledgers of a few examples."""
+    examples = problem.data[:3]
+    ledgers = concepts.explain(examples, target=1)
+    numbers = {
+        "transform": concepts.transform(examples),
+        "transform by position": concepts.transform(examples, per="position"),
+        "codes": concepts.codes(examples),
+        "shares": [np.asarray(ledger.shares) for ledger in ledgers],
+        "ledgers": [[ledger.output, ledger.base, ledger.remainder] for ledger in ledgers],
     }
-    for method in ("gradient", "conductance", "ablation"):
-        for per in ("example", "position"):
-            found[f"{method} by {per}"] = concepts.attribute(some, target=1, method=method, per=per)
-        found[f"{method} by neuron"] = concepts.attribute(some[:1], target=1, method=method, per="neuron")[
-            ..., :16
-        ]
-    for method in ("firing", "gradient", "ablation"):
-        found[f"class_importance by {method}"] = nc.class_importance(
-            concepts, problem.data[:12], method=method
-        )
-    for name, amounts in {"ablate": [0], "amplify": {1: 2.5}, "steer": {0: 0.5}}.items():
-        with nc.intervene(concepts, **{name: amounts}), torch.no_grad():
-            found[name] = problem.model(*batch.args, **batch.kwargs)
-    methods = ["concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission"]
-    found["compare"] = nc.compare(concepts, some[:1], methods=methods)[0].to_dataframe()
-    return {name: np.asarray(value, float).round(6).tolist() for name, value in found.items()}
+    return {name: np.asarray(value, float).round(6).tolist() for name, value in numbers.items()}

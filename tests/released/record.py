@@ -8,7 +8,6 @@ import json
 import sys
 from pathlib import Path
 
-from . import surface
 from .problems import PROBLEMS, description, results
 
 
@@ -32,8 +31,6 @@ def interrupted_fit(path):
 if __name__ == "__main__":
     folder = Path(__file__).parent / f"version{sys.argv[1]}"
     folder.mkdir()
-    write(folder / "exports.json", surface.exports())
-    write(folder / "flags.json", surface.flags())
     interrupted_fit(folder / "checkpoint")
     for name, build in PROBLEMS.items():
         problem = build()
