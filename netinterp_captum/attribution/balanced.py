@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..base.failures import call_model
 from .rules import GATES, LINEAR, LINEAR_FAMILIES, PRODUCTS, READOUTS, RULES, Rule
 
 IN_PLACE = re.compile(r"[a-z0-9_]*[a-z0-9]_|__i(mul|truediv|pow)__")
@@ -130,9 +131,11 @@ class InPlaceInSight(TorchFunctionMode):
         in_place = kwargs.get("inplace") is True or (IN_PLACE.fullmatch(name) and name not in NO_ARITHMETIC)
         if in_place and args and isinstance(x := args[0], Tensor) and x._base is not None and x.requires_grad:
             return x.copy_(
-                func(x.clone(), *(each.clone() if each is x else each for each in args[1:]), **kwargs)
+                call_model(
+                    func, x.clone(), *(each.clone() if each is x else each for each in args[1:]), **kwargs
+                )
             )
-        return func(*args, **kwargs)
+        return call_model(func, *args, **kwargs)
 
 
 @contextmanager

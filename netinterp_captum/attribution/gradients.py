@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.failures import UnsuitableModel, call_model
 from ..base.tensors import at_least_float32
 from ..capture.tap import Tap
 from ..data.batch import Batch
@@ -14,7 +15,7 @@ from .inputs import Continuous
 from .targets import Readout
 
 
-class NoGradient(ValueError):
+class NoGradient(UnsuitableModel):
     """The output is not joined to the layer by autograd."""
 
 
@@ -47,7 +48,9 @@ def layer_gradients(
 
     with recording_gradients():
         total = readout(tap.run(batch, cut), batch).sum()
-        gradient = torch.autograd.grad(total, leaves, allow_unused=True)[0] if total.requires_grad else None
+        gradient = None
+        if total.requires_grad:
+            (gradient,) = call_model(torch.autograd.grad, total, leaves, allow_unused=True)
     if gradient is None:
         raise NoGradient(
             f"No gradient leads from the output to layer {tap.layer.label}. If the model uses another of the "

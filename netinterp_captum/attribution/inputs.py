@@ -71,8 +71,9 @@ def baseline_batch(batch: Batch, baselines: Any, blank: Tensor | None) -> Batch:
             raise TypeError(
                 f"A baseline is a number or a tensor (of token ids, for text), not {baseline!r:.60}."
             )
+        baseline = as_tensor(baseline).to(value)
         try:
-            changes[key] = torch.broadcast_to(as_tensor(baseline).to(value), value.shape)
+            changes[key] = torch.broadcast_to(baseline, value.shape)
         except RuntimeError as error:
             raise ValueError(
                 f"A baseline of shape {tuple(baseline.shape)} does not fit an input of shape {tuple(value.shape)}."

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..capture.model import FAILURES
+from ..base.failures import Attempt, UnsuitableModel, call_model
 from ..capture.selection import candidates
 from .gradients import recording_gradients
 
@@ -28,7 +28,7 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        result, name = call_model(func, *args, **(kwargs or {})), getattr(func, "__name__", "")
         if any(
             each.requires_grad for _, each in candidates((args, kwargs or {})) if isinstance(each, Tensor)
         ):
@@ -41,6 +41,14 @@ class _Watch(TorchFunctionMode):
         return result
 
 
+def _by_example(output: Tensor, count: int) -> Tensor:
+    if not output.numel() or output.numel() % count:
+        raise UnsuitableModel(
+            f"The model gives an output of shape {tuple(output.shape)} for {count} examples."
+        )
+    return output.float().reshape(count, -1)
+
+
 def _miss(
     run: Callable[[Tensor], Tensor], point: Tensor, step: float, seed: int, rounding: float, is_smooth: bool
 ) -> float:
@@ -50,12 +58,12 @@ def _miss(
     reach = step * point.abs().clamp(max=1)
     move = reach * torch.randn(point.shape, generator=random).clamp(-3, 3).to(point)
     points = torch.cat([point - move, point, point + move]).requires_grad_()
-    output = run(points).float().nan_to_num(0, 0, 0).reshape(3, -1)
+    output = _by_example(run(points), 3).nan_to_num(0, 0, 0)
     output = output.where(output.abs() < 1e4, 0)  # Masked logits.
     values = output @ torch.randn(output.shape[1], generator=random).to(output)
     if not values.requires_grad:
         return float("inf") if values[0] != values[2] else 0.0
-    (slopes,) = torch.autograd.grad(values.sum(), points, materialize_grads=True)
+    (slopes,) = call_model(torch.autograd.grad, values.sum(), points, materialize_grads=True)
     points, values = points.detach(), values.detach()
     change, foreseen = values[2] - values[0], (slopes * (points[2] - points[0])).flatten(1).sum(1)
     if is_smooth:
@@ -88,16 +96,14 @@ def is_sound(
         point = point.to(torch.promote_types(point.dtype, torch.float32), copy=True)
         return _miss(partial(watched, trial), point, step, trial, rounding, is_smooth)
 
-    with recording_gradients():
-        try:
-            first = miss(STEPS[0], 0, is_smooth=True)
-            if (first < EXACT and not thorough) or (first < np.inf and not watch.hides):
-                return True
-            return any(
-                np.mean([miss(step, trial) for trial in range(N_DIRECTIONS)]) < TOLERANCE for step in STEPS
-            )
-        except FAILURES:  # Some operations have no backward pass.
-            return False
+    with recording_gradients(), Attempt():
+        first = miss(STEPS[0], 0, is_smooth=True)
+        if (first < EXACT and not thorough) or (first < np.inf and not watch.hides):
+            return True
+        return any(
+            np.mean([miss(step, trial) for trial in range(N_DIRECTIONS)]) < TOLERANCE for step in STEPS
+        )
+    return False  # Some operations have no backward pass.
 
 
 def is_the_same_alone(run: Callable[[int, Tensor], Tensor], point: Tensor) -> bool:
@@ -105,13 +111,11 @@ def is_the_same_alone(run: Callable[[int, Tensor], Tensor], point: Tensor) -> bo
 
     def gradient(count: int) -> Tensor:
         points = torch.cat([point.detach()] * count).requires_grad_()
-        output = run(0, points).float().reshape(count, -1)
+        output = _by_example(run(0, points), count)
         weights = torch.randn(output.shape[1], generator=torch.Generator().manual_seed(0)).to(output)
-        return torch.autograd.grad((output @ weights).sum(), points)[0][0].float()
+        return call_model(torch.autograd.grad, (output @ weights).sum(), points)[0][0].float()
 
-    with recording_gradients():
-        try:
-            alone, together = gradient(1), gradient(2)
-        except FAILURES:
-            return True
-    return not (alone - together).norm() > 0.3 * together.norm()
+    with recording_gradients(), Attempt():
+        alone, together = gradient(1), gradient(2)
+        return not (alone - together).norm() > 0.3 * together.norm()
+    return True

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..base.failures import call_model
 from .selection import candidates
 
 WRITE_LAST = {"linear", "bilinear", "addmm", "embedding", "layer_norm", "rms_norm"}
@@ -45,7 +46,7 @@ class AxisTracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         marked = [(x, x.shape, self.axes[x]) for _, x in candidates((args, kwargs)) if x in self.axes]
-        result = func(*args, **kwargs)
+        result = call_model(func, *args, **kwargs)
         name = getattr(func, "__name__", "")
         for order, (_, output) in enumerate(candidates(result)):
             axis: int | None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..base.failures import UnsuitableModel, call_model
 from ..data.batch import Batch
 from .facts import ModelFacts
 from .hooks import Reached
@@ -54,7 +55,7 @@ class _Lookup(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = call_model(func, *args, **(kwargs or {}))
         if func is not functional.embedding:
             return result
         asked, table = args[:2]
@@ -81,7 +82,7 @@ def looked_up_as(ids: Tensor, vectors: Tensor, facts: ModelFacts) -> Iterator[No
 
 def _require_a_table(lookup: _Lookup) -> None:
     if not lookup.tables:
-        raise ValueError(
+        raise UnsuitableModel(
             "The input holds integers, which have no gradient, and the model does not look them up in an "
             "nn.Embedding as they are. Pass floating-point inputs, or use a method that needs no input gradient."
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from ..base.failures import UnsuitableModel
 from ..data.batch import Batch
 from .axes import AxisTracer, axis_by_type
 from .hooks import intercept
@@ -60,14 +61,14 @@ class Layer:
                 "it is on a branch that these inputs do not take, or its parent calls forward() directly. "
                 "list_layers(model, inputs) shows the layers that run"
             )
-        return ValueError(f"Layer {self.label} was never called: {cause}.")
+        return UnsuitableModel(f"Layer {self.label} was never called: {cause}.")
 
     def which_call(self, n_calls: int) -> int:
         if n_calls == 0:
             raise self.silence()
         call = self.site.call
         if (call is None and n_calls > 1) or not -n_calls <= (call or 0) < n_calls:
-            raise ValueError(
+            raise UnsuitableModel(
                 f"Layer {self.label} is called {n_calls} time{'s' * (n_calls > 1)} in one forward pass. "
                 f"Say which call is meant with Site(layer, call=...), from 0 to {n_calls - 1}."
             )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.failures import MODEL_ERRORS, Attempt, call_model
 from ..base.threads import jointly, only_here
 from ..data.batch import Batch
 from .facts import ModelFacts
@@ -20,8 +21,7 @@ from .outputs import chosen_item, output_tensor
 from .selection import swap
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-# What a model may raise on inputs that do not suit it.
-FAILURES = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+FAILURES = MODEL_ERRORS  # Use Attempt instead, which lets a full memory and our own bugs through.
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -138,10 +138,9 @@ class Model:
 
     @torch.no_grad()
     def output_or_none(self, batch: Batch) -> Tensor | None:
-        try:
+        with Attempt():
             return output_tensor(self(batch))
-        except FAILURES:
-            return None
+        return None
 
     def placed(self, batch: Batch) -> Batch:
         """A copy at the model's precision and on its device. Lengths left on the CPU beside inputs on a GPU stay."""
@@ -163,7 +162,7 @@ class Model:
         """Run in evaluation mode, on a copy of the inputs that has the model's device and precision."""
         batch = self.placed(batch)
         with hooks_honoured(), self._evaluating():
-            output = self.function(*batch.args, **batch.kwargs)
+            output = call_model(self.function, *batch.args, **batch.kwargs)
         if self.facts.output is not None:
             output = chosen_item(output, self.facts.output)
         if self.facts.squeezes and len(batch) == 1:
@@ -174,7 +173,7 @@ class Model:
         """With PyTorch's fused paths, which read their submodules' attributes."""
         batch = self.placed(batch)
         with self._evaluating():
-            return self.function(*batch.args, **batch.kwargs)
+            return call_model(self.function, *batch.args, **batch.kwargs)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.failures import ModelLimitation
 from .selection import children_of
 
 
-class NoOutput(TypeError):
+class NoOutput(ModelLimitation, TypeError):
     """The model's output holds no tensor where one is looked for."""
 
 
 def output_tensor(output: Any) -> Tensor:
     """The logits of a ``ModelOutput``, the first item of a tuple, or the tensor itself."""
     if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else next(iter(output.values()))
-    if isinstance(output, tuple | list):
+        output = output["logits"] if "logits" in output else next(iter(output.values()), output)
+    if isinstance(output, tuple | list) and output:
         return output_tensor(output[0])
     if not isinstance(output, Tensor):
         raise NoOutput(

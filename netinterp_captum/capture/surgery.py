@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ..base.failures import Attempt
 from ..data.batch import Batch
 from .hooks import intercept
 from .layer import Layer
 from .layout import Layout
-from .model import FAILURES, Model
+from .model import Model
 from .outputs import output_tensor
 from .selection import choose
 from .site import Site, named_layers
@@ -216,12 +217,13 @@ def built_in(tap: Tap, batch: Batch, edit: Affine) -> tuple[Model, bool, str]:
     }
 
     def works(way: Way, tried: Affine, undo: ExitStack) -> bool:
-        try:
-            way(tried, undo)
+        way(tried, undo)
+        with Attempt() as attempt:
             model.as_users_run_it(batch)
-            error = (output_tensor(model(batch)).float().nan_to_num(0, 0, 0) - wanted[tried]).norm()
-        except FAILURES:
+            output = output_tensor(model(batch)).float().nan_to_num(0, 0, 0)
+        if attempt.error is not None or output.shape != intact.shape:
             return False
+        error = (output - wanted[tried]).norm()
         rounding = min(100 * model.rounding, 0.02) * intact.norm()
         return bool(error <= max(0.02, 10 * model.rounding) * (wanted[tried] - intact).norm() + rounding)
 

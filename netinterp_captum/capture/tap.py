@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.failures import UnsuitableModel
 from ..data.batch import Batch
 from ..graph import require_width
 from .hooks import Reached, intercept, padding_seen
@@ -115,7 +116,7 @@ class Tap:
 
     def _require_same_call(self, n_calls: int) -> None:
         if self.layer.which_call(n_calls) != self.layer.which_call(self.n_calls):
-            raise ValueError(
+            raise UnsuitableModel(
                 f"How often layer {self.layer.label} is called depends on the inputs, so its calls cannot be "
                 "counted from the end. Count from the start, as in Site(layer, call=0)."
             )
@@ -131,7 +132,7 @@ class Tap:
                 else shape[layout.batch_axis] % size == 0
             )
         ):
-            raise ValueError(
+            raise UnsuitableModel(
                 f"Layer {self.layer.label} has shape {tuple(shape)} for {size} examples, but {self.width} "
                 f"neurons were expected on axis {layout.neuron_axis} of {self.ndim}, and the examples on axis "
                 f"{layout.batch_axis}. Pass a batch shaped like the fitted data, or correct the axes with "

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor
 from ..attribution.gradients import recording_gradients
 from ..attribution.inputs import Continuous
 from ..attribution.soundness import is_sound, is_the_same_alone
+from ..base.failures import Attempt
 from ..capture.embedding import embedding_tables
-from ..capture.model import FAILURES, Model
+from ..capture.model import Model
 from ..capture.outputs import agree, output_tensor, rival_items
 from ..capture.reader import Reader
 from ..capture.tap import Tap
@@ -80,9 +80,9 @@ def _ends_in_a_sigmoid(model: Model, batch: Batch, values: Tensor) -> bool:
 
 
 def _input_gradient_is_sound(model: Model, batches: Sequence[Batch]) -> bool:
-    try:
+    with Attempt() as attempt:
         continuous = replace(Continuous.of(model, batches[0]), keys=(batches[0].main,))
-    except ValueError:
+    if attempt.error is not None:
         return False
 
     def run(trial: int, values: Tensor) -> Tensor:
@@ -111,15 +111,14 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
         return model, None
     example, batch = pairs[0]
     twice = model.output_or_none(batch.repeat(2))
-    try:
-        with torch.no_grad():
+    with torch.no_grad(), Attempt() as attempt:
+        values = output_tensor(output := model(batch))
+        if twice is not None and twice.shape == (2, *values.shape):
+            model = model.knowing(squeezes=True)
             values = output_tensor(output := model(batch))
-            if twice is not None and twice.shape == (2, *values.shape):
-                model = model.knowing(squeezes=True)
-                values = output_tensor(output := model(batch))
-        task = _task(model, output)
-    except FAILURES:
+    if attempt.error is not None or values.ndim == 0:
         return model, None
+    task = _task(model, output)
     if model.overrides.get("task", task) in ("classes", "labels") and _ends_in_a_sigmoid(
         model, batch, values
     ):
@@ -146,7 +145,7 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
             )
         return model.knowing(repeatable=False), batch
     if not batch.inputs[batch.main].is_floating_point():
-        with suppress(ValueError):
+        with Attempt():
             model = model.knowing(n_tables=len(embedding_tables(model, batch, search=True)))
     model = model.knowing(**modality.bind(model).tried_facts(model, example, batch, values))
     if "input_gradient" not in model.overrides:
