@@ -433,9 +433,13 @@ class LayerConceptGraph(LayerAttribution):
             self.fitted.tap.model, self.units[unit], self.encode(chosen), unit if id is None else id
         )
 
-    def save(self, path: PathLike) -> None:
-        """Write the graph, units, prototypes and settings to one safetensors file, atomically."""
-        save_fit(path, self.fitted)
+    def save(self, path: PathLike, *, examples: bool = True) -> None:
+        """Write the graph, units, prototypes and settings to one safetensors file, atomically.
+
+        Of each prototype's example, the file keeps only the part that the model was given. With
+        ``examples=False`` it keeps no example, excerpt or picture at all.
+        """
+        save_fit(path, self.fitted, examples)
 
     @classmethod
     def load(

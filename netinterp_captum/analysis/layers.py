@@ -44,11 +44,11 @@ def list_layers(
 class LayerFits(list[LayerConceptGraph]):
     """A list with one fit a layer, which can be saved as one file."""
 
-    def save(self, path: PathLike) -> None:
-        """Write all the fits to one safetensors file, atomically. :func:`load_layers` reads it."""
+    def save(self, path: PathLike, *, examples: bool = True) -> None:
+        """Write all the fits to one safetensors file, each as :meth:`LayerConceptGraph.save` would."""
         if not self:
             raise ValueError("There are no fits to save.")
-        save_fits(path, [each.fitted for each in self])
+        save_fits(path, [concepts.fitted for concepts in self], examples)
 
 
 def _choices(model: Model, data: Any, modality: Modality, options: Options) -> list[Choice]:

@@ -33,11 +33,11 @@ class _Member(os.PathLike[str]):
         return self.name
 
 
-def save_fits(path: PathLike, fits: Sequence[Fit]) -> None:
+def save_fits(path: PathLike, fits: Sequence[Fit], examples: bool) -> None:
     tensors = {}
     with tempfile.TemporaryDirectory() as folder:
         for number, fit in enumerate(fits):
-            save_fit(member := Path(folder, "fit"), fit)
+            save_fit(member := Path(folder, "fit"), fit, examples)
             tensors[f"fit {number}"] = torch.frombuffer(bytearray(member.read_bytes()), dtype=torch.uint8)
     write_atomically(path, save(tensors, {"format": FORMAT, "format_version": str(VERSION)}))
 

@@ -20,6 +20,7 @@ from .examination import attach, examine
 from .fit import Fit, checksums
 from .format3 import unsaved_encoder
 from .packing import Packer, Unpackable
+from .redaction import without_examples
 from .storage import read_fit, write_fit
 from .stored import StoredFit
 from .thumbnails import thumbnails, with_stand_ins
@@ -41,7 +42,9 @@ def reminded(modality: Any, saved: Mapping[str, Any]) -> Modality:
     return dataclasses.replace(modality, **changes) if changes else modality
 
 
-def save_fit(path: PathLike, fit: Fit) -> None:
+def save_fit(path: PathLike, fit: Fit, examples: bool) -> None:
+    if not examples:
+        fit = dataclasses.replace(fit, units=without_examples(fit.units), trial_batch=None)
     tap, site, trial = fit.tap, fit.tap.layer.site, fit.trial_batch
     try:
         Packer().pack(trial and (trial.inputs, trial.extra))
