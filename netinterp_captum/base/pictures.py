@@ -1,12 +1,13 @@
-"""Opening pictures, and bringing them to 8 bits a channel without losing what they show."""
+"""Opening pictures, turning them upright, and bringing them to 8 bits a channel without losing what they show."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from .files import PathLike
 
@@ -17,13 +18,17 @@ class DamagedPicture(OSError, ValueError):
     """A file that holds no whole picture."""
 
 
+class UnsuitablePicture(ValueError):
+    """A whole picture, of which the model would get only a part."""
+
+
 @contextmanager
 def picture_file(path: PathLike) -> Iterator[Image.Image]:
     """PIL reads lazily, so damage shows inside the block. The error names the file."""
     try:
         with Image.open(path) as file:
             yield file
-    except FileNotFoundError:
+    except (FileNotFoundError, UnsuitablePicture):
         raise
     except (OSError, SyntaxError, EOFError, ValueError, Image.DecompressionBombError) as error:
         raise DamagedPicture(
@@ -33,36 +38,73 @@ def picture_file(path: PathLike) -> Iterator[Image.Image]:
 
 def open_picture(path: PathLike) -> Image.Image:
     with picture_file(path) as file:
-        if (
-            getattr(file, "is_animated", False) and file.format != "MPO"
-        ):  # A camera's second frame is a preview.
-            warnings.warn(
-                "Some picture files hold several frames, and only the first is read. Save each frame on its own.",
-                stacklevel=2,
-            )
         return ImageOps.exif_transpose(file)
+
+
+def require_readable(image: Image.Image) -> None:
+    """Refuse an opened file of which PIL gives only the first frame, or only the empty upper bits."""
+    name = getattr(image, "filename", None) or "A picture"
+    n_frames = 1
+    # A camera's second frame is a preview, and Photoshop's first holds all of its layers.
+    if image.format not in ("MPO", "PSD") and image.tell() == 0:
+        with suppress(
+            ValueError, AttributeError
+        ):  # A file that is closed has only the frame that was loaded.
+            n_frames = getattr(image, "n_frames", 1)
+    if n_frames > 1:
+        raise UnsuitablePicture(
+            f"{name} holds {n_frames} frames, and the model takes one. Save the frame that you mean on its own or, "
+            "in Python, pass Image.open(path).copy() for the first."
+        )
+    is_deep_colour = image.mode in ("RGB", "RGBA") and re.search(r";16[BLN]", str(getattr(image, "tile", "")))
+    if is_deep_colour and 0 < np.asarray(image)[..., :3].max() < 16:
+        raise UnsuitablePicture(
+            f"{name} has 12-bit colours in a 16-bit file. PIL keeps only the upper 8 bits, which leaves it black. "
+            "Scale it to 8 or 16 bits, or pass a preprocessed tensor."
+        )
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """PIL removes the EXIF orientation when it applies it, but keeps it on a copy that was turned by hand."""
+    exif = image.getexif()
+    if exif.get(ExifTags.Base.Orientation, 1) == 1:
+        return image
+    camera = exif.get_ifd(ExifTags.IFD.Exif)
+    turned_size = camera.get(ExifTags.Base.ExifImageHeight), camera.get(ExifTags.Base.ExifImageWidth)
+    if image.format is None and image.size == turned_size and image.width != image.height:
+        return image
+    return ImageOps.exif_transpose(image)
+
+
+def _is_deep(mode: str) -> bool:
+    return mode == "F" or mode.startswith("I")
+
+
+def _standard_white(levels: np.ndarray) -> float | None:
+    """The level of white, if the levels run from 0 to 1, over 8 bits or over 16 bits."""
+    if not np.isfinite(levels).all():
+        raise ValueError("A picture holds NaN or infinite pixels. Replace those, as with numpy.nan_to_num.")
+    low, high = levels.min(), levels.max()
+    is_float = levels.dtype.kind == "f"
+    if low < 0 or high >= 2**16:
+        return None
+    if is_float and high <= 1:
+        return 1
+    if is_float and (levels % 1).any():
+        return None
+    if high <= 255:
+        return 255
+    was_8_bits = not (levels % 257).any()
+    return 2**16 - 1 if was_8_bits or high >= 2**14 else None
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
     """PIL would clip everything above 255 to white, and round everything below 1 to black."""
-    levels = np.asarray(image, np.float64)
-    if not np.isfinite(levels).all():
-        raise ValueError("A picture holds NaN or infinite pixels. Replace those, as with numpy.nan_to_num.")
-    low, high, is_16 = levels.min(), levels.max(), image.mode.startswith("I;16")
-    if low >= 0 and (is_16 or image.mode == "I") and (255 < high < 2**16 or low == high < 2**16):
-        scaled, is_sure = levels // 256 if is_16 or high > 255 else levels, high >= 2**12 or low == high
-    elif low >= 0 and high <= 255:
-        is_share = image.mode == "F" and high <= 1
-        scaled, is_sure = np.rint(255 * levels) if is_share else levels, is_share
-    else:
-        scaled, is_sure = 255 * (levels - low) / ((high - low) or 1), False
-    if not is_sure:
-        warnings.warn(
-            f"Some pictures of mode {image.mode} do not fill a standard range, so each was brought to 8 bits by its "
-            f"own. Scale them yourself, or keep their values with Images(preprocess, mode={image.mode!r}).",
-            stacklevel=3,
-        )
-    return Image.fromarray(scaled.astype(np.uint8))
+    white, levels = _standard_white(np.asarray(image)), np.asarray(image, np.float64)
+    low, high = (levels.min(), levels.max()) if white is None else (0, white)
+    if low == high:  # A flat picture has no range of its own, and is taken for 12 or 16 bits.
+        low, high = 0, 2**12 - 1 if high < 2**12 else 2**16 - 1
+    return Image.fromarray(np.rint(255 * (levels - low) / (high - low)).clip(0, 255).astype(np.uint8))
 
 
 def _on_a_ground(image: Image.Image) -> Image.Image:
@@ -74,13 +116,36 @@ def _on_a_ground(image: Image.Image) -> Image.Image:
 
 
 def converted(image: Image.Image, mode: str) -> Image.Image:
-    is_deep = image.mode == "F" or image.mode.startswith("I")
-    if is_deep and not (mode == "F" or mode.startswith("I")):
-        image = _eight_bits(image)
-    elif (
-        not is_deep
-        and mode not in (*WITH_ALPHA, "P")
-        and (image.mode in WITH_ALPHA or "transparency" in image.info)
-    ):
+    """Upright, and in this mode."""
+    image = _upright(image)
+    is_transparent = image.mode in WITH_ALPHA or "transparency" in image.info
+    if _is_deep(image.mode):
+        image = image if _is_deep(mode) else _eight_bits(image)
+    elif is_transparent and mode not in (*WITH_ALPHA, "P"):
         image = _on_a_ground(image)
     return image if image.mode == mode else image.convert(mode)
+
+
+def for_model(picture: Image.Image | PathLike, mode: str) -> Image.Image:
+    """A picture or its file, converted. Unlike one that is only shown, it must not lose frames or values."""
+    if not isinstance(picture, Image.Image):
+        with picture_file(picture) as file:
+            require_readable(file)
+            picture = ImageOps.exif_transpose(file)
+    require_readable(picture)
+    result = converted(picture, mode)
+    if not _is_deep(picture.mode) or picture.mode == mode:
+        return result
+    if mode.startswith("I") and not np.array_equal(result, _upright(picture)):
+        raise UnsuitablePicture(
+            f"Mode {mode!r} cannot hold the values of a picture of mode {picture.mode!r}. Use "
+            'Images(preprocess, mode="F").'
+        )
+    if not _is_deep(mode) and _standard_white(np.asarray(picture)) is None:
+        warnings.warn(
+            f"Some pictures of mode {picture.mode} have no standard range, so each is stretched to 8 bits from its "
+            "darkest pixel to its brightest, and brightness cannot be compared between them. To keep their values, "
+            'use Images(preprocess, mode="F").',
+            stacklevel=2,
+        )
+    return result

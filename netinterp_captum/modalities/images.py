@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
-from ..base.pictures import converted, open_picture
-from ..capture.model import Model
+from ..base.pictures import converted, for_model
+from ..capture.model import Model, parameters_of
 from ..capture.tap import Tap
-from ..data.batch import Batch
-from ..data.columns import as_tensor, is_array
+from ..data.batch import Batch, Key
 from ..units.excerpts import Excerpt
-from .base import Features, Modality, field_of
+from .base import Features, Modality
 from .patches import Grid, find_grid, rows_and_columns
+from .picture_inputs import as_arguments, as_picture, fields_beside, picture_in, processed
 
 Box = tuple[float, float, float, float]
 
@@ -26,7 +29,8 @@ Box = tuple[float, float, float, float]
 class Images(Modality):
     """PIL images or paths. Float tensors ``(channels, height, width)`` count as already preprocessed.
 
-    A vision transformer's class and register tokens are left out. Features are the cells of a grid.
+    A vision transformer's class and register tokens are left out. Features are the cells of a grid. What a
+    processor or a record holds beside the picture, such as ``pixel_mask``, goes to the model by its name.
 
     Args:
         preprocess: A Hugging Face image processor, or a function from one PIL image to a tensor.
@@ -46,46 +50,38 @@ class Images(Modality):
     mode: str = "RGB"
     regions: int = 7
     _grid: Grid | None = field(default=None, repr=False)
+    _parameters: Mapping[str, Parameter] | None = field(
+        default=None, repr=False
+    )  # Those of the model's call.
     _views: dict[tuple[int, int], tuple[Box, int, int]] = field(default_factory=dict, init=False, repr=False)
 
     remembered = ("mode", "regions")
 
-    @staticmethod
-    def _field(example: Any) -> Any:
-        if not isinstance(example, Mapping):  # A TensorDataset gives tuples of one.
-            return example[0] if isinstance(example, tuple) and len(example) == 1 else example
-        names = ("image", "img", "pixel_values")
-        return field_of(
-            example, names, lambda value: isinstance(value, Image.Image | str | os.PathLike), "image"
-        )
-
     def file_of(self, example: Any) -> str | None:
-        """The path, if the example is only that."""
-        return os.fspath(path) if isinstance(path := self._field(example), str | os.PathLike) else None
+        """The path, if the example's picture is a file."""
+        return os.fspath(path) if isinstance(path := picture_in(example), str | os.PathLike) else None
 
     def _source(self, example: Any) -> Image.Image | Tensor:
-        example = self._field(example) if (path := self.file_of(example)) is None else open_picture(path)
-        if isinstance(example, Tensor) and example.dtype == torch.uint8 and example.ndim == 3:
-            example = example.permute(1, 2, 0).squeeze(2).cpu().numpy()
-        if isinstance(example, np.ndarray) and example.dtype == np.uint8:
-            example = Image.fromarray(example)
-        if isinstance(example, Image.Image):
-            return converted(example, self.mode)
-        if is_array(example) and example.ndim == 3:
-            return as_tensor(example)
-        raise TypeError(
-            f"Images takes PIL images, paths or tensors (channels, height, width), not {example!r:.60}."
-        )
+        picture = as_picture(picture_in(example))
+        return picture if isinstance(picture, Tensor) else for_model(picture, self.mode)
 
     def _pixels(self, source: Image.Image | Tensor) -> Tensor:
-        if isinstance(source, Tensor):
-            return source
-        result = self.preprocess(source)
-        pixels = as_tensor(result["pixel_values"][0] if isinstance(result, Mapping) else result)
-        return pixels.reshape(-1, *pixels.shape[-2:])
+        return source if isinstance(source, Tensor) else processed(self.preprocess(source))[0]
+
+    def _inputs(self, example: Any) -> Tensor | dict[Key, Any]:
+        source = self._source(example)
+        pixels, others = (source, {}) if isinstance(source, Tensor) else processed(self.preprocess(source))
+        if isinstance(example, Mapping):
+            others |= fields_beside(example, pixels, list(self._parameters or ())[1:])
+        return as_arguments(pixels, others, self._parameters)
 
     def encode(self, examples: Sequence[Any]) -> Any:
-        return super().encode([self._pixels(self._source(example)) for example in examples])
+        inputs = [self._inputs(example) for example in examples]
+        if len({frozenset(row) if isinstance(row, dict) else None for row in inputs}) > 1:
+            raise ValueError(
+                "Some pictures come with inputs that others lack. Give every example the same fields."
+            )
+        return super().encode(inputs)
 
     def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
         if (
@@ -95,7 +91,10 @@ class Images(Modality):
         return {"patch_grid": find_grid(lambda rows: tap.read(rows)[0], batch, tap.model.config)}
 
     def bind(self, model: Model) -> "Images":
-        return replace(self, _grid=model.facts.patch_grid)
+        parameters = None
+        with suppress(ValueError):  # Compiled code may have no signature.
+            parameters = dict(parameters_of(model.function))
+        return replace(self, _grid=model.facts.patch_grid, _parameters=parameters)
 
     def _cells(self, grid: tuple[int, ...], height: int, width: int) -> Grid | None:
         """The known grid, adapted to a picture that may be of another size."""
@@ -112,17 +111,36 @@ class Images(Modality):
         )
         return shape and (*shape, before, after)
 
-    def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
+    def _patches(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
+        """Which positions are patches, if the layer has other tokens too."""
         if self._grid is None or len(grid) != 1 or not any(self._grid[2:]):
             return None
         places = torch.arange(grid[0]).expand(len(batch), -1)
         return (places >= self._grid[2]) & (places < grid[0] - self._grid[3])
 
+    def _padding(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
+        """Which positions lie wholly on what the processor padded."""
+        pixel_mask = batch.kwargs.get("pixel_mask")
+        if pixel_mask is None or pixel_mask.ndim != 3 or pixel_mask.all():
+            return None
+        if (cells := self._cells(grid, *pixel_mask.shape[1:])) is None:
+            return None
+        is_padding = functional.adaptive_max_pool2d(pixel_mask.cpu().float(), cells[:2]) == 0
+        return functional.pad(is_padding.flatten(1), cells[2:]).view(-1, *grid)
+
+    def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
+        patches, padding = self._patches(batch, grid), self._padding(batch, grid)
+        if padding is None:
+            return patches
+        return ~padding if patches is None else patches & ~padding
+
     def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
         """Each token before the patches is a kind of its own, and those after them are one more."""
-        if (real := self.mask(batch, grid)) is None or self._grid is None:
+        if (patches := self._patches(batch, grid)) is None or self._grid is None:
             return None
-        return torch.arange(1, grid[0] + 1).clamp(max=self._grid[2] + 1) * ~real
+        roles = torch.arange(1, grid[0] + 1).clamp(max=self._grid[2] + 1) * ~patches
+        padding = self._padding(batch, grid)
+        return roles if padding is None else roles.masked_fill(padding, -1)
 
     def _view(self, source: Image.Image | Tensor) -> tuple[Box, int, int]:
         """The part of the original that the model sees, and the height and width at which it sees it."""

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image, ImageDraw, ImageOps
 from torch import nn
 
@@ -118,6 +119,67 @@ def test_sixteen_bit_pictures_and_byte_tensors():
         Image.fromarray(levels),
         Image.fromarray(levels.astype(np.uint16) * 257),
         torch.from_numpy(levels)[None],
+        torch.from_numpy(levels).int()[None] * 257,
+        levels.astype(np.uint16) * 257,
     ]
     first, *others = Images(preprocess).encode(forms)
     assert all(torch.equal(first, other) for other in others)
+
+
+class MaskedMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.cells, self.head = nn.Conv2d(3, 6, 4, stride=4), nn.Linear(6, 2)
+
+    def forward(self, pixel_values, pixel_mask=None, age=None):
+        weights = 1 if pixel_mask is None else pixel_mask[:, None, ::4, ::4]
+        logits = self.head((self.cells(pixel_values).relu() * weights).mean((2, 3)))
+        return logits if age is None else logits * age[:, None]
+
+
+def test_a_processors_mask_reaches_the_model_and_its_padding_is_left_out():
+    sizes = {"size": {"max_height": 32, "max_width": 32}, "pad_size": {"height": 32, "width": 32}}
+    model, processor, pictures = MaskedMean(), transformers.DetrImageProcessor(**sizes), spotted(12)[0]
+    concepts = LayerConceptGraph(model, "cells", modality=Images(processor), discovery=SVD(2)).fit(pictures)
+    expected = model(**processor(pictures[0], return_tensors="pt"))[0, 1].item()
+    assert concepts.explain(pictures[:1], target=1)[0].output == pytest.approx(expected, abs=1e-5)
+    assert concepts.fitted.n_rows == 12 * 4 * 8
+
+    def without_mask(processor):
+        function, modality = lambda pixels: model(pixels), Images(processor)
+        return LayerConceptGraph(function, model.cells, modality=modality, discovery=SVD(2)).fit(pictures)
+
+    with pytest.raises(ValueError, match="pixel_mask"):
+        without_mask(processor)
+    assert without_mask(transformers.DetrImageProcessor(size=sizes["size"])).fitted.n_rows == 12 * 4 * 8
+
+
+def test_a_records_inputs_reach_the_model_and_its_notes_do_not():
+    model, mask = MaskedMean(), (torch.arange(32) < 16).expand(32, 32).long()
+    records = [
+        {"id": number, "image": picture, "pixel_mask": mask, "age": number + 2.0, "note": "taken at noon"}
+        for number, picture in enumerate(spotted(12)[0])
+    ]
+    concepts = LayerConceptGraph(model, "cells", modality=Images(preprocess), discovery=SVD(2)).fit(records)
+    expected = model(preprocess(records[3]["image"])[None], mask[None], torch.tensor([5.0]))[0, 1].item()
+    assert concepts.explain([records[3]], target=1)[0].output == pytest.approx(expected, abs=1e-5)
+    for field, message in [
+        ({"depth": torch.ones(32, 32)}, "depth"),
+        ({"before": records[1]["image"]}, "second picture"),
+        ({"pixel_values": torch.zeros(3, 32, 32)}, "not what preprocess makes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            concepts.transform([records[0] | field])
+
+
+def test_what_preprocess_returns_is_taken_whole_or_refused():
+    picture = spotted(1)[0][0]
+    pixels = preprocess(picture)
+    assert torch.equal(Images(lambda _: {"pixel_values": pixels}).encode([picture])[0], pixels)
+    assert torch.equal(
+        Images(preprocess).encode([{"pixel_values": pixels.tolist(), "image": picture}])[0], pixels
+    )
+    for result in ({"flattened_patches": pixels}, {"pixel_values": pixels.expand(1, 5, 3, 32, 32)}):
+        with pytest.raises(ValueError, match="Modality of your own"):
+            Images(lambda _, result=result: result).encode([picture])
