@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .delimited import column_key, has_header, hidden_separator, read_delimited
+from .totals import summary_rows
 
 IMAGE_SUFFIXES = {
     *(
@@ -47,6 +49,7 @@ class Data:
     labels: list[str | None]
     n_skipped: int = 0
     skipped: str = "rows that have no text"
+    summaries: tuple[str, ...] = ()  # The titles of the spreadsheet's summary rows, which were left out.
 
     def spread(self, limit: int | None) -> "Data":
         """Up to ``limit`` examples, evenly spaced, since files are often sorted by label."""
@@ -58,10 +61,12 @@ class Data:
 
 
 def require_image(path: Path) -> Path:
-    from ..base.pictures import picture_file
+    from ..base.pictures import picture_file, require_readable
 
     with picture_file(path) as image:
         image.verify()
+    with picture_file(path) as image:  # verify() leaves the file unusable.
+        require_readable(image)
     return path.resolve()
 
 
@@ -89,7 +94,7 @@ def _read_images(folder: Path) -> Data:
             f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}). For texts, name the file."
         )
     others = sorted({file.suffix.lower() or "no suffix" for file in found} - IMAGE_SUFFIXES)
-    labels = [file.relative_to(folder).parent.name or None for file in files]
+    labels = _one_spelling([file.relative_to(folder).parent.name.strip() or None for file in files])
     skipped = f"files that are not named as pictures ({', '.join(others[:5])})"
     return Data(list(map(require_image, files)), labels, len(found) - len(files), skipped)
 
@@ -180,8 +185,10 @@ def _one_spelling(labels: list[str | None]) -> list[str | None]:
                 "its labels may have a decimal comma or one for thousands. Write them as 1.234 or 1234"
             )
         return [label and label.replace(",", ".") for label in labels]
-    spellings = {label.casefold(): label for label, _ in reversed(counts.most_common())}
-    return [label and spellings[label.casefold()] for label in labels]
+    # macOS writes an accent in a folder's name as a character of its own.
+    keys = {label: unicodedata.normalize("NFC", label).casefold() for label in counts}
+    spellings = {keys[label]: label for label, _ in reversed(counts.most_common())}
+    return [label and spellings[keys[label]] for label in labels]
 
 
 def read_data(path: Path, columns: Columns, encoding: str = "utf-8") -> Data:
@@ -195,11 +202,19 @@ def read_data(path: Path, columns: Columns, encoding: str = "utf-8") -> Data:
         parts = [_column(records, columns.text, "--text-column")]
         parts += [_column(records, columns.pair, "--pair-column")] if columns.pair else []
         labels = _column(records, columns.label or "label", columns.label and "--label-column")
-        rows = [(texts, label) for *texts, label in zip(*parts, labels, strict=True) if all(texts)]
+        is_table = len(records[0]) > 1 or ".txt" not in path.name.lower()
+        summaries = summary_rows(records, parts[0], labels) if is_table else {}
+        rows = [
+            (texts, label)
+            for number, (*texts, label) in enumerate(zip(*parts, labels, strict=True))
+            if all(texts) and number not in summaries
+        ]
         if not rows:
             raise ValueError(f"column {columns.text!r} is empty")
         labels = _one_spelling([label for _, label in rows])
     except (ValueError, OSError) as error:
         raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
     examples = [tuple(texts) if columns.pair else texts[0] for texts, _ in rows]
-    return Data(examples, labels, len(records) - len(rows))
+    return Data(
+        examples, labels, len(records) - len(rows) - len(summaries), summaries=tuple(summaries.values())
+    )

@@ -39,6 +39,8 @@ def data_in(path: Path, options: Namespace) -> Data:
     data = read_data(path, columns, options.encoding).spread(options.limit)
     if data.n_skipped:
         say(f"warning: left out {data.n_skipped:,} {data.skipped}")
+    if data.summaries:
+        say(f"left out the spreadsheet's summary rows: {', '.join(dict.fromkeys(data.summaries))}")
     return data
 
 

@@ -124,3 +124,38 @@ def test_linked_folders_rare_suffixes_and_other_files(tmp_path):
     (tmp_path / "data/cat/c.heic").touch()
     data = read_data(tmp_path / "data", Columns())
     assert (data.labels, data.n_skipped) == (["cat", "dog"], 1) and ".heic" in data.skipped
+
+
+def test_folders_that_differ_in_spelling_are_one_label(tmp_path):
+    for name in ("train/Café/a.png", "train/Café/b.png", "val/cafe\u0301 /c.png", "val/dog/d.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / name)
+    assert read_data(tmp_path, Columns()).labels == ["Café", "Café", "Café", "dog"]
+
+
+REVIEWS = ["good", "Average", "total", "dull", "Total disaster", "fine", "slow", "fun"]
+TABLE = "".join(f"{number},{text},{number % 2}\n" for number, text in enumerate(REVIEWS))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        TABLE + ",Total,4\n",
+        TABLE + ",TOTAL:,\n",
+        TABLE + "Grand Total,8,4\n",
+        TABLE + ",Summe,4\n,Average,0.5\n,Total (8 rows),50%\n",
+        ",Total,4\n" + TABLE,
+        TABLE.replace("4,", ",Subtotal,2\n4,"),
+    ],
+)
+def test_summary_rows_are_left_out_and_reviews_that_look_like_them_stay(tmp_path, rows):
+    assert read(tmp_path, "a.csv", "id,text,label\n" + rows) == (REVIEWS, ["0", "1"] * 4)
+
+
+def test_summary_rows_without_classes_to_tell_by(tmp_path):
+    amounts = "".join(f"{text},{number}.5\n" for number, text in enumerate(REVIEWS))
+    assert read(tmp_path, "a.csv", f"text,label\n{amounts}Total,32\n")[0] == REVIEWS
+    assert read(tmp_path, "a.csv", f"text,price\n{amounts}Total,32\n")[0] == REVIEWS
+    assert read(tmp_path, "a.txt", "sum\ngood\ntotal\n")[0] == ["sum", "good", "total"]
+    with pytest.raises(ValueError, match=r"'Average' near the end.*move it up"):
+        read(tmp_path, "a.csv", f"id,text,label\n{TABLE},Average,1\n")
