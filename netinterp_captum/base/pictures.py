@@ -136,7 +136,7 @@ def for_model(picture: Image.Image | PathLike, mode: str) -> Image.Image:
     result = converted(picture, mode)
     if not _is_deep(picture.mode) or picture.mode == mode:
         return result
-    if mode.startswith("I") and not np.array_equal(result, _upright(picture)):
+    if mode.startswith("I") and not np.array_equal(np.asarray(result), np.asarray(_upright(picture))):
         raise UnsuitablePicture(
             f"Mode {mode!r} cannot hold the values of a picture of mode {picture.mode!r}. Use "
             'Images(preprocess, mode="F").'

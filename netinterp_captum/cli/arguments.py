@@ -55,7 +55,11 @@ def _add_reading(command: _Parser) -> "argparse._ArgumentGroup":
         "--text-column", metavar="NAME", default="text", help="default: text, in any letter case"
     )
     data.add_argument("--label-column", metavar="NAME", help="default: label, if there is one")
-    data.add_argument("--pair-column", metavar="NAME", help="a second text: a hypothesis, or a translation")
+    data.add_argument(
+        "--pair-column",
+        metavar="NAME",
+        help="a second text, such as a hypothesis (default: text_pair, if there is one)",
+    )
     data.add_argument("--encoding", type=_encoding, default="utf-8", help="default: utf-8")
     data.add_argument("--limit", metavar="N", type=_count, help="use N examples, spread evenly over the data")
     return data

@@ -33,6 +33,7 @@ IMAGE_SUFFIXES = {
     ),
     *(".bmp", ".dib", ".tif", ".tiff", ".tga", ".pcx", ".ico", ".qoi", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
+PAIR_COLUMN = "text_pair"  # The name in transformers' tokenizers and pipelines.
 DECIMAL_COMMA = re.compile(r"[+-]?\d+(?:,(\d+))?")
 
 
@@ -185,8 +186,8 @@ def _one_spelling(labels: list[str | None]) -> list[str | None]:
                 "its labels may have a decimal comma or one for thousands. Write them as 1.234 or 1234"
             )
         return [label and label.replace(",", ".") for label in labels]
-    # macOS writes an accent in a folder's name as a character of its own.
-    keys = {label: unicodedata.normalize("NFC", label).casefold() for label in counts}
+    # macOS writes an accent in a folder's name as a character of its own, and letters may be full-width.
+    keys = {label: unicodedata.normalize("NFKC", label).casefold() for label in counts}
     spellings = {keys[label]: label for label, _ in reversed(counts.most_common())}
     return [label and spellings[keys[label]] for label in labels]
 
@@ -199,6 +200,9 @@ def read_data(path: Path, columns: Columns, encoding: str = "utf-8") -> Data:
     try:
         if not (records := _read_records(path, columns, encoding)):
             raise ValueError("it has no rows")
+        has_pair = PAIR_COLUMN in {column_key(name) for record in records for name in record}
+        if has_pair and columns.pair is None and column_key(columns.text) != PAIR_COLUMN:
+            columns = replace(columns, pair=PAIR_COLUMN)
         parts = [_column(records, columns.text, "--text-column")]
         parts += [_column(records, columns.pair, "--pair-column")] if columns.pair else []
         labels = _column(records, columns.label or "label", columns.label and "--label-column")

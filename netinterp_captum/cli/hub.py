@@ -85,12 +85,20 @@ class HubModel:
         find_layer(empty, name)
 
     def class_index(self, name: str) -> int:
-        classes = {label.casefold(): index for index, label in self.config.id2label.items()}
-        if name.casefold() in classes:
-            return int(classes[name.casefold()])
+        classes = self.config.id2label
+        matches = [index for index, label in classes.items() if label == name]
+        matches = matches or [
+            index for index, label in classes.items() if label.casefold() == name.casefold()
+        ]
+        if len(matches) > 1:
+            raise ValueError(f"--target {name!r} names the classes {matches}. Give the number of one.")
+        if matches:
+            return int(matches[0])
         if name.isdecimal():
             return int(name)
-        raise ValueError(f"--target {name!r} is not a number or one of the classes {list(classes)!r:.200}.")
+        raise ValueError(
+            f"--target {name!r} is not a number or one of the classes {list(classes.values())!r:.200}."
+        )
 
     def _modality(self, max_length: int | None) -> Modality:
         if self.takes_images:

@@ -51,6 +51,8 @@ def require_suitable(hub: "HubModel", path: Path) -> None:
 
 
 def example_for(hub: "HubModel", text: str, pair: str | None = None) -> Any:
+    if hub.takes_images and pair is not None:
+        raise ValueError(f"{hub.name} takes one image, and no second text. Drop --pair.")
     if hub.takes_images:
         return require_image(Path(text))
     if Path(text).suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(text):

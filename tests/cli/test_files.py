@@ -61,6 +61,7 @@ def test_awkward_but_unambiguous_tables(tmp_path):
     ]
     assert read(tmp_path, "a.tsv", 'label\ttext\na\t"Opens\nb\tcloses"\n')[0] == ['"Opens', 'closes"']
     assert read(tmp_path, "a.csv", "text,label\na,Good\nb,good\nc,good\n")[1] == ["good"] * 3
+    assert read(tmp_path, "a.csv", "text,Text_pair\na,b\n")[0] == [("a", "b")]
     pair = Columns("premise", "gold", "hypothesis")
     assert read(tmp_path, "a.csv", "Premise,hypothesis,gold\na,b,c\n,d,e\n", pair) == ([("a", "b")], ["c"])
 

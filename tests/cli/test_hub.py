@@ -118,3 +118,11 @@ def test_a_missing_pooler_whose_result_is_not_used(folder):
     (first, _), (second, _) = (HubModel.find(str(folder)).load("cpu") for _ in range(2))
     torch.testing.assert_close(first.state_dict(), second.state_dict())
     torch.testing.assert_close(first(torch.tensor([[3, 4]])).logits, model(torch.tensor([[3, 4]])).logits)
+
+
+def test_a_target_names_one_class(folder):
+    configure(folder, id2label=dict(enumerate(["A", "a", "Crane", "crane", "dog"])))
+    hub = HubModel.find(str(folder))
+    assert [hub.class_index(name) for name in ("A", "a", "DOG", "3")] == [0, 1, 4, 3]
+    with pytest.raises(ValueError, match=r"classes \[2, 3\]"):
+        hub.class_index("CRANE")
