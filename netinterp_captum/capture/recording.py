@@ -1,6 +1,5 @@
 """What is kept of a pass over the data, within a memory budget."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,20 +25,33 @@ class Recording:
 
     def add(self, rows: Rows, labels: list[Any]) -> None:
         self.grid = rows.grid
+        untagged_ends = []
         for example, label, real in zip(rows.examples.tolist(), labels, rows.mask, strict=True):
             if label is not None:
                 self.labels[example] = label
             if label is not None and rows.grid == (len(label) if isinstance(label, tuple) else 1,):
                 self.lengths[example] = rows.grid[0]
                 if self.reader.mask is None and len(real) > 1 and label[-2:] == (None, None) and real.all():
-                    warnings.warn(
-                        "Some examples end in positions that have no tag. If those are padding, leave them out, as "
-                        "in LayerConceptGraph(..., mask=lambda ids: ids != 0).",
-                        stacklevel=1,
-                    )
+                    untagged_ends.append(example)
+        if untagged_ends and self._end_in_padding(untagged_ends):
+            raise ValueError(
+                "Some examples end in a repeated value that has no tag, which looks like padding. Say which positions "
+                "count, as in LayerConceptGraph(..., mask=lambda ids: ids != 0)."
+            )
         self.budget -= rows.values.nbytes
         if self.budget >= 0:
             self.kept.append(rows)
+
+    def _end_in_padding(self, examples: list[int]) -> bool:
+        """Whether all these examples end in one value, which never has a tag, and nothing masks positions."""
+        batch = self.feed.encode(np.array(examples), [self.feed.examples[index] for index in examples])
+        main = batch.inputs[batch.main].cpu()
+        if self.reader.given_mask(batch, self.grid) is not None or self.grid[0] not in main.shape[1:]:
+            return False
+        steps = main.movedim(main.shape.index(self.grid[0], 1), 1).reshape(len(main), self.grid[0], -1)
+        is_filler = (steps == steps[0, -1]).all(2).numpy()
+        has_tag = np.array([[tag is not None for tag in self.labels[index]] for index in examples])
+        return bool(is_filler[:, -2:].all() and not (is_filler & has_tag).any())
 
     @property
     def kept_examples(self) -> np.ndarray:

@@ -5,6 +5,7 @@ from numbers import Number
 from typing import Any, overload
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -63,8 +64,28 @@ class Columns(Sequence[Any]):
         return _row(self.columns, index)
 
 
-def as_tensor(value: Any) -> Tensor:
-    """NumPy's float64 is a default and not a choice, so it becomes PyTorch's default."""
+def unbatch(batch: Any, size: int | None = None) -> Sequence[Any]:
+    """The examples in what a loader or a generator yields."""
+    if isinstance(batch, tuple | list) and all(
+        is_array(x) or isinstance(x, Mapping | tuple | list) for x in batch
+    ):
+        parts = [Columns(x) if is_columns(x) else x for x in batch]
+        if size is None or all(len(part) == size for part in parts):
+            return Columns(tuple(parts))
+    return Columns(batch) if is_columns(batch) else batch
+
+
+def is_table_row(example: Any) -> bool:
+    """Whether the example is a record of single numbers."""
+    if isinstance(example, pd.Series):
+        example = example.to_dict()
+    return isinstance(example, Mapping) and all(
+        isinstance(value, Number | np.bool_) for value in example.values()
+    )
+
+
+def as_tensor(value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor stays as it is. NumPy's and Python's float64 becomes ``dtype``, by default PyTorch's."""
     if isinstance(value, Tensor):
         return value
     array = np.array(value)
@@ -74,22 +95,32 @@ def as_tensor(value: Any) -> Tensor:
             "it: Text(tokenizer), BagOfWords(vectorizer), Images(preprocess), Tabular(names) or your own."
         )
     tensor = torch.from_numpy(array)
-    return tensor.to(torch.get_default_dtype()) if array.dtype == np.float64 else tensor
+    return tensor.to(dtype or torch.get_default_dtype()) if array.dtype == np.float64 else tensor
 
 
-def collate(examples: Sequence[Any]) -> Any:
+def collate(examples: Sequence[Any], dtype: torch.dtype | None = None) -> Any:
     """Stack examples into a tensor, or a tuple or mapping of tensors. A record of numbers is one vector."""
     first = examples[0]
     if isinstance(first, Mapping):
-        if all(isinstance(value, Number) for value in first.values()):
-            return as_tensor([[float(value) for value in example.values()] for example in examples])
+        for example in examples:
+            if example.keys() != first.keys():
+                raise ValueError(
+                    f"The examples have different fields, {list(first)} and {list(example)}. Give all the same."
+                )
+        if is_table_row(first):
+            return as_tensor([[float(example[key]) for key in first] for example in examples], dtype)
         keys = [key for key, value in first.items() if not isinstance(value, str)] or list(first)
-        return {key: collate([example[key] for example in examples]) for key in keys}
+        return {key: collate([example[key] for example in examples], dtype) for key in keys}
     if isinstance(first, tuple | list) and any(map(is_array, first)):
-        return tuple(collate(column) for column in zip(*examples, strict=True))
+        return tuple(collate(column, dtype) for column in zip(*examples, strict=True))
     if first is None or isinstance(first, bool):
+        if any(example is not first for example in examples):
+            raise ValueError(
+                f"An input is {first} in some examples and not in others, but one call of the model takes one "
+                "value. Make it a tensor, or pass these examples one at a time."
+            )
         return first
-    tensors = [as_tensor(example) for example in examples]
+    tensors = [as_tensor(example, dtype) for example in examples]
     if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
         raise ValueError(
             f"The examples have different shapes, {sorted(shapes)[:3]}. Pad them, or pass one at a time."
@@ -97,10 +128,16 @@ def collate(examples: Sequence[Any]) -> Any:
     return torch.stack(tensors)
 
 
-def shapes(example: Any) -> tuple[Any, ...]:
-    """Examples that agree on this can be stacked."""
-    if isinstance(example, Mapping | tuple):
-        return tuple(map(shapes, example.values() if isinstance(example, Mapping) else example))
+def shapes(example: Any) -> Any:
+    """Examples that agree on this can be stacked. A flag or None is passed once for a batch, so it counts too."""
+    if isinstance(example, Mapping):
+        if not any(is_array(value) or isinstance(value, list) for value in example.values()):
+            return frozenset(example)
+        return frozenset((key, shapes(value)) for key, value in example.items())
+    if isinstance(example, tuple):
+        return tuple(map(shapes, example))
+    if example is None or isinstance(example, bool):
+        return example
     return tuple(example.shape) if is_array(example) else ()
 
 
@@ -110,6 +147,8 @@ def detached(example: Any) -> Any:
         return {key: detached(part) for key, part in example.items()}
     if isinstance(example, tuple):
         return tuple(map(detached, example))
+    if isinstance(example, list) and example and is_array(example[0]):
+        return list(map(detached, example))
     if isinstance(example, Tensor):
         return example.detach().cpu().clone()
     return example.copy() if isinstance(example, np.ndarray) else example

@@ -2,9 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,36 +14,31 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    TensorDataset,
     default_collate,
 )
 
 from ..base.labels import listed, plain
 from ..base.processes import ALONE, Processes
-from .columns import Columns, detached, is_array, is_columns
-from .pairs import ends_in_a_label
+from .columns import Columns, detached, is_array, is_columns, unbatch
+from .draws import Draws, checksum, contents
 
 LABEL_KEYS = ("label", "labels")
+N_REREAD = 8
+MAX_HELD_BYTES = 2 * 2**30
 
 
-def _unbatch(batch: Any, size: int | None = None) -> Sequence[Any]:
-    """The examples in what a loader or a generator yields."""
-    if isinstance(batch, tuple | list) and all(
-        is_array(x) or isinstance(x, Mapping | tuple | list) for x in batch
-    ):
-        parts = [Columns(x) if is_columns(x) else x for x in batch]
-        if size is None or all(len(part) == size for part in parts):
-            return Columns(tuple(parts))
-    return Columns(batch) if is_columns(batch) else batch
+def _changing(index: int) -> ValueError:
+    return ValueError(
+        f"The data set gives another example {index} each time it is read, so a prototype would not be the example "
+        "that got its score. Turn its augmentation off, or let it draw from the global generator of random, "
+        "numpy.random or torch, which are seeded for each example."
+    )
 
 
-def _each_alone(collate_fn: Callable[[list[Any]], Any] | None, items: list[Any]) -> list[Any]:
-    """A loader's own ``collate_fn`` may sort its batch, so it gets one example at a time."""
-    if collate_fn is None:
-        return items
-    batches = [_unbatch(collate_fn([item]), 1) for item in items]
-    if any(len(batch) != 1 for batch in batches):
-        raise ValueError("The loader's collate_fn must keep one example a row, batch first.")
-    return [batch[0] for batch in batches]
+def _is_in_memory(data: Any) -> bool:
+    """Whether reading an example runs none of the user's code."""
+    return type(data) in (list, tuple, TensorDataset) or is_array(data)
 
 
 def _are_words(item: Any) -> bool:
@@ -68,21 +62,22 @@ class Examples:
     Attributes:
         items: Indexed by example; an item may still hold its label.
         indices: The examples in use. A loader's sampler may leave some out.
-        last_is_label: Whether a tuple's last part is the label.
+        last_is_label: Whether a tuple's last part is the label. With None, a ``Feed`` settles that.
         labels: Labels given apart from the data, which win over those in it.
-        collate_fn: A loader's own, which may pad or tokenise.
+        num_workers: How many processes read a data set.
         offset: The index of the first item, where the data is one shard of several.
         keeps_targets: Whether tokenised ``labels`` stay in their example.
+        checksums: Of the examples that a data set has given so far, by their index in it.
     """
 
     items: Any
     indices: np.ndarray
-    last_is_label: bool = False
+    last_is_label: bool | None = False
     labels: Sequence[Any] | None = None
-    collate_fn: Callable[[list[Any]], Any] | None = None
-    loader_options: Mapping[str, Any] = field(default_factory=dict)
+    num_workers: int = 0
     offset: int = 0
     keeps_targets: bool = False
+    checksums: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: Any, labels: Any = None, of_lists: bool = False) -> "Examples":
@@ -109,11 +104,32 @@ class Examples:
         else:
             offset = sum(processes.exchange(len(own.items))[: processes.rank])
             own = replace(own, indices=own.indices + offset, offset=offset)
+            if isinstance(own.items, Draws):
+                own = replace(own, items=replace(own.items, offset=offset))
         if not any(processes.exchange(len(own))):
             raise ValueError(
                 "The data is empty. Pass at least one example; a generator may be used up already."
             )
-        return own
+        return own._repeatable()
+
+    def _repeatable(self) -> "Examples":
+        """A data set with a random generator of its own is read once and held in memory, as a generator is."""
+        if not isinstance(self.items, Draws):
+            return self
+        places = (self.indices - self.offset).tolist()
+        for place in places[:: 1 + len(places) // N_REREAD]:
+            item = self.items[place]
+            first_reading = checksum(item)
+            if checksum(self.items[place]) != first_reading:
+                break
+        else:
+            return self
+        if len(places) * sum(map(len, contents(item))) > MAX_HELD_BYTES:
+            raise _changing(place + self.offset)
+        held: list[Any] = [None] * len(self.items)
+        for place in places:
+            held[place] = detached(self.items[place])
+        return replace(self, items=held, num_workers=0)
 
     @classmethod
     def _gather(
@@ -134,18 +150,22 @@ class Examples:
             and isinstance(data.sampler, BatchSampler)
         ):
             data = DataLoader(data.dataset, batch_sampler=data.sampler, num_workers=data.num_workers)
-        indices, collate_fn, options = None, None, {}
+        indices, num_workers = None, 0
         if (
             isinstance(data, DataLoader)
             and data.batch_sampler is not None
             and not isinstance(data.dataset, IterableDataset)
         ):
-            items: Any = data.dataset
             drawn = data.sampler if data.batch_size else itertools.chain.from_iterable(data.batch_sampler)
             indices = np.unique(np.fromiter(drawn, int))
             collate_fn = None if data.collate_fn is default_collate else data.collate_fn
-            options = {"num_workers": data.num_workers, "worker_init_fn": data.worker_init_fn}
+            items: Any = data.dataset
+            if collate_fn is not None or data.num_workers or not _is_in_memory(items):
+                items, num_workers = Draws(items, collate_fn, data.worker_init_fn), data.num_workers
         elif isinstance(data, pd.DataFrame):
+            if not data.columns.is_unique:
+                repeated = list(data.columns[data.columns.duplicated()])
+                raise ValueError(f"The table has several columns named {repeated}. Give each its own name.")
             items = data.to_dict("records")
         elif isinstance(data, pd.Series):
             items = data.tolist()
@@ -156,7 +176,7 @@ class Examples:
             and hasattr(data, "__getitem__")
             and not isinstance(data, IterableDataset)
         ):
-            items = data
+            items = data if _is_in_memory(data) else Draws(data)
         else:  # It may be readable only once, or in another order each time, so its items are kept.
             items = list(map(detached, data))  # Copies, since a generator may refill one buffer.
             if batched is None:
@@ -165,13 +185,13 @@ class Examples:
                     not isinstance(data, Dataset) and bool(items) and _looks_batched(items[0], of_lists)
                 )
             if batched:
-                items = [rows[i] for rows in map(_unbatch, items) for i in range(len(rows))]
+                items = [rows[i] for rows in map(unbatch, items) for i in range(len(rows))]
         indices = np.arange(len(items)) if indices is None else indices
-        own = cls(items, indices, False, listed(labels, data, len(items)), collate_fn, options)
-        if last_is_label is None and holds_labels and len(indices):
-            is_words = of_lists and _are_words(own[indices[0]])
-            last_is_label = not is_words and ends_in_a_label(own.__getitem__, indices, own.labels)
-        return replace(own, last_is_label=bool(last_is_label))
+        if last_is_label is None and not (holds_labels and len(indices)):
+            last_is_label = False
+        if last_is_label is None and of_lists and _are_words(items[int(indices[0])]):
+            last_is_label = False
+        return cls(items, indices, last_is_label, listed(labels, data, len(items)), num_workers)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -181,24 +201,31 @@ class Examples:
 
     def __getitem__(self, index: int) -> Any:
         index = int(index) - self.offset
-        return self._separate([index], _each_alone(self.collate_fn, [self.items[index]]))[0][0]
+        return self._separate([index], [self.items[index]])[0][0]
 
     def read(self, groups: Sequence[np.ndarray]) -> Iterator[tuple[list[Any], list[Any]]]:
         """The examples and the labels of each group of indices."""
         lists = [(group - self.offset).tolist() for group in groups]
-        prepare = partial(_each_alone, self.collate_fn)
-        if self.loader_options.get("num_workers"):
+        if self.num_workers:
             fetched: Iterable[Any] = DataLoader(
-                self.items, batch_sampler=lists, collate_fn=prepare, **self.loader_options
+                self.items,
+                batch_sampler=lists,
+                collate_fn=list,
+                num_workers=self.num_workers,
+                worker_init_fn=self.items.start_worker,
             )
         else:
-            fetched = (prepare([self.items[index] for index in group]) for group in lists)
+            fetched = ([self.items[index] for index in group] for group in lists)
         return map(self._separate, lists, fetched)
 
     def _separate(self, indices: Sequence[int], items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         examples, labels = [], []
         for row, index in enumerate(indices):
             item, label = items[row], None
+            if isinstance(self.items, Draws):
+                reading = checksum(item)
+                if self.checksums.setdefault(index, reading) != reading:
+                    raise _changing(index + self.offset)
             if self.last_is_label and isinstance(item, tuple | list) and len(item) > 1:
                 item, label = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
             elif isinstance(item, Mapping) and not (

@@ -13,6 +13,8 @@ from ..base.shuffling import shuffle_keys
 from .batch import Batch
 from .columns import shapes
 from .examples import Examples
+from .intake import Intake
+from .pairs import ends_in_a_label
 
 MAX_WAITING = 16
 
@@ -32,6 +34,8 @@ class Encoder(Protocol):
 
     def labels_are_inputs(self) -> bool: ...
 
+    def direct_intake(self) -> Intake | None: ...
+
 
 @dataclass(frozen=True, eq=False)
 class Feed:
@@ -48,6 +52,27 @@ class Feed:
             raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
         if self.encoder.labels_are_inputs():
             object.__setattr__(self, "examples", replace(self.examples, keeps_targets=True))
+        if self.examples.last_is_label is None:
+            object.__setattr__(
+                self, "examples", replace(self.examples, last_is_label=self._ends_in_a_label())
+            )
+
+    def _ends_in_a_label(self) -> bool:
+        examples, intake = self.examples, self.encoder.direct_intake()
+        if not len(examples):
+            return False
+        if intake is not None:
+            intake = intake.beside(len(self.extra_for(examples.indices[:1])))
+
+        def can_encode(example: Any) -> bool:
+            try:
+                self.encoder.encode([example])
+            except (AttributeError, LookupError, TypeError, ValueError):
+                return False
+            return True
+
+        labels = None if examples.labels is None else dict(enumerate(examples.labels, examples.offset))
+        return ends_in_a_label(examples.__getitem__, examples.indices, labels, intake, can_encode)
 
     def extra_for(self, indices: np.ndarray) -> tuple[Any, ...]:
         def own_part(value: Any) -> Any:

@@ -1,22 +1,32 @@
 """Whether the last item of what a data set or an iterator yields is a label, or a part of the example."""
 
 import os
-import warnings
+import re
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..base.labels import number
+from ..base.labels import number, plain
 from .columns import is_array
+from .intake import Intake
 
-N_LOOKED_AT = 200
+N_TEXTS, N_ARRAYS = 200, 32  # How many examples are looked at.
 MAX_CLASSES = 50
-REMEDY = (
-    "If it is an input, pass a list of the tuples. If it is the label, use labels= or last_is_label=True."
-)
+LABEL_NAME = re.compile(r"label|target|tag|^y(_|$)")
+PER_POSITION_NAME = re.compile(r"mask|_ids$|_embeds$|^past")
+
+
+def _unclear(last: Any) -> ValueError:
+    shown = f"an array of shape {tuple(last.shape)}" if is_array(last) else f"{last!r:.40}"
+    return ValueError(
+        f"It is not clear whether the last item of each tuple, such as {shown}, is a label or an input of the "
+        "model. Tell fit with last_is_label=True or False. In any call, you can pass a list that holds only the "
+        "model's inputs, and give the labels separately."
+    )
 
 
 def _is_one_list(item: Any) -> bool:
@@ -25,48 +35,112 @@ def _is_one_list(item: Any) -> bool:
     return isinstance(item, list) and any(all(isinstance(part, kind) for part in item) for kind in kinds)
 
 
-def _is_like_an_input(first: Any, last: Any) -> bool:
-    """A second tensor of measurements, or an attention mask."""
-    if not (is_array(first) and is_array(last) and first.shape == last.shape and last.shape != (1,)):
-        return False
-    values = torch.as_tensor(last).cpu()
-    if values.is_floating_point():
-        return True
-    return bool(
-        values.ndim == 1 and values.min() >= 0 and values[0] == 1 and (values.long().diff() <= 0).all()
-    )
+def _are_the_labels(lasts: Sequence[Any], labels: Sequence[Any]) -> bool:
+    """Whether the last items are the given labels, perhaps under other names."""
+    pairs = set(zip(map(plain, lasts), labels, strict=True))
+    is_one_to_one = len(pairs) == len({last for last, _ in pairs}) == len(set(labels))
+    return all(last == label for last, label in pairs) or (is_one_to_one and len(pairs) < len(labels))
 
 
-def ends_in_a_label(item_at: Callable[[int], Any], indices: np.ndarray, given: Sequence[Any] | None) -> bool:
-    """``given`` are the labels that came apart from the data. Where it is not clear, a warning says so."""
-    first = item_at(indices[0]) if len(indices) else None
-    if not isinstance(first, tuple | list) or len(first) < 2:
-        return True
-    if _is_one_list(first):
+def _is_mask(first: Any, last: Any) -> bool:
+    """Zeros and ones for the positions of ``first``, with all the zeros at one end."""
+    if not (is_array(first) and is_array(last) and last.ndim == 1 and len(last) > 1):
         return False
-    is_file = isinstance(first[0], str) and os.path.isfile(first[0])
-    are_texts = len(first) == 2 and all(isinstance(part, str) for part in first) and not is_file
-    if not (are_texts or _is_like_an_input(first[0], first[-1])):
-        return True
-    some = indices[:: 1 + len(indices) // (N_LOOKED_AT if are_texts else 8)]
-    items = [item_at(index) for index in some]
-    if not are_texts:
-        if all(_is_like_an_input(item[0], item[-1]) for item in items):
-            warnings.warn(
-                f"Each tuple's last tensor was read as its label, and is not passed on. {REMEDY}",
-                stacklevel=2,
-            )
-        return True
-    lasts = [str(item[-1]) for item in items]
-    if given is not None:
-        return lasts == [str(given[index]) for index in some]
-    repeat = len(set(lasts)) <= min(MAX_CLASSES, len(lasts) / 2)
-    n_words = np.mean([len(last.split()) for last in lasts])
-    if (repeat and n_words <= 2) or all(number(last) is not None for last in lasts):
-        return True
-    if not repeat and n_words > 2:
+    if len(last) not in (first.shape[0], first.shape[-1]) or getattr(last.dtype, "kind", "b") not in "biuf":
         return False
-    warnings.warn(
-        f"Each pair's second text, such as {lasts[0]!r:.40}, was read as its label. {REMEDY}", stacklevel=2
-    )
+    values = torch.as_tensor(last).double()
+    return bool(((values == 0) | (values == 1)).all() and values.diff().abs().sum() <= 1)
+
+
+def _has_token_types(item: Sequence[Any]) -> bool:
+    """Whether the item is ids, a mask, and types that go from 0 to 1 at most once."""
+    if len(item) != 3 or not _is_mask(item[0], item[1]) or getattr(item[2], "shape", None) != item[1].shape:
+        return False
+    types = torch.as_tensor(item[2])[torch.as_tensor(item[1]).bool()].tolist()
+    return set(types) <= {0, 1} and types == sorted(types) and types[:1] == [0]
+
+
+def _text_is_label(lasts: Sequence[str], labels: Sequence[Any] | None, takes_it: bool) -> bool:
+    repeats = len(set(lasts)) <= min(MAX_CLASSES, len(lasts) / 2)
+    is_short = np.mean([len(last.split()) for last in lasts]) <= 2
+    looks_like_a_label = (repeats and is_short) or all(number(last) is not None for last in lasts)
+    if labels is not None and list(lasts) == list(map(str, labels)):
+        return True
+    if looks_like_a_label:
+        if labels is None or not takes_it or _are_the_labels(lasts, labels):
+            return True
+    elif labels is not None or not (repeats or is_short):
+        return False
+    elif not takes_it:
+        return True
+    raise _unclear(lasts[0])
+
+
+def _array_is_label(items: Sequence[Any], labels: Sequence[Any] | None, parameter: str | None) -> bool:
+    """``parameter`` is the model's optional one that the last item would fill, if its name is known."""
+    first, last, lasts = items[0][0], items[0][-1], [item[-1] for item in items]
+    if labels is not None and list(map(plain, lasts)) == list(labels):
+        return True
+    if all(_is_mask(item[0], item[-1]) for item in items):
+        return False
+    if all(map(_has_token_types, items)) and (parameter is None or re.search("type|segment", parameter)):
+        return False
+    if is_array(first) and is_array(last) and first.shape == last.shape != (1,):
+        is_copy = all(plain(item[0]) == plain(item[-1]) for item in items[:2])
+        are_tags = not torch.as_tensor(last).is_floating_point() and (
+            labels is None or isinstance(labels[0], tuple)
+        )
+        is_clear = is_copy or are_tags
+    elif parameter is None or PER_POSITION_NAME.search(parameter):
+        is_clear = True
+    elif labels is not None:
+        is_clear = _are_the_labels(lasts, labels)
+    else:
+        is_clear = "len" not in parameter or is_array(last) or 0 in lasts
+    if not is_clear:
+        raise _unclear(last)
     return True
+
+
+def ends_in_a_label(
+    item_at: Callable[[int], Any],
+    indices: np.ndarray,
+    given: Mapping[int, Any] | None,
+    intake: Intake | None,
+    can_encode: Callable[[Any], bool],
+) -> bool:
+    """Decide by what the model takes and then by the values, or refuse.
+
+    Args:
+        given: The labels that came apart from the data, if any did.
+        intake: What the model takes, if a tuple's items are its arguments.
+        can_encode: Whether the modality accepts an example.
+    """
+    item = item_at(indices[0])
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        return True
+    if _is_one_list(item):
+        return False
+    are_texts = all(isinstance(part, str) for part in item) and not os.path.isfile(item[0])
+    parameter = None
+    if intake is not None:
+        if len(item) <= intake.n_required:
+            return False
+        parameter = intake.positional[len(item) - 1] if len(item) <= len(intake.positional) else None
+        has_room = intake.takes_more if parameter is None else not LABEL_NAME.search(parameter)
+        if not has_room:
+            return True
+    may_be_an_input = are_texts or is_array(item[-1])
+    if parameter is not None:
+        may_be_an_input |= isinstance(item[-1], Number | Tensor)
+    if not may_be_an_input:
+        return True
+    takes_it = can_encode(tuple(item))
+    if not (takes_it or are_texts):
+        return True
+    some = indices[:: 1 + len(indices) // (N_TEXTS if are_texts else N_ARRAYS)]
+    items = list(map(item_at, some))
+    labels = None if given is None else [given[index] for index in some]
+    if are_texts:
+        return _text_is_label([str(item[-1]) for item in items], labels, takes_it)
+    return _array_is_label(items, labels, parameter)

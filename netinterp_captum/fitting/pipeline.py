@@ -26,6 +26,7 @@ from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Activations, Discovery, reads_latents
 from ..modalities import Modality
+from .adaptation import adapted, require_repeatable_encoding
 from .catalog import with_prototypes
 from .checkpoint import Checkpoint, evidence
 from .examination import Samples, attach, examine
@@ -43,8 +44,8 @@ class Options:
 
     Attributes:
         additional_forward_args: Passed after the inputs. A tensor with one row an example is batched too.
-        last_is_label: Whether a tuple's last item is the label. By default it is in what a data set, a loader
-            or a generator yields.
+        last_is_label: Whether a tuple's last item is the label. In what a data set, a loader or a generator
+            yields, the model's signature and the values settle that by default. If they cannot, it is an error.
         batched: Whether a generator yields batches. By default arrays of two or more axes are batches.
         memory_budget: Bytes of activations to keep, for prototypes and ``refit``. The model runs a second
             time on the examples beyond it. By default 2 GiB, falling to 512 MiB on layers of 16,384 neurons.
@@ -187,10 +188,16 @@ def fit_all(
             data, labels, processes, options.last_is_label, options.batched, modality.lists_are_examples()
         )
         feed = Feed(
-            examples, modality, options.batch_size, options.additional_forward_args, options.show_progress
+            examples,
+            modality.bind(model),
+            options.batch_size,
+            options.additional_forward_args,
+            options.show_progress,
         )
+        modality = adapted(modality, model, feed, processes)
         model, sample = examine(model, modality, samples_of(feed, processes))
         feed = replace(feed, encoder=(bound := modality.bind(model)))
+        require_repeatable_encoding(feed)
         trial_batch = _trial_batch(feed, processes)
         with _failures_explained(trial_batch):
             layers, reasons = zip(

@@ -17,7 +17,8 @@ from ..base.text import well_formed
 from ..data.batch import Batch
 from ..data.columns import collate, is_array
 from ..units.excerpts import Excerpt
-from .base import Features, Modality, field_of
+from .base import Features, Modality
+from .records import texts_of
 
 WORD = re.compile(r"\w+")
 
@@ -73,17 +74,24 @@ class BagOfWords(Modality):
     @staticmethod
     def _text(example: Any) -> str:
         if isinstance(example, Mapping):
-            example = field_of(example, ("text", "sentence"), lambda value: isinstance(value, str), "text")
+            example, *others = texts_of(example)
+            if others:
+                raise ValueError(
+                    "BagOfWords takes one text, but each record holds a pair. Join the two into one."
+                )
         if not isinstance(example, str):
             raise TypeError(f"BagOfWords takes strings, not {example!r:.60}. Drop missing values.")
         return well_formed(example)
 
     def _vectors(self, texts: list[str]) -> sparse.csr_array:
-        return sparse.csr_array(self.vectorizer.transform(texts), dtype=np.float32)
+        dtype = np.float64 if self._intake.dtype == torch.float64 else np.float32
+        return sparse.csr_array(self.vectorizer.transform(texts), dtype=dtype)
 
     def encode(self, examples: Sequence[Any]) -> Tensor:
         if is_array(examples[0]):
-            return torch.as_tensor(collate(examples), dtype=torch.float32)
+            return torch.as_tensor(
+                collate(examples, self._intake.dtype), dtype=self._intake.dtype or torch.float32
+            )
         return torch.from_numpy(self._vectors(list(map(self._text, examples))).toarray())
 
     def _columns(self, example: Any) -> np.ndarray:

@@ -1,22 +1,54 @@
 """The modality protocol, whose defaults serve plain tensors."""
 
+import copy
 import hashlib
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..capture.model import Model
+from ..capture.model import Model, parameters_of
 from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import collate, is_array
+from ..data.intake import Intake
 from ..units.excerpts import Excerpt
 from .kinds import can_be_pictured
 
 SEPARATOR = " ‖ "  # Between the two texts of a pair.
+
+M = TypeVar("M", bound="Modality")
+
+
+def intake_of(model: Model) -> Intake:
+    """What the model's signature, weights and configuration say of its inputs."""
+    dtype = torch.float64 if model.dtype == "float64" else None
+    try:
+        parameters = parameters_of(model.function).values()
+    except ValueError:  # Compiled code may have no signature.
+        return Intake(dtype=dtype)
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [
+        parameter
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    # A switch such as return_features=False takes no data, and ends the places that a tuple can fill.
+    switches = [isinstance(parameter.default, bool | str) for parameter in positional]
+    positional = positional[: [*switches, True].index(True)]
+    passes_on = inspect.Parameter.VAR_KEYWORD in kinds
+    return Intake(
+        dtype=dtype,
+        keywords=frozenset(model.parameter_names if passes_on else parameters_of(model.function)),
+        positional=tuple(parameter.name for parameter in positional),
+        n_required=sum(parameter.default is parameter.empty for parameter in positional),
+        takes_more=inspect.Parameter.VAR_POSITIONAL in kinds,
+        is_causal=model.generates and not getattr(model.config, "is_encoder_decoder", False),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +79,23 @@ class Modality:
 
     # Fields that a saved fit remembers, and puts back where ``load`` is given their defaults.
     remembered: ClassVar[tuple[str, ...]] = ()
+    _intake = Intake()
 
     def encode(self, examples: Sequence[Any]) -> Any:
         """The model's inputs, one example a row: a tensor, a tuple of arguments or a mapping of keywords."""
-        return collate(examples)
+        inputs = collate(examples, self._intake.dtype)
+        if isinstance(inputs, Mapping):
+            self._require_passed(examples[0], inputs)
+        return self._intake.with_positions(inputs)
+
+    def _require_passed(self, record: Mapping[Any, Any], passed: Iterable[Any]) -> None:
+        """Refuse to leave out a field for which the model has a parameter."""
+        lost = sorted(self._intake.keywords.intersection(record).difference(passed))
+        if lost:
+            raise ValueError(
+                f"The model takes the fields {lost}, which {type(self).__name__} cannot pass to it. Remove them, "
+                "or pass every input as a tensor, without a modality."
+            )
 
     def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
         """Which of the layer's positions are real: booleans ``(examples, *grid)``, or None for all.
@@ -123,6 +168,10 @@ class Modality:
         """Whether tokenised ``labels`` belong to the example, as a translation's do."""
         return False
 
+    def direct_intake(self) -> Intake | None:
+        """What the model takes, if the items of a tuple go to it as they are."""
+        return self._intake if type(self).encode is Modality.encode else None
+
     def fingerprint(self, example: Any) -> frozenset[Any]:
         """Examples whose sets mostly overlap count as near-duplicates. By default, only equal ones do."""
         encoded = self.encode([example])
@@ -154,7 +203,19 @@ class Modality:
 
     def bind(self, model: Model) -> "Modality":
         """This modality adapted to the model, for example to its longest input."""
-        return self
+        intake = intake_of(model)
+        needs_it = self.direct_intake() is not None or intake.dtype is not None or intake.is_causal
+        return self._taking(intake) if needs_it else self
+
+    def _taking(self: M, intake: Intake) -> M:
+        """A copy for a model with this intake. Subclasses need not be dataclasses, and may be frozen."""
+        other = copy.copy(self)
+        object.__setattr__(other, "_intake", replace(intake, dtype=intake.dtype or self._intake.dtype))
+        return other
+
+    def in_float64(self: M) -> M:
+        """This modality for a function that takes float64, which a function's signature cannot show."""
+        return self._taking(replace(self._intake, dtype=torch.float64))
 
     def align(self, grid_of: Callable[[Batch], tuple[int, ...]]) -> "Modality":
         """This modality adapted to the layer. ``grid_of`` runs a batch and gives the shape of its positions."""

@@ -18,7 +18,7 @@ from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..units.excerpts import Excerpt
 from . import text_models
-from .base import SEPARATOR, Features, Modality
+from .base import SEPARATOR, Features, Modality, intake_of
 from .tokens import Tokenized
 from .words import Words, decoded_words, merge_pieces
 
@@ -37,7 +37,8 @@ class Text(Tokenized):
 
     Args:
         tokenizer: It needs no padding token. With a slow one, texts are shown as it decodes them.
-        max_length: Texts are cut to this many tokens, with a warning. The default is the model's limit.
+        max_length: Texts are cut to this many tokens, with a warning. The default is the model's limit. A chat or
+            a causal model's prompt keeps its end.
         split_into_words: Each example is a list of words, as in tagging data.
 
     Example:
@@ -108,6 +109,7 @@ class Text(Tokenized):
         return replace(
             self,
             _facts=model.facts,
+            _intake=intake_of(model),
             _model_pad_id=pad_id,
             _generation_start=start,
             _last_position=text_models.last_position(model),
@@ -196,7 +198,7 @@ class Text(Tokenized):
     def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
         ids, attended = self._at_layer(batch)
         roles = torch.where(self._real(ids, None), ORDINARY, ids.long() + 1)
-        roles[:, 0] = roles[:, 0].masked_fill(roles[:, 0] == ORDINARY, FIRST)
+        roles = roles.masked_fill((attended.cumsum(1) == 1) & (roles == ORDINARY), FIRST)
         return self._on_grid(roles.masked_fill(~attended, PADDING), grid, VIRTUAL, PADDING)
 
     def _blanks(self) -> list[int]:
@@ -221,7 +223,13 @@ class Text(Tokenized):
         """The words of the example's source, or of its target."""
         parts = self._parts(example)
         if isinstance(parts, dict):
-            return decoded_words(self.tokenizer, self._ids(example, decoder), self._special_ids)
+            ids = self._ids(example, decoder)
+            if not decoder and "attention_mask" in parts:  # Any token may serve as padding.
+                ids = [
+                    token if attended else -1
+                    for token, attended in zip(ids, parts["attention_mask"], strict=True)
+                ]
+            return decoded_words(self.tokenizer, ids, self._special_ids | {-1})
         key = parts, type(parts[0]), decoder
         if (words := self._seen.get(key)) is None:  # Many units ask about the same texts.
             if self.tokenizer.is_fast:
@@ -248,6 +256,7 @@ class Text(Tokenized):
             )
         ]
         groups: list[object] = [None] * len(offsets) if self.split_into_words else list(encoding.word_ids)
+        offsets, groups = self._kept(encoding.ids, offsets), self._kept(encoding.ids, groups)
         if decoder:
             offsets, groups = [None, *offsets[:-1]], [None, *groups[:-1]]
         return merge_pieces(text, offsets, groups, whole=self.split_into_words)
@@ -293,6 +302,8 @@ class Text(Tokenized):
             return excerpt
         word = words.token_words[position]
         start, end = words.spans[word]
+        if self.split_into_words:  # The tags also count the words that were cut from the start.
+            word += len(words.text[: words.spans[0][0] + 1].split()) - 1
         return replace(excerpt, word=words.text[start:end], span=(start, end), word_index=word)
 
     def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:

@@ -13,7 +13,7 @@ from ..capture.outputs import agree, output_tensor
 from ..data.batch import Batch, Key
 
 HINTS = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "len": "lengths"}
-FIELDS = ("attention_mask", "token_type_ids", "decoder_input_ids", "decoder_attention_mask")
+FIELDS = ("attention_mask", "token_type_ids", "position_ids", "decoder_input_ids", "decoder_attention_mask")
 NO_LIMIT = 1_000_000  # Tokenizers without a limit report an enormous one.
 
 
@@ -43,6 +43,11 @@ def named(fields: Mapping[str, Tensor], arguments: Mapping[str, Key] | None) -> 
     if arguments is None:
         return fields
     attended = fields["attention_mask"]
+    if "lengths" in arguments and (attended.long().diff() > 0).any():
+        raise ValueError(
+            "The model is told each text's length, so it would read the padding on the left and miss the text's end. "
+            "Pad on the right, or pass the texts themselves."
+        )
     fields = {**fields, "lengths": attended.sum(1), "padding_mask": attended == 0}
     return {key: fields[name] for name, key in arguments.items() if name in fields}
 

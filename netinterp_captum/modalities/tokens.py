@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import functional
@@ -14,20 +14,18 @@ from ..base.text import well_formed
 from ..capture.facts import ModelFacts
 from ..data.batch import Batch
 from ..data.columns import is_array
+from ..data.intake import Intake
 from . import text_models
-from .base import Modality, field_of
+from .base import Modality
+from .chats import Rendered, is_message, rendered
+from .records import texts_of
 
 _tokenizing = threading.Lock()  # A fast tokenizer keeps its limit as state, which each call sets.
 
+T = TypeVar("T")
 Tokens = dict[str, list[int]]
-
-
-class _Rendered(str):
-    """A chat as its template writes it, which holds its special tokens already."""
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and {"role", "content"} <= set(value)
+# What a model takes only to compute its loss.
+TARGETS = ("labels", "start_positions", "end_positions", "next_sentence_label", "sentence_order_label")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +40,7 @@ class Tokenized(Modality):
     _model_pad_id: int | None = field(default=None, repr=False)
     _last_position: int | None = field(default=None, repr=False)
     _generation_start: int = field(default=0, repr=False)
+    _intake: Intake = field(default=Intake(), repr=False)
 
     remembered = ("max_length", "split_into_words")
 
@@ -83,11 +82,11 @@ class Tokenized(Modality):
 
     def _parts(self, example: Any) -> tuple[str, ...] | Tokens:
         """One or two strings, or the example's tokens."""
+        if isinstance(example, list | tuple) and example and all(map(is_message, example)):
+            example = {"messages": example}
         if isinstance(example, Mapping) and "messages" in example and "input_ids" not in example:
-            example = example["messages"]
-        if isinstance(example, list | tuple) and example and all(map(_is_message, example)):
-            return (self._rendered(list(example)),)
-        if _is_message(example):
+            return (rendered(self.tokenizer, example),)
+        if is_message(example):
             raise TypeError(
                 "An example is a whole chat, not one message. Pass a list of chats, as in [messages]."
             )
@@ -95,13 +94,19 @@ class Tokenized(Modality):
             if "input_ids" in example:
                 fields = (key for key in example if key.endswith(("_ids", "attention_mask")))
                 tokens = {key: torch.as_tensor(example[key]).tolist() for key in fields}
+                arguments = self._facts.arguments
+                passed = tokens if arguments is None else arguments.keys() & tokens
+                self._require_passed(example, [*passed, *TARGETS])
                 if self._has_targets and "labels" in example and "decoder_input_ids" not in tokens:
                     target = [
                         each for each in torch.as_tensor(example["labels"]).reshape(-1).tolist() if each >= 0
                     ]
                     tokens["decoder_input_ids"] = self._shifted(target)
                 return tokens
-            example = field_of(example, ("text", "sentence"), lambda value: isinstance(value, str), "text")
+            texts = texts_of(example)
+            if len(texts) == 2 and all(isinstance(text, str) for text in texts):
+                return tuple(map(well_formed, texts))
+            example = texts[0] if len(texts) == 1 else texts
         if isinstance(example, str):
             return (well_formed(example),)
         if isinstance(example, tuple | list) and all(isinstance(part, str) for part in example):
@@ -109,7 +114,7 @@ class Tokenized(Modality):
                 return (well_formed(" ".join(example)),)
             if len(example) in (1, 2):
                 return tuple(map(well_formed, example))
-        elif isinstance(example, tuple) and all(map(is_array, example)):
+        elif isinstance(example, tuple) and len(example) <= 3 and all(map(is_array, example)):
             return self._parts(
                 dict(zip(("input_ids", "attention_mask", "token_type_ids"), example, strict=False))
             )
@@ -131,27 +136,29 @@ class Tokenized(Modality):
     def labels_are_inputs(self) -> bool:
         return self._has_targets and self._facts.task == "sequence_to_sequence"
 
-    def _rendered(self, messages: list[Any]) -> str:
-        """Unless the assistant has the last word, the text ends where its answer would begin."""
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise ValueError(
-                "The tokenizer has no chat template. Pass strings, or set tokenizer.chat_template."
-            )
-        is_open = messages[-1]["role"] != "assistant"
-        return _Rendered(
-            well_formed(
-                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open)
-            )
+    def _keeps_end(self, parts: tuple[str, ...]) -> bool:
+        """What a model continues or answers stands at the end of a prompt or a chat."""
+        return self._intake.is_causal or self._facts.task == "next_token" or isinstance(parts[0], Rendered)
+
+    def _kept(self, ids: Sequence[int], values: Sequence[T]) -> list[T]:
+        """The ``values`` at the last tokens that fit, and at a start token, on which models rely."""
+        if len(ids) <= self._limit:
+            return list(values)
+        n_start = int(
+            self._limit > 1 and ids[0] in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id)
         )
+        return [*values[:n_start], *values[len(ids) - self._limit + n_start :]]
 
     def _tokenize(self, parts: tuple[str, ...], as_target: bool = False, whole: bool = False) -> Any:
+        """The tokenizer's encoding. One that keeps its end is left whole, for :meth:`_kept` to cut."""
         text = (
             {"text_target": parts[0]} if as_target else dict(zip(("text", "text_pair"), parts, strict=False))
         )
         start = self.tokenizer.bos_token
-        is_marked = isinstance(parts[0], _Rendered) or (
+        is_marked = isinstance(parts[0], Rendered) or (
             len(parts) == 1 and self._only_adds_a_start and parts[0].startswith(start)
         )
+        whole = whole or self._keeps_end(parts)
         cut = {"verbose": False} if whole else {"truncation": True, "max_length": self._limit}
         with _tokenizing:
             return self.tokenizer(**text, **cut, add_special_tokens=not is_marked)
@@ -168,6 +175,9 @@ class Tokenized(Modality):
         def tokenized(texts: tuple[str, ...], as_target: bool = False) -> Tokens:
             nonlocal is_cut
             found = dict(self._tokenize(texts, as_target))
+            if len(found["input_ids"]) > self._limit:
+                is_cut = True
+                return {key: self._kept(found["input_ids"], values) for key, values in found.items()}
             if len(found["input_ids"]) == self._limit:
                 is_cut |= len(self._tokenize(texts, as_target, whole=True)["input_ids"]) > self._limit
             return found
@@ -192,9 +202,14 @@ class Tokenized(Modality):
         rows, cut = zip(*map(self._tokens, examples), strict=True)
         if any(cut):
             warnings.warn(
-                f"Some texts are longer than {self._limit} tokens, and were truncated. Split them into shorter "
-                "texts to keep their ends.",
+                f"Some texts are longer than {self._limit} tokens, and were truncated. A chat or a causal "
+                "model's prompt keeps its end. Split the texts to have all of them read.",
                 stacklevel=2,
+            )
+        if any(row.keys() != rows[0].keys() for row in rows):
+            fields = sorted({key for row in rows for key in row if not all(key in other for other in rows)})
+            raise ValueError(
+                f"Only some of the examples have the fields {fields}. Give them to all or to none."
             )
         inputs = {}
         for key in rows[0]:
@@ -207,7 +222,7 @@ class Tokenized(Modality):
                 "texts of one length, or one at a time.",
                 stacklevel=2,
             )
-        return text_models.named(inputs, self._facts.arguments)
+        return text_models.named(self._intake.with_positions(inputs), self._facts.arguments)
 
     def _size(self, tokens: Tokens) -> int:
         """The source's length. Where nothing may be padded, it tells targets' lengths apart too."""

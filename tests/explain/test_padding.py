@@ -95,8 +95,10 @@ def test_channels_first():
 
 
 def test_a_forgotten_mask_is_noticed_by_the_ignored_tags():
-    with pytest.warns(UserWarning, match="If those are padding.*mask="):
-        concepts = LayerConceptGraph(Tagger(), "gru").fit(
-            PADDED, nn.functional.pad(IDS % 4, (0, 9), value=-100)
-        )
-    assert {label for unit in concepts.units for label in unit.label_counts} <= {0, 1, 2, 3}
+    tags = nn.functional.pad(IDS % 4, (0, 9), value=-100)
+    with pytest.raises(ValueError, match=r"looks like padding.*mask="):
+        LayerConceptGraph(Tagger(), "gru").fit(PADDED, tags)
+    concepts = LayerConceptGraph(Tagger(), "gru").fit(
+        IDS, (IDS % 4).index_fill(1, torch.tensor([4, 5]), -100)
+    )
+    assert {label for unit in concepts.units for label in unit.label_counts} == {0, 1, 2, 3}

@@ -1,9 +1,10 @@
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from torch import nn
 
-from netinterp_captum import GraphCommunities, LayerConceptGraph, Tabular
+from netinterp_captum import SVD, GraphCommunities, LayerConceptGraph, Tabular, compare
 
 NAMES = ["age", "income", "height"]
 
@@ -51,3 +52,73 @@ def test_pandas_rows_and_baselines_go_by_name(table):
     backwards, batch = frame[NAMES[::-1]], concepts.fit(rows).encode(rows[:1])
     torch.testing.assert_close(concepts.transform([backwards.iloc[0]]), concepts.transform(rows[:1]))
     torch.testing.assert_close(Tabular(NAMES, baseline=backwards.mean()).blank(batch)[0], rows.mean(0))
+
+
+def fitted(frame, modality, dtype=torch.float32):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(frame.shape[1], 12), nn.Linear(12, 2)).to(dtype)
+    return model, LayerConceptGraph(model, "0", modality=modality, discovery=SVD(2)).fit(frame)
+
+
+@pytest.fixture
+def mixed():
+    """An amount, codes whose middle one is rare, a rare flag, and a category that no majority has."""
+    colours = pd.get_dummies(pd.Series(["blue"] * 30 + ["green"] * 41 + ["red"] * 30))
+    codes, flags = [1] * 49 + [2] * 2 + [3] * 50, [0] * 100 + [1]
+    return pd.concat(
+        [pd.DataFrame({"year": range(1950, 2051), "code": codes, "flag": flags}), colours], axis=1
+    )
+
+
+def test_a_removed_column_takes_a_typical_value_and_the_row_stays_valid(mixed, tmp_path):
+    model, concepts = fitted(mixed, Tabular(list(mixed)))
+    concepts.save(tmp_path / "fit")
+    loaded = LayerConceptGraph.load(tmp_path / "fit", model, modality=Tabular(list(mixed)))
+    year, code, _, blue, green, _ = (model[1].weight @ model[0].weight)[0].tolist()
+    expected = [(1950 - 2000) * year, (1 - 3) * code, 0, blue - green, 0, 0]
+    for fit in (concepts, loaded):
+        (result,) = compare(fit, mixed[:1], 0, methods=["omission", "integrated_gradients"])
+        for scores in result.scores.values():
+            assert list(scores) == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(ValueError, match="Name them in that order"):
+        LayerConceptGraph.load(tmp_path / "fit", model, modality=Tabular(list(mixed)[::-1]))
+
+
+def test_standardised_one_hot_columns(mixed):
+    standardised = ((mixed - mixed.mean()) / mixed.std()).astype(float)
+    _, concepts = fitted(standardised, Tabular(list(mixed)))
+    blank = concepts.fitted.modality.blank(concepts.encode(standardised[:1]))
+    assert blank[0, 3:].tolist() == pytest.approx(standardised.iloc[40, 3:].tolist())
+
+
+def test_a_table_without_a_modality_goes_by_name(mixed):
+    _, concepts = fitted(mixed, None)
+    expected = torch.tensor(mixed.to_numpy(float)).float()
+    assert torch.equal(concepts.encode(mixed[mixed.columns[::-1]]).args[0], expected)
+    assert torch.equal(concepts.encode([mixed.iloc[0][::-1]]).args[0], expected[:1])
+    with pytest.raises(ValueError, match=r"lacks the columns \['year'\]"):
+        concepts.encode(mixed.rename(columns={"year": "age"}))
+    with pytest.raises(ValueError, match="several columns named"):
+        concepts.encode(mixed.rename(columns={"year": "code"}))
+
+
+PRECISE = pd.DataFrame({"time": 1_700_000_000 + np.arange(50), "amount": 1 + 1e-10 * np.arange(50)})
+
+
+@pytest.mark.parametrize("has_modality", [False, True])
+@pytest.mark.parametrize("form", [lambda x: x, pd.DataFrame.to_numpy, lambda x: x.to_numpy().tolist()])
+def test_a_float64_model_gets_unrounded_rows(form, has_modality):
+    model, _ = fitted(PRECISE, None, torch.float64)
+    modality = Tabular(list(PRECISE)) if has_modality else None
+    for forward, layer in [(model, "0"), (lambda rows: model(rows.double()), model[0])]:
+        concepts = LayerConceptGraph(forward, layer, modality=modality, discovery=SVD(1)).fit(form(PRECISE))
+        assert concepts.encode(form(PRECISE)).args[0].tolist() == PRECISE.to_numpy().tolist()
+
+
+def test_large_integers_stay_whole_and_a_float32_function_gets_float32():
+    times = PRECISE[["time"]].assign(later=PRECISE.time + 1).to_numpy()
+    _, concepts = fitted(times, Tabular(["time", "later"]), torch.float64)
+    assert concepts.encode(times).args[0].tolist() == times.tolist()
+    model, _ = fitted(PRECISE, None)
+    concepts = LayerConceptGraph(lambda rows: model(rows), model[0], discovery=SVD(1)).fit(PRECISE)
+    assert concepts.encode(PRECISE).args[0].dtype == torch.float32
