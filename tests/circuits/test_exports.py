@@ -25,6 +25,10 @@ def assert_fits_neuronpedia(graph, circuit):
         )
         assert isinstance(node["feature"], int) and 0 <= node["ctx_idx"] < len(tokens)
         assert node["layer"] == "E" or int(node["layer"]) > 0
+    units = [node for node in graph["nodes"] if node["unit"] is not None]
+    assert [node["unit"] for node in units] == circuit.nodes.unit.dropna().tolist()
+    # The viewer reads a number as a hosted feature's index, or as its layer and five digits of index.
+    assert all(2**24 < node["feature"] < 2**31 and node["feature"] // 10**5 > 1000 for node in units)
     assert [link["weight"] for link in graph["links"]] == circuit.edges.weight.tolist()
     assert all({link["source"], link["target"]} <= set(ids) for link in graph["links"])
     return float(graph["nodes"][-1]["clerp"].split("(p=")[1].split(")")[0])

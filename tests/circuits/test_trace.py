@@ -271,8 +271,9 @@ def test_without_a_gradient_the_removals_still_count(planted):
     circuit = trace(fits, EXAMPLE)
     assert circuit.nodes.estimate.isna().all()
     assert circuit.edges.equals(trace(planted, EXAMPLE).edges)
-    with pytest.warns(UserWarning, match="no usable gradient"):
-        trace(fits, EXAMPLE, max_nodes=2)
+    effects, few = circuit.nodes.query("kind == 'unit'").effect.abs(), trace(fits, EXAMPLE, max_nodes=1)
+    assert few.n_measured < few.n_firing
+    assert few.nodes.query("kind == 'unit'").effect.abs().max() == pytest.approx(effects.max())
 
 
 def test_a_fit_without_units_leaves_its_remainder():

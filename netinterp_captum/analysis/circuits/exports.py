@@ -14,6 +14,9 @@ FEATURE_TYPES = {
     "remainder": "mlp reconstruction error",
     "output": "logit",
 }
+# For some models the viewer looks a node's number up in a dictionary that it hosts, and shows that feature's
+# explanation in place of the node's name. No dictionary reaches this number. A negative one would be read as 0.
+FIRST_UNIT_NUMBER = 2_000_000_000
 
 
 def plain_records(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -64,13 +67,17 @@ def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
             layer = "E" if kind == "input" else str(len(circuit.order) + 1)
         else:  # From 1: the viewer fails on a graph whose highest layer is 0.
             layer = str(circuit.order.index(node["layer"]) + 1)
-        feature = {"input": node["position"], "unit": node["unit"], "remainder": -1, "output": 0}[kind]
+        if kind == "unit":
+            feature = FIRST_UNIT_NUMBER + node["unit"]
+        else:
+            feature = {"input": node["position"], "remainder": -1, "output": 0}[kind]
         node_id = f"{layer}_{feature}_{places[label]}"
         node_id += f"_{number}" * any(each["node_id"] == node_id for each in nodes.values())
         nodes[label] = {
             "node_id": node_id,
             "jsNodeId": node_id,
             "feature": feature,
+            "unit": node["unit"],
             "layer": layer,
             "ctx_idx": places[label],
             "feature_type": FEATURE_TYPES[kind],

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Number
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...data.columns import is_array
 from ...data.feed import Feed
 from ...explain.case import cases
 from ...fitting.fit import Fit
-from .estimates import estimate
+from .estimates import Estimates, estimate
 from .faithfulness import faithfulness
 from .removals import Bench
 from .result import OUTPUT, Circuit
@@ -55,18 +56,28 @@ def _one_example(fit: Fit, example: Any, batch_size: int, extra: Any) -> Feed:
     return feed
 
 
+def _completed(
+    bench: Bench, firing: Sequence[Node], balanced: Estimates, plain: Estimates
+) -> tuple[Estimates, Estimates]:
+    """The two estimates, with the effect of a removal for each node that no gradient reaches."""
+    unreached = [node for node in firing if np.isnan(balanced[node]) or np.isnan(plain[node])]
+    effects = bench.drops(unreached, [])[:, -1]
+
+    def complete(estimates: Estimates) -> Estimates:
+        units = [np.nan_to_num(stage) for stage in estimates.units]
+        for node, effect in zip(unreached, effects, strict=True):
+            units[node.depth][node.cell or 0, node.unit] = effect
+        return replace(estimates, units=units)
+
+    return complete(balanced), complete(plain)
+
+
 def circuit_on(bench: Bench, target: Any, max_nodes: int, per: str, seed: int) -> Circuit:
     case, stages = bench.case, bench.stages
     balanced, plain = estimate(case, stages)
     noise = min(ROUNDINGS * case.tap.model.rounding, NEGLIGIBLE) * abs(case.output)
     firing = [node for depth, stage in enumerate(stages) for node in stage.firing(depth, per)]
-    measured = candidate_units(stages, firing, balanced, plain, max_nodes)
-    if len(measured) < len(firing) and np.isnan(balanced.remainders).any():
-        warnings.warn(
-            f"The model has no usable gradient, so the {len(measured)} largest of {len(firing):,} codes were measured, "
-            "and the circuit may miss nodes. Raise max_nodes, or trace a float copy of the model.",
-            stacklevel=3,
-        )
+    measured = candidate_units(stages, firing, *_completed(bench, firing, balanced, plain), max_nodes)
     inputs = candidate_inputs(balanced, plain, max_nodes)
     remainders = [Node("remainder", depth) for depth in range(len(stages))]
     total = bench.drops(sources := [*inputs, *measured, *remainders], measured)
@@ -133,7 +144,8 @@ def trace(
         fits: What :func:`fit_layers` returns, or a list of fits of one model, in any order.
         example: One example, bare or as a batch of one.
         target: As in :func:`compare`. The default is the prediction's margin over the runner-up.
-        max_nodes: The most unit nodes in the circuit. The model runs on about five rows for each.
+        max_nodes: The most unit nodes in the circuit. The model runs on about five rows for each and, in a layer
+            without a gradient, on one more for every node that fires.
         per: With ``"example"`` a node is a unit at all its positions, and its code is the largest over them.
             That suits pictures and long texts, where no single position matters much.
         seed: Draws the random circuits that the test sets beside this one.
