@@ -1,6 +1,5 @@
 """Sparse autoencoders from their weights, and from the files of SAELens, sparsify and Gemma Scope. No pickle."""
 
-import json
 import zipfile
 from collections.abc import Callable
 from numbers import Integral
@@ -15,18 +14,15 @@ from torch import Tensor
 
 from ..base.files import PathLike
 from ..units.autoencoder import Autoencoder, Encoder
+from .formats import gemma_scope, saelens, sparsify
+from .formats.contents import OWN_ENCODER, Contents, Tensors
 
-Tensors = dict[str, Tensor]
-ARCHITECTURES = ("standard", "topk", "jumprelu", "gated")
-# SAELens folds the last two into the weights when training ends, and does nothing about them on loading.
-SAELENS_NORMS = {
-    "none": None,
-    "constant_norm_rescale": "length",
-    "layer_norm": "layer_norm",
-    "expected_average_only_in": None,
-    "covariance_whitening": None,
+READERS: dict[str, Callable[[Path, Tensors], Contents]] = {
+    "sae_weights.safetensors": saelens.read,
+    "sae.safetensors": sparsify.read,
+    "params.npz": gemma_scope.read,
+    "params.safetensors": gemma_scope.read,
 }
-OWN_ENCODER = "For another kind whose decoder is linear, pass its functions: Latents(encoder, decoder)."
 
 
 def checked(name: str, values: Any, shape: tuple[int, ...] | None = None) -> Tensor:
@@ -75,91 +71,6 @@ def assemble(
     return Autoencoder(encoder, decoder, bias, normalize)
 
 
-def _settings(file: Path) -> dict[str, Any]:
-    if not (path := file.with_name("cfg.json")).exists():
-        raise FileNotFoundError(
-            f"{path} is missing. It says how the weights are used, so copy it beside them."
-        )
-    if not isinstance(settings := json.loads(path.read_bytes()), dict):
-        raise ValueError("cfg.json holds no settings.")
-    return settings
-
-
-def _saelens(file: Path, tensors: Tensors) -> Autoencoder:
-    settings = _settings(file)
-    kind, k = settings.get("architecture", "standard"), settings.get("k")
-    # Before version 6, top-k was an activation function of the standard architecture.
-    function = settings.get("activation_fn_str", settings.get("activation_fn", "relu"))
-    if kind in ("standard", "topk") and function == "topk":
-        kind, k = "topk", (settings.get("activation_fn_kwargs") or {}).get("k", k)
-    elif function != "relu" and kind in ARCHITECTURES:
-        kind = f"{kind} with {function}"
-    if kind not in ARCHITECTURES:
-        advice = "Save it with save_inference_model." if "batchtopk" in str(kind) else OWN_ENCODER
-        raise ValueError(
-            f"The architecture {kind!r} is not supported, only {', '.join(ARCHITECTURES)}. {advice}"
-        )
-    norm = settings.get("normalize_activations")
-    if (norm := norm if isinstance(norm, str) else "none") not in SAELENS_NORMS:
-        raise ValueError(f"normalize_activations={norm!r} is not supported, only {', '.join(SAELENS_NORMS)}.")
-    if "scaling_factor" in tensors and (tensors["scaling_factor"] == 1).all():
-        del tensors["scaling_factor"]
-
-    encoder, decoder = tensors.pop("W_enc"), tensors.pop("W_dec")
-    bias = tensors.pop("b_gate" if kind == "gated" else "b_enc")
-    rule: dict[str, Any] = {}
-    if kind == "gated":
-        gain = tensors.pop("r_mag").exp()
-        rule = {"gain": gain, "lift": tensors.pop("b_mag") - gain * bias}
-    elif kind == "jumprelu":
-        is_log = "log_threshold" in tensors
-        rule = {"threshold": tensors.pop("log_threshold").exp() if is_log else tensors.pop("threshold")}
-    elif kind == "topk":
-        rule = {"k": 0 if k is None else k}
-        if settings.get("rescale_acts_by_decoder_norm"):
-            lengths = decoder.norm(dim=1)
-            encoder, bias = encoder * lengths, bias * lengths
-            decoder = decoder / lengths.where(lengths > 0, 1.0)[:, None]
-    subtract = bool(settings.get("apply_b_dec_to_input", True))
-    return assemble(
-        encoder,
-        decoder,
-        bias,
-        tensors.pop("b_dec"),
-        subtract_bias=subtract,
-        normalize=SAELENS_NORMS[norm],
-        **rule,
-    )
-
-
-def _sparsify(file: Path, tensors: Tensors) -> Autoencoder:
-    settings = _settings(file)
-    if settings.get("transcode") or settings.get("skip_connection"):
-        raise ValueError(
-            "It is a transcoder or has a skip connection, so its latents are not parts of the layer that it reads. "
-            "Use an autoencoder that was trained without transcode and skip_connection."
-        )
-    kind = "signed" if settings.get("signed") else settings.get("activation", "topk")
-    if kind not in ("topk", "groupmax"):
-        raise ValueError(f"The architecture {kind!r} is not supported, only topk and groupmax. {OWN_ENCODER}")
-    weights = tensors.pop("encoder.weight").t(), *map(tensors.pop, ("W_dec", "encoder.bias", "b_dec"))
-    return assemble(*weights, subtract_bias=True, k=settings["k"], grouped=kind == "groupmax")
-
-
-def _gemma_scope(_: Path, tensors: Tensors) -> Autoencoder:
-    tensors.update({f"W{name[1:]}": tensors.pop(name) for name in ("w_enc", "w_dec") if name in tensors})
-    weights = map(tensors.pop, ("W_enc", "W_dec", "b_enc", "b_dec"))
-    return assemble(*weights, subtract_bias=False, threshold=tensors.pop("threshold"))
-
-
-READERS: dict[str, Callable[[Path, Tensors], Autoencoder]] = {
-    "sae_weights.safetensors": _saelens,
-    "sae.safetensors": _sparsify,
-    "params.npz": _gemma_scope,
-    "params.safetensors": _gemma_scope,
-}
-
-
 def _weights_file(path: Path) -> Path:
     if not path.exists():
         raise FileNotFoundError(
@@ -196,7 +107,8 @@ def _tensors(file: Path) -> Tensors:
     }
 
 
-def read_autoencoder(path: PathLike) -> Autoencoder:
+def read_autoencoder(path: PathLike, strict: bool = True) -> tuple[Autoencoder, str | None]:
+    """The autoencoder, and the place in the model that its files name."""
     file = _weights_file(Path(path).expanduser())
     try:
         tensors = _tensors(file)
@@ -205,15 +117,21 @@ def read_autoencoder(path: PathLike) -> Autoencoder:
             f"{file} is damaged, or holds pickled objects, which are never opened ({error}). Download it again."
         ) from error
     try:
-        autoencoder = READERS.get(file.name, _gemma_scope)(file, tensors)
+        contents = READERS.get(file.name, gemma_scope.read)(file, tensors)
+        autoencoder = assemble(**vars(contents.weights), **contents.options)
     except KeyError as error:
         raise ValueError(
-            f"{file} or its cfg.json lacks {error}, which its architecture needs. Download both again."
+            f"{file} or its configuration lacks {error}, which its architecture needs. Download both again."
         ) from None
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, SafetensorError) as error:
         raise ValueError(f"Cannot use {file}. {error}") from error
     if tensors:
         raise ValueError(
             f"{file} also holds {', '.join(sorted(tensors))}, so its architecture is not a supported one. {OWN_ENCODER}"
         )
-    return autoencoder
+    if contents.unknown and strict:
+        raise ValueError(
+            f"The configuration of {file} has unknown fields, which may change how its weights are used: "
+            f"{', '.join(contents.unknown)}. If they do not, pass strict=False. {OWN_ENCODER}"
+        )
+    return autoencoder, contents.place

@@ -52,6 +52,10 @@ class Latents:
         min_penalty: A floor on that penalty. By default 0.05, and none for latents with few firings or ties.
         min_firings: A latent that fires on fewer rows is counted as rare, and left out.
         seed: The same seed and rows give the same families.
+        place: Where in the model it was trained, which :meth:`load` takes from the files: a hook of
+            TransformerLens, or a module's name, which may end in ``.input``. A fit reads that layer.
+        strict: Whether to refuse a layer that is not the ``place``, a layer of whose variance the autoencoder
+            explains less than a quarter, and a file with unknown fields.
 
     Example:
         >>> from netinterp_captum import find_units
@@ -72,6 +76,8 @@ class Latents:
     min_penalty: float | None = None
     min_firings: int = 5
     seed: int = 0
+    place: str | None = None
+    strict: bool = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.encoder, Encoder) or callable(self.encoder)):
@@ -115,7 +121,13 @@ class Latents:
             >>> Latents.load("params.npz").encode([[0.5, 2.0, -3.0]]).tolist()
             [[0.0, 2.0, 0.0]]
         """
-        return cls._of(read_autoencoder(path), options)
+        strict = options.get("strict", True)
+        autoencoder, place = read_autoencoder(path, strict)
+        stated = autoencoder.normalize
+        # Whether rows were centred also depends on the model, which the user may know better than the file.
+        if strict and stated not in (None, "center") and options.get("normalize", stated) != stated:
+            raise ValueError(f"{path} was trained with normalize={stated!r}. Leave normalize= out.")
+        return cls._of(autoencoder, {"place": place} | options)
 
     @classmethod
     def from_weights(
@@ -185,6 +197,7 @@ class Latents:
         sinks, sink_roles = find_sinks(sample, roles)
         sample = sample[sinks.kinds(sample) == 0][:N_REBUILT].to(activations.sample(1).device)
         explained = explained_variance(self.autoencoder, sample)
+        self._require_explained(explained)
 
         rows = activations.firings.matrix(without_roles=sink_roles)
         firings, totals = np.bincount(rows.indices, minlength=rows.shape[1]), rows.sum(axis=0, dtype=float)
@@ -213,14 +226,16 @@ class Latents:
 
         return processes.from_first(divide), graph
 
-    def _warn(self, census: Census, activations: Activations) -> None:
-        if census.explained < LITTLE:
-            warnings.warn(
-                f"The autoencoder explains {max(census.explained, 0):.0%} of this layer's variance, so it was "
-                "probably trained on another. Check the layer, and whether its input or its output is meant. One that "
-                'was trained through TransformerLens on a model with LayerNorm may need normalize="center".',
-                stacklevel=3,
+    def _require_explained(self, explained: float) -> None:
+        if self.strict and explained < LITTLE:
+            raise ValueError(
+                f"The autoencoder explains {max(explained, 0):.0%} of this layer's variance, so it does not belong to "
+                "it. Check the model, the layer, and whether its input or its output is meant. One that was trained "
+                'through TransformerLens may need normalize="center". To use it here all the same, as with a few '
+                "chosen latents, give Latents strict=False."
             )
+
+    def _warn(self, census: Census, activations: Activations) -> None:
         if activations.firings and activations.firings.halvings:
             warnings.warn(
                 f"There are too many firings to hold, so the graph and the census draw on {census.n_rows:,} of the "

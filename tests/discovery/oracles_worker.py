@@ -1,6 +1,7 @@
 """python oracles_worker.py FOLDER: sae-lens and sparsify write autoencoders there, each with its own results."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -9,10 +10,16 @@ import numpy as np
 import sae_lens
 import sparsify
 import torch
+import transformers
 from sae_lens.loading import pretrained_sae_loaders
+from sae_lens.training.activation_scaler import ActivationScaler
 from safetensors.torch import save_file
+from transformer_lens.model_bridge import TransformerBridge
+
+from tests.words import word_tokenizer
 
 WIDTH, COUNT = 12, 40
+HOOKS = r"hook_embed|blocks\.\d\.(hook_(resid_\w+|attn_out|mlp_out|in|out)|attn\.hook_(z|out)|mlp\.hook_(pre|post|out))"
 SAELENS = {"Standard": {}, "Gated": {}, "JumpReLU": {}, "TopK": {"k": 5}}
 TRAINING = {
     "JumpReLU": {},
@@ -41,7 +48,7 @@ def record(path, sae=None):
 
 def write_saelens(folder):
     for name, options in SAELENS.items():
-        for norm in ("none", "layer_norm", "constant_norm_rescale", "expected_average_only_in"):
+        for norm in ("none", "layer_norm", "constant_norm_rescale"):
             for subtract in (True, False):
                 sae = build(name, normalize_activations=norm, apply_b_dec_to_input=subtract, **options)
                 sae.save_model(path := folder / f"saelens-{name}-{norm}-{subtract}")
@@ -69,19 +76,50 @@ def write_saelens(folder):
     sae_lens.Transcoder(config).save_model(folder / "refused-transcoder")
 
 
+def write_scaled(folder):
+    """Checkpoints as the trainer leaves them: the autoencoder works on what the scaler makes of the rows."""
+    mixing = torch.eye(WIDTH) + torch.randn(WIDTH, WIDTH) / 8
+    scalers = {"expected_average_only_in": ActivationScaler(0.3), "covariance_whitening": ActivationScaler()}
+    scalers["covariance_whitening"].estimate_whitening(WIDTH, iter([ROWS @ mixing]), 1)
+    for name, options in SAELENS.items():
+        for norm, scaler in scalers.items():
+            for subtract in (True, False):
+                sae = build(
+                    f"{name}Training", normalize_activations=norm, apply_b_dec_to_input=subtract, **options
+                )
+                sae.save_model(path := folder / f"scaled-{name}-{norm}-{subtract}")
+                scaler.save(str(path / "activation_scaler.json"))
+                latents = sae.encode(scaler.scale(ROWS))
+                decoded = scaler.unscale(sae.decode(latents))
+                save_file({"rows": ROWS, "latents": latents, "decoded": decoded}, path / "expected")
+
+
+def write_centred(folder):
+    centres = ROWS[1:].mean(1, keepdim=True)
+    for norm in ("none", "layer_norm", "constant_norm_rescale"):
+        sae = build("Standard", normalize_activations=norm)
+        sae.cfg.metadata.hook_name = "blocks.1.hook_resid_pre"
+        sae.cfg.metadata.model_from_pretrained_kwargs = {"center_writing_weights": True}
+        sae.save_model(path := folder / f"centred-{norm}")
+        latents = sae.encode(ROWS[1:] - centres)
+        decoded = sae.decode(latents) + centres
+        save_file({"rows": ROWS[1:].clone(), "latents": latents, "decoded": decoded}, path / "expected")
+
+
 def write_gemma_scope(folder):
     """Google's layout, read by sae-lens' own loader, whose download is replaced by the local file."""
-    (path := folder / "gemma-scope").mkdir()
-    np.savez(path / "params.npz", **{name: x.numpy() for name, x in build("JumpReLU").state_dict().items()})
-    with (
-        mock.patch.object(pretrained_sae_loaders, "hf_hub_download", return_value=path / "params.npz"),
-    ):
-        names = "google/gemma-scope-2b-pt-res", "layer_0/width_16k/average_l0_25"
-        config, weights, _ = pretrained_sae_loaders.gemma_2_sae_huggingface_loader(*names)
-    config = pretrained_sae_loaders.handle_config_defaulting(config | {"d_in": WIDTH, "d_sae": COUNT})
-    sae = sae_lens.SAE.from_dict(config)
-    sae.load_state_dict(weights)
-    record(path, sae)
+    for name in ("layer_0/width_16k/average_l0_25", "embedding/width_4k/average_l0_6"):
+        (path := folder / "gemma-scope-2b-pt-res" / name).mkdir(parents=True)
+        np.savez(
+            path / "params.npz", **{name: x.numpy() for name, x in build("JumpReLU").state_dict().items()}
+        )
+        with mock.patch.object(pretrained_sae_loaders, "hf_hub_download", return_value=path / "params.npz"):
+            config, weights, _ = pretrained_sae_loaders.gemma_2_sae_huggingface_loader(
+                "google/gemma-scope-2b-pt-res", name, cfg_overrides={"d_in": WIDTH, "d_sae": COUNT}
+            )
+        sae = sae_lens.SAE.from_dict(pretrained_sae_loaders.handle_config_defaulting(config))
+        sae.load_state_dict(weights)
+        record(path, sae)
 
 
 def write_sparsify(folder):
@@ -103,10 +141,27 @@ def write_sparsify(folder):
     write("refused-sparsify-skip", skip_connection=True)
 
 
+def write_hooks(folder):
+    """Tiny Hugging Face models, each with what TransformerLens' hooks see in it."""
+    sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 24, "num_key_value_heads": 2, "pad_token_id": 0, "initializer_range": 0.3}
+    tokenizer, ids = word_tokenizer(), torch.randint(2, 12, (2, 5))
+    tokenizer.bos_token = tokenizer.eos_token = "[UNK]"
+    for kind in ("gpt2", "gpt_neox", "llama", "gemma2", "olmo2", "bloom"):
+        config = transformers.AutoConfig.for_model(kind, **sizes, head_dim=8)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
+            path := folder / f"hooks-{kind}"
+        )
+        tokenizer.save_pretrained(path)
+        _, cache = TransformerBridge.boot_transformers(str(path), device="cpu").run_with_cache(ids)
+        seen = {name: cache[name].clone().contiguous() for name in cache if re.fullmatch(HOOKS, name)}
+        save_file(seen | {"ids": ids}, path / "seen")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     ROWS = 2 * torch.randn(64, WIDTH) + 0.5
     ROWS[0] = 0
-    for write in (write_saelens, write_gemma_scope, write_sparsify):
+    for write in (write_saelens, write_scaled, write_centred, write_gemma_scope, write_sparsify, write_hooks):
         write(Path(sys.argv[1]))

@@ -73,10 +73,11 @@ def test_n_units():
     assert len(find_units(rows, identity(144, n_units=6))) == 6
 
 
-def test_an_autoencoder_of_another_layer_warns():
+def test_an_autoencoder_of_another_layer_is_refused():
     rows, _ = planted([8] * 4)
-    with pytest.warns(UserWarning, match="explains 0% of this layer's variance"):
+    with pytest.raises(ValueError, match="explains 0% of this layer's variance"):
         find_units(rows, Latents(torch.relu, -torch.eye(32)))
+    assert find_units(rows, Latents(torch.relu, -torch.eye(32), strict=False)).census.explained < 0
 
 
 @pytest.mark.parametrize("normalize", [None, "center", "length", "layer_norm"])

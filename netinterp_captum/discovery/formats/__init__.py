@@ -1,0 +1,1 @@
+"""What each library writes about an autoencoder, one library a file."""
