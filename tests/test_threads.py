@@ -1,5 +1,6 @@
 """Threads that share a fit, or its model, each get their own result."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,6 @@ import torch
 import netinterp_captum as nc
 
 
-@pytest.mark.filterwarnings("ignore:A new thread")
 @pytest.mark.parametrize("training", [False, True])
 def test_calls_at_the_same_time(concepts, network, training):
     model, inputs, _ = network
@@ -36,16 +36,76 @@ def test_calls_at_the_same_time(concepts, network, training):
     assert not model[1]._forward_hooks
 
 
-def test_an_intervention_reaches_the_threads_that_start_inside_it(concepts, network):
+def in_a_thread(work):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(work()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+@pytest.fixture
+def is_edited(concepts, network):
+    """Runs the model, and says whether it gave the output without unit 0's neurons or the intact one."""
     model, inputs, _ = network
-    intact, inner = model(inputs), []
-    with ThreadPoolExecutor(1) as older:
-        older.submit(int).result()
+    intact, hidden = model(inputs), model[:2](inputs).detach()
+    hidden[:, concepts.units[0].neurons.tolist()] = 0
+    ablated = model[2:](hidden)
+
+    def run():
+        output = model(inputs)
+        assert torch.allclose(output, ablated, atol=1e-6) != torch.equal(output, intact)
+        return not torch.equal(output, intact)
+
+    return run
+
+
+@pytest.mark.parametrize("enter", [lambda work: work(), in_a_thread], ids=["here", "in a worker"])
+def test_an_intervention_follows_the_work_that_its_block_hands_on(concepts, is_edited, enter):
+    plain_start = threading.Thread.start
+
+    def block():
         with nc.intervene(concepts, ablate=[0]):
-            (thread := threading.Thread(target=lambda: inner.append(model(inputs)))).start()
-            thread.join()
-            is_main = threading.current_thread() is threading.main_thread()
-            assert torch.equal(inner[0], model(inputs) if is_main else intact)
-            assert torch.equal(older.submit(model, inputs).result(), intact) and not torch.equal(
-                model(inputs), intact
-            )
+            return [
+                in_a_thread(is_edited),
+                in_a_thread(lambda: in_a_thread(is_edited)),
+                warm_pool.submit(is_edited).result(),
+                asyncio.run(asyncio.to_thread(is_edited)),
+            ]
+
+    with ThreadPoolExecutor(1) as warm_pool:
+        assert not warm_pool.submit(is_edited).result()
+        assert enter(block) == [True] * 4
+        assert not warm_pool.submit(is_edited).result()
+    assert threading.Thread.start is plain_start
+
+
+def test_an_intervention_leaves_other_threads_their_threads_and_their_tasks_alone(concepts, is_edited):
+    is_open, results = threading.Event(), []
+
+    def stranger():
+        is_open.wait()
+        results.extend([is_edited(), in_a_thread(is_edited), shared_pool.submit(is_edited).result()])
+
+    thread = threading.Thread(target=stranger)
+    thread.start()
+    with ThreadPoolExecutor(1) as shared_pool, nc.intervene(concepts, ablate=[0]):
+        shared_pool.submit(int).result()  # The pool's worker starts inside the block.
+        is_open.set()
+        thread.join()
+    assert results == [False] * 3
+
+
+def test_an_intervention_leaves_other_asyncio_tasks_alone(concepts, is_edited):
+    async def inside():
+        with nc.intervene(concepts, ablate=[0]):
+            await asyncio.sleep(0)  # The other task runs now.
+            return is_edited()
+
+    async def outside():
+        return is_edited()
+
+    async def both():
+        return await asyncio.gather(inside(), outside())
+
+    assert asyncio.run(both()) == [True, False]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.failures import MODEL_ERRORS, Attempt, call_model
-from ..base.threads import jointly, only_here
+from ..base.threads import jointly, only_here, replaced
 from ..data.batch import Batch
 from .facts import ModelFacts
 from .outputs import chosen_item, output_tensor
@@ -32,14 +32,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside ``torch.compile`` and the parallel wrappers."""
     inner = module.module if isinstance(module, WRAPPERS) else getattr(module, "_orig_mod", None)
     return module if inner is None else unwrapped(inner)
-
-
-@contextmanager
-def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-        yield
 
 
 @contextmanager
@@ -64,9 +56,9 @@ def _in_evaluation(top: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in top.modules():
             if module.training:  # Not eval(): its overrides may merge weights.
-                stack.enter_context(_set(module, "training", False))
+                stack.enter_context(replaced(module, "training", False))
             if isinstance(module, nn.DataParallel):  # One replica keeps the rows in order.
-                stack.enter_context(_set(module, "device_ids", module.device_ids[:1]))
+                stack.enter_context(replaced(module, "device_ids", module.device_ids[:1]))
         yield
 
 
@@ -188,7 +180,7 @@ class Model:
                 if torch.is_grad_enabled() and any(isinstance(each, nn.RNNBase) for each in modules):
                     # It has no backward pass in evaluation mode.
                     stack.enter_context(
-                        jointly("cudnn", partial(_set, torch.backends.cudnn, "enabled", False))
+                        jointly("cudnn", partial(replaced, torch.backends.cudnn, "enabled", False))
                     )
 
             if (root := self.root) is not None:

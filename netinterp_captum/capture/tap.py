@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..base.failures import UnsuitableModel
+from ..base.threads import own_work
 from ..data.batch import Batch
 from ..graph import require_width
 from .hooks import Reached, intercept, padding_seen
@@ -159,27 +159,6 @@ def run_edited(edits: Mapping[Tap, Edit], batch: Batch) -> Any:
     )
 
 
-def _edited_threads() -> Callable[[], bool]:
-    """This thread and, for the main one, those that start from now on, as when ``generate`` streams its tokens.
-
-    Python does not record who started a thread, so for any other a new thread may be a stranger's.
-    """
-    owner, earlier = threading.current_thread(), set(threading.enumerate())
-
-    def is_ours() -> bool:
-        if (thread := threading.current_thread()) is owner or thread in earlier:
-            return thread is owner
-        if owner is not threading.main_thread():
-            warnings.warn(
-                "A new thread runs the model unedited while another is inside intervene. If the edit is meant for "
-                "it too, enter the block in that thread.",
-                stacklevel=1,
-            )
-        return owner is threading.main_thread()
-
-    return is_ours
-
-
 def _counter(n_calls: int) -> Callable[[], int]:
     """Which of a pass's calls this is, in each thread."""
     calls: dict[int, Iterator[int]] = defaultdict(lambda: itertools.cycle(range(n_calls)))
@@ -189,10 +168,10 @@ def _counter(n_calls: int) -> Callable[[], int]:
 @contextmanager
 def editing(edits: Mapping[Tap, Edit]) -> Iterator[None]:
     """Edit while the user runs the model. An edit sees the neurons last, and no promise on other axes."""
-    with hooks_honoured(), ExitStack() as stack:
+    with hooks_honoured(), own_work() as is_ours, ExitStack() as stack:
         for tap, edit in edits.items():
             change = partial(tap._edited_anywhere, edit)
-            stack.enter_context(tap._hooked(change, _counter(tap.n_calls), _edited_threads()))
+            stack.enter_context(tap._hooked(change, _counter(tap.n_calls), is_ours))
         yield
 
 
