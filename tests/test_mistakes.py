@@ -1,6 +1,5 @@
 """A newcomer's slips get a message that names the cause."""
 
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,10 +8,9 @@ import pytest
 import torch
 from sklearn.decomposition import NMF
 from sklearn.linear_model import Ridge
-from torch import nn
 
 import netinterp_captum as nc
-from netinterp_captum import LayerConceptGraph, Tag, class_importance, compare, evaluate, intervene
+from netinterp_captum import LayerConceptGraph, Tag, evaluate, intervene
 from netinterp_captum.attribution import ridge
 
 SLIPS = {
@@ -36,25 +34,6 @@ def test_targets_from_a_table(concepts, network):
     expected, targets = concepts.attribute(network[1][:2], target=[2, 0]), pd.Series([2, 0], index=[7, 3])
     for form in (targets, targets.to_numpy()):
         assert torch.equal(concepts.attribute(network[1][:2], target=form), expected)
-
-
-def test_a_probability_needs_its_threshold():
-    torch.manual_seed(0)
-    model, inputs = (
-        nn.Sequential(nn.Linear(4, 24), nn.ReLU(), nn.Linear(24, 1), nn.Sigmoid()),
-        torch.randn(300, 4),
-    )
-    model[2].bias.data -= model[:3](inputs).median().item()
-    classes = (model(inputs)[:, 0] > 0.5).long()
-    concepts = LayerConceptGraph(model, "1").fit(inputs)
-    with pytest.warns(UserWarning, match=r"threshold=0\.5"):
-        class_importance(concepts, inputs)
-    with pytest.warns(UserWarning, match=r"threshold=0\.5"):
-        compare(concepts, inputs[classes == 0][:1], methods="omission")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        found = class_importance(concepts, inputs, threshold=0.5)
-    pd.testing.assert_frame_equal(found, class_importance(concepts, inputs, classes))
 
 
 def test_an_example_that_gives_nan_is_named(concepts, network, tmp_path):

@@ -1,13 +1,14 @@
 """``compare``: explanation methods side by side, and measures of which to trust."""
 
 import time
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..attribution.games import Game
+from ..attribution.goals import one_each
+from ..attribution.tasks import require_known_threshold
 from ..attributor import LayerConceptGraph
 from ..evaluation.faithfulness import (
     MIN_JUDGED,
@@ -93,7 +94,7 @@ def _compare(case: Case, methods: Mapping[str, Method], seed: int, curve_steps: 
 def _is_stuck_between_0_and_1(result: ExampleComparison) -> bool:
     values = np.concatenate([*result.deletion.values(), *result.insertion.values()])
     never = np.isnan(list(result.switching_points.values())).all()
-    return bool(never and 0 <= values.min() < 0.5 and values.max() <= 1 and np.ptp(values) > 0)
+    return bool(never and 0 <= values.min() <= values.max() <= 1 and np.ptp(values) > 0)
 
 
 def compare(
@@ -125,8 +126,8 @@ def compare(
             as in ``("lime", {"n_samples": 5000, "n_features": 10})``. By default LIME draws 5 samples a
             feature, and at least 300.
         removal: :class:`Substitutes` puts in a masked language model's words instead of the modality's blank.
-        threshold: The decision flips when the target crosses it. It is 0 for a model with one output and for
-            a function; pass 0.5 if that is a probability.
+        threshold: The decision flips when the target crosses it. For a model with one output and for a
+            function, the default is 0.5 if the value is a probability, and otherwise 0.
         curve_steps: The most steps in a deletion or insertion curve. Switching points are exact regardless.
         batch_size: The most rows in one call of the model.
 
@@ -146,13 +147,6 @@ def compare(
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
     each = with_removal(cases(fit, feed, target, threshold), removal)
     results = Comparison(tuple(_compare(case, chosen, case.seed(seed), curve_steps) for case in each))
-    is_lone = callable(target) or (
-        concepts.facts.task in ("score", "similarity", None) and not concepts.facts.threshold
-    )
-    if threshold is None and is_lone and all(map(_is_stuck_between_0_and_1, results)):
-        warnings.warn(
-            "No decision flipped, and the target stayed between 0 and 1. If it is the probability of one of two "
-            "classes, pass threshold=0.5.",
-            stacklevel=2,
-        )
+    if threshold is None and all(map(_is_stuck_between_0_and_1, results)):
+        require_known_threshold(fit.tap.model, feed.first(1), one_each(target, len(results))[0])
     return results

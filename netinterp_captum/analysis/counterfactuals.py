@@ -1,9 +1,9 @@
 """``minimal_flip``: the least that must go for the model to decide otherwise."""
 
-import warnings
 from typing import Any
 
-from ..attribution.tasks import Margin
+from ..attribution.goals import one_each
+from ..attribution.tasks import Margin, require_known_threshold
 from ..attributor import LayerConceptGraph
 from ..explain.case import cases
 from ..explain.flips import PROPOSALS, Flip, Flips, find_flip
@@ -49,12 +49,6 @@ def minimal_flip(
         fit, feed, Margin(over_any=True) if target is None and threshold is None else target, threshold
     )
     flips = Flips(find_flip(case, max_calls) for case in with_removal(each, removal))
-    is_lone = (
-        threshold is None and not concepts.facts.threshold and concepts.facts.task in ("score", "similarity")
-    )
-    if is_lone and all(not flip.flipped and 0 <= flip.output <= 1 for flip in flips):
-        warnings.warn(
-            "No decision flipped, and the output lies between 0 and 1. If it is a probability, pass threshold=0.5.",
-            stacklevel=2,
-        )
+    if threshold is None and all(not flip.flipped and 0 <= flip.output <= 1 for flip in flips):
+        require_known_threshold(fit.tap.model, feed.first(1), one_each(target, len(flips))[0])
     return flips

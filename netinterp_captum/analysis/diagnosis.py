@@ -15,12 +15,14 @@ from ..base.labels import MISSING, Labels, as_text, listed, number
 from ..capture.outputs import output_tensor
 from ..data.columns import detached
 from ..data.feed import Feed
+from ..evaluation.copies import WIDTH, copy_groups, one_of_each
 from ..evaluation.slices import Condition, against_confidence, failing_words, find_slices, held_out_half
 from ..fitting.fit import Fit
 from ..fitting.labelling import AMOUNTS
 from ..modalities.kinds import with_kind
 from ..units.excerpts import Excerpt
-from .outcomes import TASKS, Outcomes, kept_output, outcomes
+from .outcomes import TASKS, Outcomes, UnsuitableLabels, kept_output, outcomes
+from .repeats import input_sketches
 
 MIN_EXAMPLES, N_SHOWN = 40, 8
 ALPHA, MIN_SIZE = 0.02, 10
@@ -62,8 +64,8 @@ class Diagnosis:
             ``p_value`` come from the examples that the search did not see. ``expected`` is the rate that the
             model's confidence foresees there, and ``beyond_confidence`` whether the slice is surely worse.
         words: Likewise, the words or extreme columns on which errors gather. They need no unit to hold them.
-        examples: One row a labelled example: its ``label``, ``prediction``, ``error``, ``confidence``, and
-            whether it was ``held_out`` from the search.
+        examples: One row a labelled example: its ``label``, ``prediction``, ``error``, ``confidence``, whether
+            it was ``held_out`` from the search, and whether it ``counted``: of several copies, only one does.
         error_rate: Over all of them.
         n_tried: The slices that the search proposed.
         mistakes: For each slice, a few of its errors.
@@ -83,6 +85,8 @@ class Diagnosis:
     @property
     def headline(self) -> str:
         overall = f"{self.error_rate:.1%} {self.meaning} in {len(self.examples):,} examples."
+        if not self.examples.counted.all():
+            overall += f" {self.examples.counted.sum():,} are distinct, and copies count once in the search."
         if self.slices.empty:
             return f"{overall} Nothing found: no slice by one or two units is surely worse ({self.n_tried} tried)."
         return f"{overall} {len(self.slices)} of the {self.n_tried} slices tried held on unseen examples."
@@ -111,8 +115,8 @@ class Diagnosis:
 @torch.no_grad()
 def _read(
     fit: Fit, feed: Feed, keeps_outputs: bool, class_names: Any
-) -> tuple[np.ndarray, dict[int, Any], dict[int, Any]]:
-    """From one pass: each example's peak scores, peak codes and mean scores; its kept output; its label."""
+) -> tuple[np.ndarray, np.ndarray, dict[int, Any], dict[int, Any]]:
+    """From one pass: each example's peak scores, peak codes and mean scores; its input's sketch, output and label."""
     indices, count = feed.examples.indices, len(fit.units)
     labels: dict[int, Any]
     has_means = (fit.tap.ndim > 2 or fit.tap.layout.folded is not None) and not fit.reader.pool
@@ -121,7 +125,9 @@ def _read(
         {},
         {},
     )
+    sketches = np.empty((len(indices), WIDTH))
     for examples, batch, own in feed.batches(title="Diagnosing"):
+        sketches[indices.searchsorted(examples)] = input_sketches(feed, examples, batch)
         output, values, mask = fit.tap.read_through(batch)
         rows = fit.reader.rows(examples, batch, require_numbers(values, examples), mask)
         scores = rows.map(fit.units.transform)
@@ -145,7 +151,7 @@ def _read(
             if named:  # A name that is no class shows now, and not after the whole pass.
                 outcomes(outputs, Labels.of(named), fit.tap.model, class_names, None)
     least = np.nan_to_num(np.fmin.reduce(features, 0))  # For examples without a real position.
-    return np.where(np.isnan(features), least, features), outputs, labels
+    return np.where(np.isnan(features), least, features), sketches, outputs, labels
 
 
 def _given(errors: Any, data: Any, feed: Feed) -> Outcomes:
@@ -197,16 +203,16 @@ def diagnosed(
 ) -> Diagnosis:
     """:func:`diagnose` on a feed. ``given`` are the user's own verdicts."""
     if (task := fit.tap.model.facts.task) not in TASKS and given is None:
-        raise ValueError(
+        raise UnsuitableLabels(
             f"For the task {task!r}, labels do not say what is wrong. Pass errors=, one boolean an example."
         )
     first = next(feed.examples.read([feed.examples.indices[:64]]))[1]
     if feed.examples.labels is None and given is None and all(label is None for label in first):
-        raise ValueError("The data has no labels. Pass them, as in diagnose(concepts, data, labels).")
-    features, outputs, raw = _read(fit, feed, given is None, class_names)
+        raise UnsuitableLabels("The data has no labels. Pass them, as in diagnose(concepts, data, labels).")
+    features, sketches, outputs, raw = _read(fit, feed, given is None, class_names)
     typed = Labels.of(raw, lambda: task == "tags", task in AMOUNTS)
     if (count := len(typed if given is None else given.examples)) < MIN_EXAMPLES:
-        raise ValueError(
+        raise UnsuitableLabels(
             f"Only {count} examples have a label, and a search needs {MIN_EXAMPLES}. Pass several hundred."
         )
     if count < len(feed.examples):
@@ -220,22 +226,23 @@ def diagnosed(
             "as its outputs do, or pass class_names=.",
             stacklevel=3,
         )
-    features, unseen = (
-        features[feed.examples.indices.searchsorted(found.examples)],
-        held_out_half(len(found.errors), seed),
-    )
-    slices, n_tried = find_slices(features, found.errors, unseen, alpha, min_size)
+    labelled = feed.examples.indices.searchsorted(found.examples)
+    groups = copy_groups(sketches[labelled])
+    counted = one_of_each(groups, seed)
+    unseen = held_out_half(counted.sum(), seed)[groups]
+    tested = unseen & counted
+    slices, n_tried = find_slices(features[labelled], found.errors, unseen, alpha, min_size, counted)
     read = fit.modality.word_reader(
         map(feed.examples.__getitem__, found.examples[:: 1 + len(unseen) // 1000])
     )
     documents = [] if read is None else [set(read(feed.examples[index])) for index in found.examples]
-    words = failing_words(documents, found.errors, unseen, alpha, min_size) if any(documents) else []
+    words = failing_words(documents, found.errors, unseen, alpha, min_size, counted) if any(documents) else []
     rows, shown = [], []
     for each in slices:
         expected, beyond = np.nan, None
         if found.confidence is not None:
             expected, p_value = against_confidence(
-                found.errors[unseen], found.confidence[unseen], each.members[unseen]
+                found.errors[tested], found.confidence[tested], each.members[tested]
             )
             beyond = p_value * len(slices) <= alpha
         examples, some = _mistakes(fit, feed, found, typed, np.flatnonzero(each.members))
@@ -250,6 +257,7 @@ def diagnosed(
         "error": found.errors,
         "confidence": np.nan if found.confidence is None else found.confidence,
         "held_out": unseen,
+        "counted": counted,
     }
     return Diagnosis(
         pd.DataFrame(rows, columns=COLUMNS).rename_axis("slice"),
@@ -280,13 +288,14 @@ def diagnose(
 ) -> Diagnosis:
     """Find slices of the data, each described by one or two units, where the model is wrong unusually often.
 
-    Half of the examples propose slices, and the other half must confirm them. It takes one pass over the data.
+    Half of the examples propose slices, and the other half must confirm them. Copies of an example count
+    once. It takes one pass over the data.
 
     Args:
         data, labels: As in ``fit``, best examples that the model was not trained on. Those without a label are
             left out.
         class_names: The labels in the order of the model's outputs, if they are neither its class numbers nor the
-            names in its ``config.id2label``.
+            names in its ``config.id2label``. It is needed too where the labels could be either.
         tolerance: For regression, the largest error that counts as right. By default the worst fifth are wrong.
         errors: In place of labels and for any task, your own verdict on each example: true where it is wrong.
         alpha: The most that the chance of any slice may be if errors fall at random.

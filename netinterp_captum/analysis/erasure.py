@@ -26,7 +26,7 @@ from ..fitting.fit import Fit
 from ..fitting.labelling import AMOUNTS
 from ..graph import Moments
 from .interventions import chosen_units
-from .outcomes import TASKS, as_logits, at_real_places, divergence, kept_output, outcomes
+from .outcomes import TASKS, UnsuitableLabels, as_logits, at_real_places, divergence, kept_output, outcomes
 
 MAX_NEURONS, MAX_CLASSES = 8192, 100
 RIDGE = 1e-4  # of the mean variance, with many rows
@@ -203,7 +203,7 @@ def _cost(
     for name, store in zip(("before", "after"), filter(None, kept), strict=False):
         try:
             found = outcomes(store, labels, fit.tap.model, names, None)
-        except ValueError:  # Labels that merely came with the data need not be the model's classes.
+        except UnsuitableLabels:  # Labels that merely came with the data need not be the model's classes.
             if feed.examples.labels is None:
                 break
             raise

@@ -14,8 +14,10 @@ from ..capture.recording import Recording
 from ..fitting.catalog import ExampleCatalog
 from ..fitting.pipeline import MEMORY_BUDGET
 from ..modalities import Modality
+from .repeats import repeat_groups
 
 MIN_EXAMPLES = 4
+MIN_DISTINCT = 20  # Fewer distinct inputs are categories, which a probe must see to learn.
 
 
 class Evidence:
@@ -29,8 +31,8 @@ class Evidence:
             raise ValueError(f"Evaluation needs at least {MIN_EXAMPLES} examples, and there are {n_kept}.")
         if n_kept < n_given:
             warnings.warn(
-                f"Only {n_kept:,} of the {n_given:,} examples fit in the memory budget, and those may be the "
-                "longest or shortest. Pass a random sample as data.",
+                f"Only {n_kept:,} of the {n_given:,} examples fit in the memory budget, so the figures are "
+                "measured on those, which are randomly chosen batches.",
                 stacklevel=4,
             )
         keys = [rows.keys() for rows in recording.kept]
@@ -86,8 +88,17 @@ class Evidence:
         """An item as the user knows it: the word, or the example itself."""
         return item if self._rows_are_words else self._catalog.examples[item]
 
+    def groups(self, examples: np.ndarray) -> np.ndarray:
+        """For each of these examples, a number that it shares with its copies, so that no split parts them."""
+        return self._groups[np.unique(self.examples).searchsorted(examples)]
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        groups = repeat_groups(self.recording.feed, np.unique(self.examples))
+        return groups if groups.max() + 1 >= MIN_DISTINCT else np.arange(len(groups))
+
     def labelled(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Values, labels and examples of all that has a label: rows of tagging data, or each example's peaks."""
+        """Values, labels and groups of all that has a label: rows of tagging data, or each example's peaks."""
         examples, positions = self.examples, self.positions
         if self.labels.kind != "tags":
             starts = np.flatnonzero(np.diff(examples, prepend=-1))
@@ -98,4 +109,4 @@ class Evidence:
             )
         labels = pd.Series(map(self._catalog.label, examples.tolist(), positions.tolist()), dtype=object)
         known = labels.notna().to_numpy()
-        return values[known], labels.to_numpy()[known], examples[known]
+        return values[known], labels.to_numpy()[known], self.groups(examples[known])

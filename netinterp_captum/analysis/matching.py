@@ -82,6 +82,15 @@ def match_units(
             raise ValueError(f"Both fits must score the same rows; got {len(one)} and {len(other)} rows.")
     elif isinstance(first, LayerConceptGraph) and isinstance(second, LayerConceptGraph):
         mine, theirs = first.units, second.units
+        is_one_layer = first.fitted.tap.layer.module is second.fitted.tap.layer.module
+        if is_one_layer and any(
+            second.fitted.checksums.get(part, value) != value
+            for part, value in first.fitted.checksums.items()
+        ):
+            raise ValueError(
+                "Both fits refer to one model, whose weights changed between them, so the earlier weights are gone. "
+                "Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory."
+            )
         feed = first.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
         one, places = _scores(first, feed, per)
         other, other_places = _scores(second, replace(feed, encoder=second.fitted.modality), per)

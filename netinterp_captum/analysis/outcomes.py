@@ -1,6 +1,6 @@
 """Where a model's outputs are wrong, by its task and the user's labels."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,13 +10,18 @@ import torch
 from torch import Tensor
 
 from ..attribution.goals import Intact
-from ..base.labels import Labels, as_text, number
+from ..base.labels import Labels, as_parts, as_text, number
 from ..capture.model import Model
+from ..capture.outputs import log_if_probabilities
 from ..data.batch import Batch
 from ..modalities import Modality, Text
 
 TASKS = ("classes", "score", "similarity", "labels", "tags", "regression")
 LARGE_ERRORS = 0.2  # Without a tolerance, this share of a regression's errors count as failures.
+
+
+class UnsuitableLabels(ValueError):
+    """The labels cannot be set against the model's outputs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,29 +58,58 @@ def kept_output(
 
 
 class _Classes:
-    """Finds the output that a label stands for."""
+    """Finds the output that a label stands for. Numerals among the ``labels`` are all names, or all numbers."""
 
-    def __init__(self, model: Model, names: Any, count: int) -> None:
-        names = (getattr(model.config, "id2label", None) or {}) if names is None else names
+    def __init__(self, model: Model, names: Any, count: int, labels: Iterable[Any]) -> None:
+        are_given = names is not None
+        names = names if are_given else getattr(model.config, "id2label", None) or {}
         if isinstance(names, str):
             raise TypeError("class_names must be a list or a mapping of names, not one string.")
         self.names = {
             int(i): as_text(x) for i, x in (names.items() if isinstance(names, Mapping) else enumerate(names))
         }
         self.count, self.index = count, cache(self._index)
+        parts = {part for label in labels for part in as_parts(label)}
+        numerals = sorted((part for part in parts if number(as_text(part)) is not None), key=as_text)
+        self.numerals_are_names = self._are_names(numerals, are_given)
+
+    def _are_names(self, numerals: list[Any], are_given: bool) -> bool:
+        by_name, by_number = list(map(self._by_name, numerals)), list(map(self._by_number, numerals))
+        if None in by_name:
+            return None in by_number
+        if None in by_number or by_name == by_number or are_given:
+            return True
+        raise UnsuitableLabels(
+            f"The labels {numerals!s:.60} could be the numbers of the model's classes or their names, which are "
+            f"{list(self.names.values())!s:.80}. Pass class_names=range({self.count}) if they are numbers, or "
+            "class_names=model.config.id2label if they are names."
+        )
+
+    def _by_name(self, label: Hashable) -> int | None:
+        text = as_text(label).strip()
+        for spelling in (str.strip, str.casefold, lambda name: name.split(", ")[0].casefold(), number):
+            matches = [index for index, name in self.names.items() if spelling(name) == spelling(text)]
+            if len(matches) == 1 and spelling(text) is not None:
+                return matches[0]
+        return None
+
+    def _by_number(self, label: Hashable) -> int | None:
+        value = number(label)
+        return value if isinstance(value, int) and 0 <= value < self.count else None
 
     def _index(self, label: Hashable) -> int:
-        text = as_text(label).strip()
-        for same in (str.strip, str.casefold, lambda name: name.split(", ")[0].casefold()):
-            if len(found := [i for i, name in self.names.items() if same(name) == same(text)]) == 1:
-                return found[0]
-        value = number(label)
-        if isinstance(value, int) and 0 <= value < self.count:
-            return value
-        known = f"{list(self.names.values())!s:.120} " * bool(self.names)
-        raise ValueError(
-            f"The label {label!r} is none of the model's classes, {known}numbered "
-            f"from 0 to {self.count - 1}. Pass class_names= in the order of its outputs, or None for such labels."
+        by_name, by_number = self._by_name(label), self._by_number(label)
+        has_numeral_names = any(number(name) is not None for name in self.names.values())
+        if number(as_text(label)) is not None and has_numeral_names:
+            index = by_name if self.numerals_are_names else by_number
+        else:
+            index = by_number if by_name is None else by_name
+        if index is not None:
+            return index
+        known = f"{list(self.names.values())!s:.120} " if self.names else ""
+        raise UnsuitableLabels(
+            f"The label {label!r} is none of the model's classes, {known}numbered from 0 to {self.count - 1}. Labels "
+            "are all names or all numbers. Pass class_names= in the order of its outputs, or None for such labels."
         )
 
     def name(self, index: int) -> Any:
@@ -97,7 +131,7 @@ def _one_class(label: Any, classes: _Classes) -> int:
     shares = np.array(list(map(number, label)), float)
     if len(label) == classes.count and shares.min() >= 0 and abs(shares.sum() - 1) < 0.02:
         return int(shares.argmax())  # One-hot or soft labels.
-    raise ValueError(
+    raise UnsuitableLabels(
         f"The model's outputs count as rival classes, but a label is {label!r:.60}. If they are independent labels or "
         'amounts, give LayerConceptGraph facts={"task": "labels"} or facts={"task": "regression"}.'
     )
@@ -115,7 +149,7 @@ def _tagged(
     ):
         logits, tags = output["position"][: len(tags)], tags[: len(output["position"])]
     if logits is None:
-        raise ValueError(
+        raise UnsuitableLabels(
             f"Example {index} has {len(tags)} tags for {len(next(iter(output.values())))} words. Pass lists of words, "
             "with Text(tokenizer, split_into_words=True), that are short enough for the model."
         )
@@ -128,7 +162,7 @@ def _tagged(
 def _amounts(values: np.ndarray, labels: Sequence[Any], tolerance: float | None) -> tuple[np.ndarray, str]:
     rows = [[number(part) for part in (x if isinstance(x, tuple) else (x,))] for x in labels]
     if any(len(row) != values.shape[1] or None in row for row in rows):
-        raise ValueError(
+        raise UnsuitableLabels(
             f"The model gives {values.shape[1]} numbers an example, so each label must be as many."
         )
     sizes = abs(values - np.array(rows, float))
@@ -151,7 +185,7 @@ def outcomes(
     task, threshold, examples = model.facts.task, model.facts.threshold, np.array(sorted(labels))
     given = [labels[index] for index in examples]
     if task == "tags":
-        classes = _Classes(model, names, outputs[examples[0]]["position"].shape[1])
+        classes = _Classes(model, names, outputs[examples[0]]["position"].shape[1], given)
         errors, leads, predicted = zip(
             *(_tagged(outputs[i], labels[i], classes, i) for i in examples), strict=True
         )
@@ -173,18 +207,26 @@ def outcomes(
             examples, wrong.astype(float), None, (values[:, 0] if is_lone else values).tolist(), meaning
         )
     if tolerance is not None:
-        raise ValueError(
+        raise UnsuitableLabels(
             'tolerance is for regression. If the outputs are amounts, fit with facts={"task": "regression"}.'
         )
-    if is_lone and not threshold and values.min() >= 0 and values.max() <= 1:
-        raise ValueError(
-            'The output stays between 0 and 1. If it is a probability, fit or load with facts={"threshold": 0.5}.'
+    if (
+        is_lone
+        and not (threshold or "threshold" in model.overrides)
+        and 0 <= values.min() <= values.max() <= 1
+    ):
+        raise UnsuitableLabels(
+            'The output stays between 0 and 1, but comes from no sigmoid. Fit or load with facts={"threshold": 0.5} '
+            'if it is a probability, or with facts={"threshold": 0} if it is a logit.'
         )
     logits = np.hstack([np.full_like(values, threshold), values]) if is_lone else values
-    classes = _Classes(model, names, logits.shape[1])
+    are_hot = all(_is_hot(label, logits.shape[1]) for label in given)
+    has_lists = task == "labels" and not is_lone and not are_hot
+    # Rows of 0 and 1, and rows of shares, name no classes.
+    naming = [label for label in given if has_lists or not isinstance(label, tuple)]
+    classes = _Classes(model, names, logits.shape[1], naming)
     if task == "labels" and not is_lone:
         on, truth = values > threshold, np.zeros(values.shape)
-        are_hot = all(_is_hot(label, classes.count) for label in given)
         for row, label in zip(truth, given, strict=True):
             if are_hot:
                 row[:] = np.array(label, float)
@@ -200,7 +242,7 @@ def outcomes(
             "with a label wrong",
         )
     if labels.kind == "values" and not isinstance(given[0], tuple):
-        raise ValueError(
+        raise UnsuitableLabels(
             'The labels are continuous, but the outputs are classes. Pass classes, or facts={"task": ...}.'
         )
     wrong = logits.argmax(1) != [_one_class(label, classes) for label in given]
@@ -219,8 +261,7 @@ def as_logits(values: Tensor, threshold: float) -> Tensor:
     values = values.float()
     if values.shape[1] == 1:
         return torch.nn.functional.pad(values.logit(1e-7) if threshold == 0.5 else values - threshold, (1, 0))
-    are_shares = values.min() >= 0 and (values.sum(1) - 1).abs().max() < 0.02
-    return values.clamp(min=1e-30).log() if are_shares else values
+    return log_if_probabilities(values, values)
 
 
 def divergence(before: Tensor, after: Tensor) -> Tensor:

@@ -76,7 +76,9 @@ def _resampled(
 ) -> tuple[np.ndarray, float]:
     """Stability and agreement of memberships against a refit on half of the examples, scored on the rest."""
     examples = np.unique(whole.examples)
-    half = np.random.default_rng(seed).permutation(examples)[: len(examples) // 2]
+    groups = whole.groups(examples)
+    n_groups = groups.max() + 1
+    half = examples[np.isin(groups, np.random.default_rng(seed).permutation(n_groups)[: n_groups // 2])]
     activations = Activations(discovery)
     for rows in whole.recording.replay(half):
         activations.add(

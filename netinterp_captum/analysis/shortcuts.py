@@ -8,9 +8,11 @@ import pandas as pd
 
 from ..attributor import LayerConceptGraph
 from ..capture.recording import Recording
+from ..evaluation.copies import one_of_each
 from ..evaluation.dominance import dominance
 from ..fitting.catalog import ExampleCatalog
 from ..units.naming import commonest_words, distinctive_words
+from .repeats import repeat_groups
 
 LEVEL = 0.05
 
@@ -105,6 +107,7 @@ def audit_shortcuts(
         data, labels: As in :meth:`LayerConceptGraph.fit`, with one label an example.
         min_purity: The share of a unit's top examples that must have the label. The threshold is the lowest
             score that keeps it. With shuffled labels, the chance that any unit is reported is under 5%.
+            Copies of an example count once in that test.
         min_count: The fewest top examples that count.
 
     Example:
@@ -121,10 +124,11 @@ def audit_shortcuts(
     scores, positions = _peaks(concepts, recording)
     known = _labels(catalog := ExampleCatalog(recording, fit.modality))
     codes, names = pd.factorize(known)
+    counted = one_of_each(repeat_groups(feed, feed.examples.indices))
     found = {
         unit: run
         for unit, column in enumerate(scores.T)
-        if (run := dominance(column, codes, min_purity, min_count, LEVEL / len(fit.units)))
+        if (run := dominance(column, codes, min_purity, min_count, LEVEL / len(fit.units), counted))
     }
     held = [set(catalog.words(index)) if found else set() for index in known.index]
     thresholds = [found[unit].threshold if unit in found else np.inf for unit in range(len(fit.units))]

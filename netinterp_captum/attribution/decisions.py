@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import at_least_float32
-from ..capture.outputs import output_tensor
+from ..capture.outputs import log_if_probabilities, output_tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,9 @@ class Decision:
         """``(rows,)``: the squared error of the margin or the values, or the distributions' KL divergence."""
         values = self._read(output)
         if self.kind == "distributions":
-            ours, theirs = self.intact.log_softmax(-1), values.log_softmax(-1)
+            ours, theirs = (
+                log_if_probabilities(scores, self.intact).log_softmax(-1) for scores in (self.intact, values)
+            )
             return torch.where(ours.isfinite(), ours.exp() * (ours - theirs), 0).sum((1, 2))
         if self.kind == "margin":
             return (self._margins(values) - self._margins(self.intact[None])).square().sum(1)

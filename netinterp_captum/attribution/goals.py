@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import at_least_float32
-from ..capture.outputs import output_tensor
+from ..capture.outputs import log_if_probabilities, output_tensor
 from ..data.batch import Batch
 from ..modalities import Modality, Text
 from .targets import Readout, as_readout
@@ -181,8 +181,8 @@ class Token:
             token = within(self._id(tokenizer), logits.shape[1], "token", "token ids")
 
         def log_probability(output: Any, batch: Batch) -> Tensor:
-            row = output_tensor(output)[:, place]
-            return at_least_float32(row).log_softmax(-1)[:, token]
+            rows = at_least_float32(output_tensor(output)[:, place])
+            return log_if_probabilities(rows, logits[place]).log_softmax(-1)[:, token]
 
         return choice(intact.token_name(token), log_probability, (place,), token, intact)
 

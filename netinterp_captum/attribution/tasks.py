@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base.classes import configured_names
 from ..base.tensors import at_least_float32
 from ..capture.model import Model
+from ..capture.origins import origin_of
 from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..modalities import Text
@@ -44,6 +45,32 @@ def _amount(label: Any, readout: Readout, intact: Intact, model: Model, threshol
     if threshold is None:
         threshold = float(readout(intact.output, intact.batch) + readout(*_at_blank(intact, model))) / 2
     return level(label, readout, threshold, intact)
+
+
+def _function(target: Readout, intact: Intact, model: Model, threshold: float | None) -> Goal:
+    """The user's own readout flips at 0 or, if it computes a probability, at 0.5."""
+    readout, batch = as_readout(target, 1), intact.batch
+    if threshold is None:
+        may_be_probability = 0 <= readout(intact.output, batch) <= 1
+        is_probability = may_be_probability and origin_of(lambda: readout(model(batch), batch)).is_probability
+        threshold = 0.5 if is_probability else 0.0
+    return level(getattr(target, "__name__", "function"), readout, threshold, intact)
+
+
+def require_known_threshold(model: Model, batch: Batch, target: Any = None) -> None:
+    """For a lone value that stayed between 0 and 1 and decided nothing: refuse unless it is known where it flips."""
+    is_lone_output = model.facts.task in ("score", "similarity")
+    if not callable(target) and (
+        not is_lone_output or model.facts.threshold or "threshold" in model.overrides
+    ):
+        return
+    readout = as_readout(target if callable(target) else None, len(batch))
+    origin = origin_of(lambda: readout(model(batch), batch))
+    if not (origin.is_probability or origin.is_signed):
+        raise ValueError(
+            "The target stays between 0 and 1, and the model's operations do not show whether it is a probability or "
+            "a logit. Pass threshold=0.5 for a probability, or threshold=0 for a logit."
+        )
 
 
 def _label(target: int | None, intact: Intact, model: Model, threshold: float | None) -> Goal:
@@ -105,7 +132,10 @@ def _dense(target: int | None, intact: Intact, model: Model, threshold: float | 
 
     def logits(output: Any) -> Tensor:
         values = at_least_float32(output_tensor(output)).flatten(2)
-        return torch.cat([-values, values], 1) if values.shape[1] == 1 else values
+        if values.shape[1] > 1:
+            return values
+        lead = values - (model.facts.threshold if threshold is None else threshold)
+        return torch.cat([-lead, lead], 1)
 
     winners, count = logits(intact.output)[0].argmax(0), logits(intact.output).shape[1]
     index = (
@@ -249,7 +279,7 @@ def settle(target: Any, intact: Intact, model: Model, threshold: float | None = 
     if isinstance(target, Margin):
         return target.settle(intact, model)
     if callable(target):
-        return level(getattr(target, "__name__", "function"), as_readout(target, 1), threshold or 0.0, intact)
+        return _function(target, intact, model, threshold)
     logits = output_tensor(intact.output)
     if logits.shape[:1] != (1,) and logits.numel() > 1:
         raise ValueError(

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -54,6 +53,10 @@ def as_text(label: Hashable) -> str:
     return label.name if isinstance(label, Enum) else str(label)
 
 
+def _counts_up(index: pd.Index) -> bool:
+    return bool(index.equals(pd.RangeIndex(len(index))))
+
+
 def _by_index(labels: pd.Series | pd.DataFrame, index: pd.Index) -> pd.Series | pd.DataFrame:
     """Two indexes that hold the same rows belong together. Otherwise one was reset, and the order counts."""
     if labels.index.equals(index) or not index.isin(labels.index).all():
@@ -63,11 +66,12 @@ def _by_index(labels: pd.Series | pd.DataFrame, index: pd.Index) -> pd.Series | 
             "The labels' index has repeated entries and another order than the data's, so the rows cannot be "
             "paired. Give both one index, or pass labels.to_numpy() to pair them by position."
         )
-    if len(labels) == len(index) or labels.index[: len(index)].equals(index):
-        warnings.warn(
-            "The labels were paired with the data by their pandas index, and not by their order. Pass "
-            "labels.loc[data.index] to say so, or labels.to_numpy() to pair them by position.",
-            stacklevel=2,
+    # Rows numbered 0, 1, 2 may be the original ones, or may have been renumbered after a shuffle or a filter.
+    may_be_reset = _counts_up(index) or (_counts_up(labels.index) and len(labels) == len(index))
+    if may_be_reset:
+        raise ValueError(
+            "The labels and the data have different pandas indexes, and one may have been reset, so the rows could be "
+            "paired in two ways. Pass labels.loc[data.index] to pair them by index, or labels.to_numpy() by position."
         )
     return labels.loc[index]
 
@@ -153,7 +157,7 @@ def _spellings(counts: Counter[Any], expects_amounts: bool) -> tuple[dict[Any, A
     return {x: commonest[numbers[x]] if x in numbers else None if are_numbers else x for x in counts}, False
 
 
-def _parts(label: Any) -> tuple[Any, ...]:
+def as_parts(label: Any) -> tuple[Any, ...]:
     return label if isinstance(label, tuple) else (label,)
 
 
@@ -182,12 +186,12 @@ class Labels(Mapping[int, Hashable]):
         """
         pairs = labels.items() if isinstance(labels, Mapping) else enumerate(labels)
         given = {index: label for index, label in pairs if label is not None}
-        counts = Counter(part for label in given.values() for part in _parts(label) if part is not None)
+        counts = Counter(part for label in given.values() for part in as_parts(label) if part is not None)
         spelt, are_amounts = _spellings(counts, expects_amounts)
         if not any(isinstance(label, tuple) for label in given.values()):
             read = {index: spelt[label] for index, label in given.items() if spelt[label] is not None}
             return cls("values" if are_amounts else "classes", read)
-        rows = {index: tuple(map(spelt.get, _parts(label))) for index, label in given.items()}
+        rows = {index: tuple(map(spelt.get, as_parts(label))) for index, label in given.items()}
         if not are_amounts and are_tags():
             return cls("tags", rows)
         if not are_amounts and len(set(map(len, rows.values()))) > 1:  # Names, whose order means nothing.

@@ -20,7 +20,7 @@ class ModelFacts:
     Attributes:
         task: What the output means, which settles the default target and when a decision flips. None if the
             output holds no tensor.
-        threshold: The value above which a label is on, or a lone score counts as class 1.
+        threshold: The value above which a label is on, or a lone score counts as class 1: 0.5 for a probability.
         padding_side: ``"right"`` if padding there changes nothing. Otherwise only texts of one length share a batch.
         blank_token: The id that stands for a removed word.
         max_length: The most tokens that the model takes.

@@ -43,6 +43,16 @@ def chosen_item(output: Any, key: int | str) -> Any:
     return items[key]
 
 
+def are_probabilities(scores: Tensor) -> bool:
+    """Whether class scores have been through a softmax on their last axis."""
+    return bool(scores.numel() and scores.min() >= 0 and (scores.float().sum(-1) - 1).abs().max() < 0.02)
+
+
+def log_if_probabilities(scores: Tensor, intact: Tensor) -> Tensor:
+    """Class scores as logits. ``intact``, an output of the same model, shows whether they are probabilities."""
+    return scores.clamp(min=1e-30).log() if are_probabilities(intact) else scores
+
+
 def agree(one: Tensor, other: Tensor, rounding: float) -> bool:
     """Whether two outputs are the same, but for arithmetic of this precision."""
     if one.shape != other.shape:

@@ -17,12 +17,18 @@ class Dominance:
 
 
 def dominance(
-    scores: np.ndarray, codes: np.ndarray, min_purity: float, min_count: int, level: float
+    scores: np.ndarray,
+    codes: np.ndarray,
+    min_purity: float,
+    min_count: int,
+    level: float,
+    counted: np.ndarray | None = None,
 ) -> Dominance | None:
     """The longest run of top examples that one label dominates, from ``(examples,)`` scores and label codes.
 
     The run must also halve the share of other labels, so that a label does not dominate by being common, and
-    be unlikely at ``level`` to come from shuffled labels, over all the labels and lengths that were open.
+    be unlikely at ``level`` to come from shuffled labels, over all the labels and lengths that were open. Only the
+    ``counted`` examples are evidence in that test. The others are their copies.
     """
     order = np.argsort(-scores, kind="stable")
     ranked, codes, frequencies = scores[order], codes[order], np.bincount(codes)
@@ -32,7 +38,10 @@ def dominance(
     can_cut = np.append(np.diff(ranked) < 0, False)  # A threshold cannot fall between equal scores.
     pure = hits / counts >= max(min_purity, (1 + base_rate) / 2)
     ends = np.flatnonzero(can_cut & pure & (counts >= min_count))
-    ends = ends[binom.sf(hits[ends] - 1, counts[ends], base_rate) < level / (len(codes) * len(frequencies))]
+    counted = np.ones(len(codes), bool) if counted is None else counted[order]
+    trials, successes = np.cumsum(counted), np.cumsum(counted & (codes == code))
+    chance = binom.sf(successes[ends] - 1, trials[ends], successes[-1] / trials[-1])
+    ends = ends[chance < level / (trials[-1] * len(frequencies))]
     if not len(ends):
         return None
     end = ends[-1]

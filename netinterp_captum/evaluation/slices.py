@@ -124,17 +124,24 @@ def held_out_half(n_rows: int, seed: int) -> np.ndarray:
 
 
 def find_slices(
-    features: np.ndarray, errors: np.ndarray, held_out: np.ndarray, alpha: float, min_size: int
+    features: np.ndarray,
+    errors: np.ndarray,
+    held_out: np.ndarray,
+    alpha: float,
+    min_size: int,
+    counted: np.ndarray | bool = True,
 ) -> tuple[list[Slice], int]:
     """The confirmed slices, worst first, and the number that were tried, by which each p-value is multiplied.
 
-    A slice is tested without the rows of those confirmed before it, so that it is no mere echo of them.
+    A slice is tested without the rows of those confirmed before it, so that it is no mere echo of them. Only
+    the ``counted`` rows are evidence. The others are their copies.
     """
-    candidates = _candidates(features[~held_out], errors[~held_out], max(2, min_size // 2))
-    confirmed, left = [], held_out.copy()
+    searched, tested = ~held_out & counted, held_out & counted
+    candidates = _candidates(features[searched], errors[searched], max(2, min_size // 2))
+    confirmed, left = [], tested.copy()
     for conditions in candidates:
         members = np.all([each.holds(features) for each in conditions], 0)
-        p_value = len(candidates) * max(_p_value(errors[rows], members[rows]) for rows in (left, held_out))
+        p_value = len(candidates) * max(_p_value(errors[rows], members[rows]) for rows in (left, tested))
         if p_value <= alpha and members.sum() >= min_size:
             confirmed.append(Slice(conditions, members, float(errors[members & held_out].mean()), p_value))
             left &= ~members
@@ -142,18 +149,24 @@ def find_slices(
 
 
 def failing_words(
-    documents: Sequence[Iterable[str]], errors: np.ndarray, held_out: np.ndarray, alpha: float, min_size: int
+    documents: Sequence[Iterable[str]],
+    errors: np.ndarray,
+    held_out: np.ndarray,
+    alpha: float,
+    min_size: int,
+    counted: np.ndarray | bool = True,
 ) -> list[tuple[str, int, float, float]]:
     """By the same protocol, single words: each with its examples' number, their error rate and the p-value."""
     binarizer = MultiLabelBinarizer(sparse_output=True)
     holds = binarizer.fit_transform(documents).tocsc()
-    seen, own = holds[~held_out], errors[~held_out]
+    searched, tested = ~held_out & counted, held_out & counted
+    seen, own = holds[searched], errors[searched]
     evidence = _evidence(seen.T @ own, np.ravel(seen.sum(0)), own.sum(), len(own))
     tried = [column for column in np.argsort(-evidence)[:MAX_CANDIDATES] if evidence[column] >= MIN_EVIDENCE]
     found = []
     for column in tried:
         members = holds[:, [column]].toarray()[:, 0] > 0
-        p_value = len(tried) * _p_value(errors[held_out], members[held_out])
+        p_value = len(tried) * _p_value(errors[tested], members[tested])
         if p_value <= alpha and members.sum() >= min_size:
             rate = float(errors[members & held_out].mean())
             found.append((str(binarizer.classes_[column]), int(members.sum()), rate, p_value))

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attribution.gradients import recording_gradients
 from ..attribution.inputs import Continuous
 from ..attribution.soundness import is_sound, is_the_same_alone
 from ..base.failures import Attempt
 from ..capture.embedding import embedding_tables
 from ..capture.model import Model
+from ..capture.origins import OriginTracer, origin_of
 from ..capture.outputs import agree, output_tensor, rival_items
 from ..capture.reader import Reader
 from ..capture.tap import Tap
@@ -30,6 +30,7 @@ VECTORS = (
     "pooler_output",
     "feature_maps",
 )
+CLASS_AXES = {"dense": 1, "tags": 2}
 
 # The first examples as this modality encodes them, each alone, beside the example itself.
 Samples = Callable[[Modality], Sequence[tuple[Any, Batch]]]
@@ -71,12 +72,35 @@ def _require_fitting_task(task: str | None, values: Tensor) -> None:
         )
 
 
-def _ends_in_a_sigmoid(model: Model, batch: Batch, values: Tensor) -> bool:
-    if not (0 <= values.min() <= values.max() <= 1):
-        return False
-    with recording_gradients():
-        last = output_tensor(model(batch)).grad_fn
-    return last is not None and last.name().startswith("Sigmoid")
+def _with_threshold(model: Model, batch: Batch, values: Tensor) -> Model:
+    """A probability is decided at 0.5. Several that do not compete are labels."""
+    task = model.facts.task
+    is_lone = task in ("score", "similarity") or (
+        task in ("dense", "tags") and values.shape[CLASS_AXES[task]] == 1
+    )
+    if not ((is_lone or task in ("classes", "labels")) and 0 <= values.min() <= values.max() <= 1):
+        return model
+    origin = origin_of(lambda: output_tensor(model(batch)))
+    if not origin.is_probability or (task == "classes" and origin.competes):
+        return model
+    return model.knowing(threshold=0.5, task=task if is_lone else "labels")
+
+
+@torch.no_grad()
+def _with_output(model: Model, batch: Batch) -> Model:
+    """Of several outputs, the first that is neither a loss nor a hidden state from which another is computed."""
+    with OriginTracer() as tracer:
+        output = model(batch)
+    rivals = rival_items(output)
+    origins = {key: tracer.origin(output[key]) for key in rivals if output[key].ndim}
+    final = (key for key in origins if not any(other.reads(origins[key]) for other in origins.values()))
+    chosen = next(final, rivals[0])
+    logging.getLogger("netinterp_captum").warning(
+        'The model returns the outputs %s. Explaining %r; for another, pass facts={"output": ...}.',
+        rivals,
+        chosen,
+    )
+    return model if output[chosen] is output_tensor(output) else model.knowing(output=chosen)
 
 
 def _input_gradient_is_sound(model: Model, batches: Sequence[Batch]) -> bool:
@@ -110,27 +134,20 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
     if not pairs:
         return model, None
     example, batch = pairs[0]
-    twice = model.output_or_none(batch.repeat(2))
     with torch.no_grad(), Attempt() as attempt:
-        values = output_tensor(output := model(batch))
+        output = model(batch)
+        if rival_items(output):
+            model = _with_output(model, batch.repeat(2))
+            output = model(batch)
+        values, twice = output_tensor(output), model.output_or_none(batch.repeat(2))
         if twice is not None and twice.shape == (2, *values.shape):
             model = model.knowing(squeezes=True)
             values = output_tensor(output := model(batch))
     if attempt.error is not None or values.ndim == 0:
         return model, None
-    task = _task(model, output)
-    if model.overrides.get("task", task) in ("classes", "labels") and _ends_in_a_sigmoid(
-        model, batch, values
-    ):
-        task, model = "labels", model.knowing(threshold=0.5)
-    model = model.knowing(task=task)
+    model = model.knowing(task=_task(model, output))
     _require_fitting_task(model.facts.task, values)
-    if rivals := rival_items(output):
-        logging.getLogger("netinterp_captum").warning(
-            'The model returns the outputs %s. Explaining %r; for another, pass facts={"output": ...}.',
-            rivals,
-            rivals[0],
-        )
+    model = _with_threshold(model, batch, values)
     if (
         twice is not None
         and twice.shape[1:] == values.shape[1:]

@@ -1,5 +1,7 @@
 """``diagnose`` finds a planted group for each kind of task, and nothing where errors fall at random."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -124,3 +126,22 @@ def test_labels_that_are_no_classes_are_refused():
             nc.diagnose(concepts, rows, labels)
     with pytest.warns(UserWarning, match="600 examples have no label"):
         assert len(nc.diagnose(concepts, rows, [0, None] * 600).examples) == 600
+
+
+def test_numerals_are_read_all_as_names_or_all_as_numbers():
+    concepts, rows, outputs, _ = problem(3)
+    numbers = outputs.argmax(1)
+    assert numbers.unique().tolist() == [0, 1, 2]
+
+    def error_rate(names, labels, **options):
+        concepts.forward_func.config = SimpleNamespace(id2label=dict(enumerate(names)))
+        return nc.diagnose(concepts, rows, labels, **options).error_rate
+
+    assert error_rate("123", numbers) == error_rate("123", numbers + 1) == 0
+    assert error_rate(["-1", "0", "1"], numbers) == error_rate(["1.0", "2.0", "3.0"], numbers + 1) == 0
+    assert error_rate("210", torch.eye(3)[numbers]) == error_rate("210", numbers, class_names=range(3)) == 0
+    assert error_rate("210", 2 - numbers, class_names=[2, 1, 0]) == 0
+    with pytest.raises(ValueError, match=r"class_names=range\(3\)"):
+        error_rate("210", numbers)
+    with pytest.raises(ValueError, match="all names or all numbers"):
+        error_rate("123", torch.arange(1200) % 4)

@@ -46,5 +46,7 @@ def test_a_model_trained_since_its_fit_is_pointed_out(concepts, network):
     network[0][0].bias.data += 1
     with pytest.warns(UserWarning, match="deepcopy"):
         match_units(concepts, concepts, network[1])
+    with pytest.raises(ValueError, match="earlier weights are gone"):
+        match_units(concepts, LayerConceptGraph(network[0], "1").fit(network[1]), network[1])
     with pytest.raises(TypeError, match="two LayerConceptGraphs"):
         match_units(concepts, concepts.units, network[1])

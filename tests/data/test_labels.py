@@ -69,8 +69,12 @@ def test_every_form_gives_the_same_fit(network, container):
 
 def test_pandas_rows_are_paired_by_their_index():
     table = pd.DataFrame({"y": list("abcd")}, index=[5, 6, 7, 8])
-    with pytest.warns(UserWarning, match="pandas index"):
-        assert listed(table.y, table.iloc[::-1], 4) == list("dcba")
+    assert listed(table.y, table.iloc[::-1], 4) == list("dcba")
+    plain = table.reset_index(drop=True)
+    assert listed(plain.y, plain.loc[[3, 1]], 2) == list("db")
+    for labels, data in ((plain.y, plain[::-1]), (plain.y[::-1], plain), (plain.y, plain[2:].reset_index())):
+        with pytest.raises(ValueError, match="two ways"):
+            listed(labels, data, len(data))
     assert listed(table.y, table.loc[[8, 6]], 2) == list("db")
     assert listed(table.y.reset_index(drop=True), table, 4) == list("abcd")
     with pytest.raises(ValueError, match="repeated"):
@@ -168,3 +172,10 @@ def test_iterators_keep_second_texts_and_find_labels(reader):
     ids = concepts.encode(texts[:1]).args[0][0]
     with pytest.raises(UserWarning, match="last tensor"):
         concepts.transform(iter([(ids, torch.ones_like(ids))] * 3))
+
+
+def test_an_example_with_too_few_tags_is_refused(reader):
+    words = [text.split() for text in random_texts(100, shortest=3)]
+    tags = [*words[:41], words[41][1:], *words[42:]]
+    with pytest.raises(ValueError, match="Example 41 has"):
+        fit(reader, words, tags, modality=nc.Text(word_tokenizer(), split_into_words=True))

@@ -320,10 +320,10 @@ def test_a_mask_is_passed_the_way_round_that_hides_padding(name, marks_padding):
 
 def test_of_several_outputs_the_explained_one_is_named_and_can_be_chosen(caplog):
     model, inputs = mlp(lambda m, x: {"hidden": (h := m.first(x)), "out": m.head(h)}), torch.randn(200, 4)
-    LayerConceptGraph(model, "first").fit(inputs)
-    assert "Explaining 'hidden'" in caplog.text
-    (ledger,) = LayerConceptGraph(model, "first", facts={"output": "out"}).fit(inputs).explain(inputs[:1], 2)
-    assert ledger.output == pytest.approx(model(inputs[:1])["out"][0, 2].item())
+    for facts, name in ((None, "out"), ({"output": "hidden"}, "hidden")):
+        (ledger,) = LayerConceptGraph(model, "first", facts=facts).fit(inputs).explain(inputs[:1], 2)
+        assert ledger.output == pytest.approx(model(inputs[:1])[name][0, 2].item())
+    assert "Explaining 'out'" in caplog.text
     for facts, message in (({"output": "policy"}, "names none"), ({"task": "tags"}, "does not suit")):
         with pytest.raises(ValueError, match=message):
             LayerConceptGraph(model, "first", facts=facts).fit(inputs)
