@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.failures import UnsuitableModel
 from ..base.tensors import at_least_float32
 from ..capture.outputs import log_if_probabilities, output_tensor
 from ..data.batch import Batch
@@ -55,7 +56,7 @@ class Intact:
         """How many of an output's ``length`` positions stand before the first token."""
         count = self.batch.inputs.get("decoder_input_ids", self.batch.inputs[self.batch.main]).shape[1]
         if length - count not in (0, self.extra_positions):
-            raise ValueError(
+            raise UnsuitableModel(
                 f"The output has {length} positions for {count} tokens, so it is not known which belongs to which. "
                 'Pass a tuple (position, class) as the target, or facts={"extra_positions": ...}.'
             )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.failures import UnsuitableModel
 from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 
@@ -52,7 +53,7 @@ def as_readout(target: Any, n_examples: int) -> Readout:
 
 def _one_each(values: Tensor, batch: Batch, target: Any) -> Tensor:
     if values.numel() != len(batch):
-        raise ValueError(
+        raise UnsuitableModel(
             f"target={target!r} leaves values of shape {tuple(values.shape)} for {len(batch)} examples, where one "
             "an example is needed. For a classifier pass a class index; for a sequence of outputs, a Tag, a "
             "Token or a tuple (position, class)."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base.classes import configured_names
+from ..base.failures import UnsuitableModel
 from ..base.tensors import at_least_float32
 from ..capture.model import Model
 from ..capture.origins import origin_of
@@ -67,7 +68,7 @@ def require_known_threshold(model: Model, batch: Batch, target: Any = None) -> N
     readout = as_readout(target if callable(target) else None, len(batch))
     origin = origin_of(lambda: readout(model(batch), batch))
     if not (origin.is_probability or origin.is_signed):
-        raise ValueError(
+        raise UnsuitableModel(
             "The target stays between 0 and 1, and the model's operations do not show whether it is a probability or "
             "a logit. Pass threshold=0.5 for a probability, or threshold=0 for a logit."
         )
@@ -282,7 +283,7 @@ def settle(target: Any, intact: Intact, model: Model, threshold: float | None = 
         return _function(target, intact, model, threshold)
     logits = output_tensor(intact.output)
     if logits.shape[:1] != (1,) and logits.numel() > 1:
-        raise ValueError(
+        raise UnsuitableModel(
             f"For one example the output has shape {tuple(logits.shape)}, with no batch axis of length 1. Give "
             "LayerConceptGraph a function that returns one row an example."
         )

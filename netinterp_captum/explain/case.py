@@ -16,7 +16,7 @@ from ..attribution.goals import Goal, Intact, one_each
 from ..attribution.gradients import layer_gradients
 from ..attribution.inputs import Continuous
 from ..attribution.tasks import class_name, settle
-from ..base.failures import is_model_failure
+from ..base.failures import UnsuitableModel, is_model_failure
 from ..capture.reader import Reader
 from ..capture.tap import Tap
 from ..data.batch import Batch
@@ -169,7 +169,7 @@ def _intact_output(tap: Tap, batch: Batch, index: int) -> Any:
     except (IndexError, RuntimeError) as error:
         if not is_model_failure(error):
             raise
-        raise ValueError(
+        raise UnsuitableModel(
             f"The model fails on example {index}, of shape {tuple(batch.inputs[batch.main].shape[1:])}: {error}. Pass "
             "examples like the fitted ones, one a row, as in inputs[:1]."
         ) from error
