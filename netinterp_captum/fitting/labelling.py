@@ -16,7 +16,7 @@ from ..data.feed import Feed
 from ..modalities import Modality
 
 N_TRIED = 200
-N_READ, N_RUN = 64, 16
+N_GIVEN, N_READ, N_RUN = 2000, 64, 16  # The labels looked at, the examples read for them, and those run.
 MOSTLY = 0.8
 AMOUNTS = ("regression", "score", "similarity")
 
@@ -38,14 +38,13 @@ def _miscounted(index: int, count: int) -> ValueError:
 
 
 def _numeric_labels(feed: Feed) -> dict[int, np.ndarray]:
-    """The labels by example, with NaN for what is no number. Of those inside the data, only a sample is read."""
-    examples, labels = feed.examples, feed.examples.labels
-    indices = examples.indices
-    if labels is None:
-        indices = indices[:: 1 + len(indices) // N_READ]
-        labels = next(replace(examples, loader_options={}).read([indices]))[1]
+    """A sample of the labels, with NaN for what is no number. It is smaller if examples must be read for them."""
+    examples, given = feed.examples, feed.examples.labels
+    indices = examples.indices[:: 1 + len(examples) // (N_READ if given is None else N_GIVEN)]
+    if given is None:
+        labels = next(replace(examples, num_workers=0).read([indices]))[1]
     else:
-        labels = [labels[index - examples.offset] for index in indices]
+        labels = [given[index - examples.offset] for index in indices]
     return {
         int(index): np.array([number(part) for part in as_parts(label)], float)
         for index, label in zip(indices, labels, strict=True)
