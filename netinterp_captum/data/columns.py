@@ -15,6 +15,16 @@ def is_array(value: Any) -> bool:
     return sparse.issparse(value) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
 
 
+def with_arrays(item: Any) -> Any:
+    """A tuple's lists of numbers, such as token ids and their mask, as arrays."""
+    if not isinstance(item, tuple):
+        return item
+    return tuple(
+        np.array(part) if isinstance(part, list) and all(isinstance(x, Number) for x in part) else part
+        for part in item
+    )
+
+
 def is_columns(value: Any) -> bool:
     """Whether ``value`` holds the examples along its arrays, as opposed to listing them one by one."""
     if isinstance(value, tuple):
@@ -111,7 +121,7 @@ def collate(examples: Sequence[Any], dtype: torch.dtype | None = None) -> Any:
             return as_tensor([[float(example[key]) for key in first] for example in examples], dtype)
         keys = [key for key, value in first.items() if not isinstance(value, str)] or list(first)
         return {key: collate([example[key] for example in examples], dtype) for key in keys}
-    if isinstance(first, tuple | list) and any(map(is_array, first)):
+    if isinstance(first, tuple | list) and any(map(is_array, with_arrays(first))):
         return tuple(collate(column, dtype) for column in zip(*examples, strict=True))
     if first is None or isinstance(first, bool):
         if any(example is not first for example in examples):
@@ -135,7 +145,7 @@ def shapes(example: Any) -> Any:
             return frozenset(example)
         return frozenset((key, shapes(value)) for key, value in example.items())
     if isinstance(example, tuple):
-        return tuple(map(shapes, example))
+        return tuple(map(shapes, with_arrays(example)))
     if example is None or isinstance(example, bool):
         return example
     return tuple(example.shape) if is_array(example) else ()

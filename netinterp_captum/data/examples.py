@@ -36,8 +36,10 @@ def _changing(index: int) -> ValueError:
     )
 
 
-def _is_in_memory(data: Any) -> bool:
+def _is_only_storage(data: Any) -> bool:
     """Whether reading an example runs none of the user's code."""
+    if type(data).__module__ == "datasets.arrow_dataset" and hasattr(data, "format"):
+        return bool(data.format["type"] != "custom")  # Hugging Face's data set, unless it has a transform.
     return type(data) in (list, tuple, TensorDataset) or is_array(data)
 
 
@@ -160,7 +162,7 @@ class Examples:
             indices = np.unique(np.fromiter(drawn, int))
             collate_fn = None if data.collate_fn is default_collate else data.collate_fn
             items: Any = data.dataset
-            if collate_fn is not None or data.num_workers or not _is_in_memory(items):
+            if collate_fn is not None or data.num_workers or not _is_only_storage(items):
                 items, num_workers = Draws(items, collate_fn, data.worker_init_fn), data.num_workers
         elif isinstance(data, pd.DataFrame):
             if not data.columns.is_unique:
@@ -176,7 +178,7 @@ class Examples:
             and hasattr(data, "__getitem__")
             and not isinstance(data, IterableDataset)
         ):
-            items = data if _is_in_memory(data) else Draws(data)
+            items = data if _is_only_storage(data) else Draws(data)
         else:  # It may be readable only once, or in another order each time, so its items are kept.
             items = list(map(detached, data))  # Copies, since a generator may refill one buffer.
             if batched is None:

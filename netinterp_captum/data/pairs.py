@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base.labels import number, plain
-from .columns import is_array
+from .columns import is_array, with_arrays
 from .intake import Intake
 
 N_TEXTS, N_ARRAYS = 200, 32  # How many examples are looked at.
@@ -116,7 +116,7 @@ def ends_in_a_label(
         intake: What the model takes, if a tuple's items are its arguments.
         can_encode: Whether the modality accepts an example.
     """
-    item = item_at(indices[0])
+    item = with_arrays(item_at(indices[0]))
     if not isinstance(item, tuple | list) or len(item) < 2:
         return True
     if _is_one_list(item):
@@ -139,7 +139,7 @@ def ends_in_a_label(
     if not (takes_it or are_texts):
         return True
     some = indices[:: 1 + len(indices) // (N_TEXTS if are_texts else N_ARRAYS)]
-    items = list(map(item_at, some))
+    items = [with_arrays(item_at(index)) for index in some]
     labels = None if given is None else [given[index] for index in some]
     if are_texts:
         return _text_is_label([str(item[-1]) for item in items], labels, takes_it)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ..base.text import well_formed
 from ..capture.facts import ModelFacts
 from ..data.batch import Batch
-from ..data.columns import is_array
+from ..data.columns import is_array, with_arrays
 from ..data.intake import Intake
 from . import text_models
 from .base import Modality
@@ -114,7 +114,7 @@ class Tokenized(Modality):
                 return (well_formed(" ".join(example)),)
             if len(example) in (1, 2):
                 return tuple(map(well_formed, example))
-        elif isinstance(example, tuple) and len(example) <= 3 and all(map(is_array, example)):
+        elif isinstance(example, tuple) and len(example) <= 3 and all(map(is_array, with_arrays(example))):
             return self._parts(
                 dict(zip(("input_ids", "attention_mask", "token_type_ids"), example, strict=False))
             )

@@ -2,6 +2,7 @@
 
 import random
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -30,7 +31,11 @@ def own_generator():
     return Jittered(lambda _: generator.normal())
 
 
-def give_noise(worker):
+def jitter(batch):
+    return {"input": torch.tensor(batch["input"]) + torch.randn(4)}
+
+
+def mark_as_started(worker):
     get_worker_info().dataset.started = True
 
 
@@ -43,10 +48,17 @@ DATA = {
     "torch": lambda: Jittered(lambda _: torch.randn(4)),
     "numpy": lambda: Jittered(lambda _: np.random.normal()),  # noqa: NPY002
     "random": lambda: Jittered(lambda _: random.random()),
+    "transform": lambda: datasets.Dataset.from_dict({"input": ROWS.tolist()}).with_transform(jitter),
     "own-generator": own_generator,
     "collate": lambda: DataLoader(list(ROWS), 8, collate_fn=lambda rows: torch.stack(rows) + torch.randn(4)),
-    "workers": lambda: DataLoader(Jittered(noise_once_started), 8, num_workers=1, worker_init_fn=give_noise),
+    "workers": lambda: DataLoader(
+        Jittered(noise_once_started), 8, num_workers=1, worker_init_fn=mark_as_started
+    ),
 }
+
+
+def row_of(example):
+    return example["input"] if isinstance(example, dict) else example
 
 
 @pytest.fixture
@@ -60,7 +72,7 @@ def model():
 def test_prototypes_have_their_scores(model, source, budget):
     concepts = LayerConceptGraph(model, "1", discovery=SVD(2)).fit(DATA[source](), memory_budget=budget)
     for unit in concepts.units:
-        shown = torch.stack([prototype.example for prototype in unit.prototypes])
+        shown = torch.stack([row_of(prototype.example) for prototype in unit.prototypes])
         scores = concepts.units.transform(model[:2](shown).detach())[:, unit.index]
         assert scores.tolist() == pytest.approx([prototype.score for prototype in unit.prototypes], abs=1e-4)
         noise = shown - ROWS[[prototype.index for prototype in unit.prototypes]]

@@ -58,6 +58,13 @@ def test_the_signature_and_the_values_settle_it(function, tensors, labels, expec
     assert n_inputs(function, tensors, labels) == expected
 
 
+@pytest.mark.parametrize("modality", [Modality(), Text(word_tokenizer())])
+def test_a_mask_in_a_python_list(modality):
+    loader = DataLoader(list(zip(IDS.tolist(), MASK.tolist(), strict=True)), 4)
+    ids, mask = Feed(Examples.of(loader), modality.bind(Model(encoder))).whole().inputs.values()
+    assert torch.equal(ids, IDS) and torch.equal(mask, MASK)
+
+
 def test_additional_arguments_fill_their_parameters():
     assert n_inputs(two_inputs, (VALUES, CLASSES), extra=OTHER_VALUES) == 1
 
