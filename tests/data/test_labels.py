@@ -147,6 +147,13 @@ def reader():
     return nn.Sequential(nn.Sequential(nn.Embedding(12, 4), nn.Linear(4, 32)), nn.ReLU())
 
 
+def test_an_example_with_too_few_tags_is_refused(reader):
+    words = [text.split() for text in random_texts(100, shortest=3)]
+    tags = [*words[:41], words[41][1:], *words[42:]]
+    with pytest.raises(ValueError, match="Example 41 has"):
+        fit(reader, words, tags, modality=nc.Text(word_tokenizer(), split_into_words=True))
+
+
 def test_several_labels_are_never_tags_and_tags_survive_a_cut(reader):
     texts = random_texts(100)
     several = fit(reader, texts, [[1, 0, 1]] * 100, modality=nc.Text(word_tokenizer()))
@@ -172,10 +179,3 @@ def test_iterators_keep_second_texts_and_find_labels(reader):
     ids = concepts.encode(texts[:1]).args[0][0]
     with pytest.raises(UserWarning, match="last tensor"):
         concepts.transform(iter([(ids, torch.ones_like(ids))] * 3))
-
-
-def test_an_example_with_too_few_tags_is_refused(reader):
-    words = [text.split() for text in random_texts(100, shortest=3)]
-    tags = [*words[:41], words[41][1:], *words[42:]]
-    with pytest.raises(ValueError, match="Example 41 has"):
-        fit(reader, words, tags, modality=nc.Text(word_tokenizer(), split_into_words=True))
