@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -14,11 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.pictures import converted, for_model
-from ..capture.model import Model, parameters_of
+from ..capture.model import Model
 from ..capture.tap import Tap
 from ..data.batch import Batch, Key
+from ..data.intake import Intake
 from ..units.excerpts import Excerpt
-from .base import Features, Modality
+from .base import Features, Modality, intake_of
 from .patches import Grid, find_grid, rows_and_columns
 from .picture_inputs import as_arguments, as_picture, fields_beside, picture_in, processed
 
@@ -50,9 +49,7 @@ class Images(Modality):
     mode: str = "RGB"
     regions: int = 7
     _grid: Grid | None = field(default=None, repr=False)
-    _parameters: Mapping[str, Parameter] | None = field(
-        default=None, repr=False
-    )  # Those of the model's call.
+    _intake: Intake = field(default=Intake(), repr=False)
     _views: dict[tuple[int, int], tuple[Box, int, int]] = field(default_factory=dict, init=False, repr=False)
 
     remembered = ("mode", "regions")
@@ -62,7 +59,7 @@ class Images(Modality):
         return os.fspath(path) if isinstance(path := picture_in(example), str | os.PathLike) else None
 
     def _source(self, example: Any) -> Image.Image | Tensor:
-        picture = as_picture(picture_in(example))
+        picture = as_picture(picture_in(example), self._intake.dtype)
         return picture if isinstance(picture, Tensor) else for_model(picture, self.mode)
 
     def _pixels(self, source: Image.Image | Tensor) -> Tensor:
@@ -70,17 +67,17 @@ class Images(Modality):
 
     def _inputs(self, example: Any) -> Tensor | dict[Key, Any]:
         source = self._source(example)
-        pixels, others = (source, {}) if isinstance(source, Tensor) else processed(self.preprocess(source))
+        pixels, others = processed(
+            source if isinstance(source, Tensor) else self.preprocess(source), self._intake.dtype
+        )
         if isinstance(example, Mapping):
-            others |= fields_beside(example, pixels, list(self._parameters or ())[1:])
-        return as_arguments(pixels, others, self._parameters)
+            others |= fields_beside(example, pixels, self._intake)
+        return as_arguments(pixels, others, self._intake)
 
     def encode(self, examples: Sequence[Any]) -> Any:
         inputs = [self._inputs(example) for example in examples]
-        if len({frozenset(row) if isinstance(row, dict) else None for row in inputs}) > 1:
-            raise ValueError(
-                "Some pictures come with inputs that others lack. Give every example the same fields."
-            )
+        if len(set(map(type, inputs))) > 1:
+            raise ValueError("Some pictures come with inputs that others lack. Give all the same fields.")
         return super().encode(inputs)
 
     def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
@@ -91,10 +88,7 @@ class Images(Modality):
         return {"patch_grid": find_grid(lambda rows: tap.read(rows)[0], batch, tap.model.config)}
 
     def bind(self, model: Model) -> "Images":
-        parameters = None
-        with suppress(ValueError):  # Compiled code may have no signature.
-            parameters = dict(parameters_of(model.function))
-        return replace(self, _grid=model.facts.patch_grid, _parameters=parameters)
+        return replace(self, _grid=model.facts.patch_grid)._taking(intake_of(model))
 
     def _cells(self, grid: tuple[int, ...], height: int, width: int) -> Grid | None:
         """The known grid, adapted to a picture that may be of another size."""

@@ -1,8 +1,7 @@
 """The model's inputs in what a record of a picture holds, and in what an image processor returns."""
 
 import os
-from collections.abc import Container, Mapping
-from inspect import Parameter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,11 @@ from torch import Tensor
 
 from ..data.batch import Key
 from ..data.columns import as_tensor, is_array
+from ..data.intake import Intake
 from .base import field_of
 
 PIXELS = "pixel_values"
+FOR_POSTPROCESSING = ("original_sizes", "reshaped_input_sizes")  # A processor returns these for its own use.
 
 
 def picture_in(example: Any) -> Any:
@@ -26,13 +27,13 @@ def picture_in(example: Any) -> Any:
     return field_of(example, names, lambda value: isinstance(value, Image.Image | str | os.PathLike), "image")
 
 
-def as_picture(value: Any) -> Image.Image | str | os.PathLike[str] | Tensor:
+def as_picture(value: Any, dtype: torch.dtype | None = None) -> Image.Image | str | os.PathLike[str] | Tensor:
     """Arrays of raw levels become pictures. A tensor comes back only if it is preprocessed already."""
     if isinstance(value, Image.Image | str | os.PathLike):
         return value
     is_float = is_array(value) and as_tensor(value).is_floating_point()
     if is_float and value.ndim == 3:
-        return as_tensor(value)
+        return as_tensor(value, dtype)
     if is_array(value) and value.ndim in (2, 3) and not is_float:
         levels = value.detach().cpu().numpy() if isinstance(value, Tensor) else value
         if levels.ndim == 3 and (isinstance(value, Tensor) or levels.shape[0] <= 4 < levels.shape[2]):
@@ -48,7 +49,7 @@ def as_picture(value: Any) -> Image.Image | str | os.PathLike[str] | Tensor:
     )
 
 
-def processed(result: Any) -> tuple[Tensor, dict[str, Any]]:
+def processed(result: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, dict[str, Any]]:
     """The pixels ``(channels, height, width)`` and the other inputs in what ``preprocess`` made of one picture."""
     if not isinstance(result, Mapping):
         result = {PIXELS: result}
@@ -56,7 +57,11 @@ def processed(result: Any) -> tuple[Tensor, dict[str, Any]]:
         raise ValueError(
             f"preprocess returns {list(result)}, without {PIXELS!r}. Such a model needs a Modality of your own."
         )
-    inputs = {name: as_tensor(value) for name, value in result.items() if value is not None}
+    inputs = {
+        name: as_tensor(value, dtype)
+        for name, value in result.items()
+        if value is not None and name not in FOR_POSTPROCESSING
+    }
     pixels = inputs.pop(PIXELS)
     if (
         pixels.ndim < 2
@@ -73,9 +78,10 @@ def processed(result: Any) -> tuple[Tensor, dict[str, Any]]:
     return pixels.reshape(-1, *pixels.shape[-2:]), inputs
 
 
-def fields_beside(record: Mapping[Any, Any], pixels: Tensor, parameters: Container[str]) -> dict[str, Any]:
-    """A record's other inputs: the model's ``parameters``, and further pictures or masks. Ids and notes are none."""
+def fields_beside(record: Mapping[Any, Any], pixels: Tensor, intake: Intake) -> dict[str, Any]:
+    """A record's other inputs: those that the model names, and further pictures or masks. Ids and notes are none."""
     picture, fields = picture_in(record), {}
+    parameters = (intake.keywords | {"pixel_mask"}) - set(intake.positional[:1])
     for name, value in record.items():
         if value is picture or value is None:
             continue
@@ -91,28 +97,24 @@ def fields_beside(record: Mapping[Any, Any], pixels: Tensor, parameters: Contain
                 f"A record holds a second picture, {name!r}, and Images gives the model one. Remove that column, or "
                 "make it a tensor under the name of the model's argument."
             )
-        elif name in parameters or name == "pixel_mask" or (is_array(value) and value.ndim > 1):
-            fields[name] = as_tensor(value)
+        elif name in parameters or (is_array(value) and value.ndim > 1):
+            fields[name] = as_tensor(value, intake.dtype)
     return fields
 
 
-def as_arguments(
-    pixels: Tensor, others: Mapping[str, Any], parameters: Mapping[str, Parameter] | None
-) -> Tensor | dict[Key, Any]:
-    """One example as the arguments of a model with these ``parameters``, or of a Hugging Face model if None."""
-    kinds = [parameter.kind for parameter in (parameters or {}).values()]
-    if parameters is not None and Parameter.VAR_KEYWORD not in kinds:
-        if "pixel_mask" not in parameters:  # A mask that hides nothing is the same as none.
-            others = {
-                name: value for name, value in others.items() if name != "pixel_mask" or not value.all()
-            }
-        if unknown := [name for name in others if name not in parameters]:
-            raise ValueError(
-                f"The pictures come with {unknown}, but the model takes only {list(parameters)}. Give it arguments of "
-                "those names, or remove them from the records or from what preprocess returns."
-            )
+def as_arguments(pixels: Tensor, others: Mapping[str, Any], intake: Intake) -> Tensor | dict[Key, Any]:
+    """One example as the model's arguments. A model that names no parameters is given all, by their names."""
+    if intake.positional and "pixel_mask" not in intake.keywords:  # A mask that hides nothing is no input.
+        others = {name: value for name, value in others.items() if name != "pixel_mask" or not value.all()}
+    unknown = [name for name in others if name not in intake.keywords]
+    if intake.positional and unknown:
+        raise ValueError(
+            f"The pictures come with {unknown}, which the model does not take. Give it arguments of those names, or "
+            "remove them from the records or from what preprocess returns."
+        )
     if not others:
         return pixels
-    by_name = parameters is None or PIXELS in parameters or kinds[0] == Parameter.VAR_KEYWORD
-    arguments: dict[Key, Any] = {PIXELS if by_name else 0: pixels}
+    has_other_name = intake.positional and PIXELS not in intake.positional
+    is_positional = has_other_name and (intake.n_required or PIXELS not in intake.keywords)
+    arguments: dict[Key, Any] = {0 if is_positional else PIXELS: pixels}
     return arguments | dict(others.items())

@@ -150,6 +150,11 @@ def test_a_processors_mask_reaches_the_model_and_its_padding_is_left_out():
         function, modality = lambda pixels: model(pixels), Images(processor)
         return LayerConceptGraph(function, model.cells, modality=modality, discovery=SVD(2)).fit(pictures)
 
+    for function in (lambda x, pixel_mask: model(x, pixel_mask), lambda **inputs: model(**inputs)):
+        wrapped = LayerConceptGraph(function, model.cells, modality=Images(processor), discovery=SVD(2))
+        assert wrapped.fit(pictures).explain(pictures[:1], target=1)[0].output == pytest.approx(
+            expected, abs=1e-5
+        )
     with pytest.raises(ValueError, match="pixel_mask"):
         without_mask(processor)
     assert without_mask(transformers.DetrImageProcessor(size=sizes["size"])).fitted.n_rows == 12 * 4 * 8
@@ -171,6 +176,15 @@ def test_a_records_inputs_reach_the_model_and_its_notes_do_not():
     ]:
         with pytest.raises(ValueError, match=message):
             concepts.transform([records[0] | field])
+
+
+def test_a_float64_model_gets_float64_pixels():
+    pixels = 1 + 1e-10 * np.random.default_rng(0).random((12, 3, 32, 32))
+    concepts = LayerConceptGraph(
+        MaskedMean().double(), "cells", modality=Images(preprocess), discovery=SVD(2)
+    )
+    concepts.fit(spotted(12)[0])
+    np.testing.assert_array_equal(concepts.encode(pixels).args[0], pixels)
 
 
 def test_what_preprocess_returns_is_taken_whole_or_refused():
