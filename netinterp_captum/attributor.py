@@ -154,7 +154,8 @@ class LayerConceptGraph(LayerAttribution):
     def recovery(self) -> Recovery | None:
         """``recovered`` and ``active`` on a few of the fitted examples. ``evaluate`` measures them on others.
 
-        None without directions, and after ``refit`` and ``open``, which do not run the model.
+        None without directions, after ``refit`` and ``open``, which do not run the model, and after loading
+        with another model.
         """
         return self.fitted.recovery
 
@@ -426,9 +427,12 @@ class LayerConceptGraph(LayerAttribution):
 
     def concept(self, unit: int, *, id: int | None = None, examples: Any = None) -> Concept:
         """A unit as a TCAV ``Concept``, made of its prototypes or other ``examples``. ``id`` defaults to ``unit``."""
-        chosen = [each.example for each in self.units[unit].prototypes] if examples is None else examples
-        if examples is None and not chosen:
-            raise ValueError(f"Unit {unit} has no prototypes, as its code never fired. Pass examples=.")
+        own_examples = [best.example for best in self.units[unit].prototypes if best.example is not None]
+        if examples is None and not own_examples:
+            raise ValueError(
+                f"Unit {unit} has no examples: its code never fired, or the fit was saved without them. Pass examples=."
+            )
+        chosen = own_examples if examples is None else examples
         return bridges.concept(
             self.fitted.tap.model, self.units[unit], self.encode(chosen), unit if id is None else id
         )
@@ -452,14 +456,18 @@ class LayerConceptGraph(LayerAttribution):
         mask: Callable[..., Any] | None = None,
         facts: Mapping[str, Any] | None = None,
         encoder: Callable[..., Any] | None = None,
+        strict: bool = True,
     ) -> "LayerConceptGraph":
         """Read a saved fit. Pass the ``modality`` and ``mask`` again, and the ``layer`` if it has no name.
 
         A fit of ``Latents(encoder, decoder)`` needs that ``encoder`` again too.
+
+        Other weights are refused, and so is a modality that is missing or reads examples differently. The same
+        weights in another precision or on another device are the same model. ``strict=False`` accepts the
+        difference, and then ``recovery`` is None.
         """
-        fit = load_fit(
-            path, Model(forward_func, checked_overrides(facts)), modality or Modality(), layer, mask, encoder
-        )
+        model = Model(forward_func, checked_overrides(facts))
+        fit = load_fit(path, model, modality or Modality(), layer, mask, encoder, strict)
         return cls(
             forward_func,
             fit.tap.layer.site,

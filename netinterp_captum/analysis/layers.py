@@ -129,6 +129,7 @@ def load_layers(
     layers: Sequence[nn.Module | str | Site] | None = None,
     mask: Callable[..., Any] | None = None,
     facts: Mapping[str, Any] | None = None,
+    strict: bool = True,
 ) -> LayerFits:
     """Read the fits that ``fit_layers(...).save`` wrote, each as :meth:`LayerConceptGraph.load` would.
 
@@ -144,7 +145,7 @@ def load_layers(
             raise ValueError(f"{path} holds {len(members)} fits, so layers must be a list of as many.")
         return LayerFits(
             LayerConceptGraph.load(
-                member, forward_func, modality=modality, layer=layer, mask=mask, facts=facts
+                member, forward_func, modality=modality, layer=layer, mask=mask, facts=facts, strict=strict
             )
             for member, layer in zip(
                 members, [None] * len(members) if layers is None else layers, strict=True

@@ -32,6 +32,7 @@ from .trials import Recovery
 class Fit:
     """``discovery`` found these units. ``trial_batch`` has two examples, on which a loaded fit checks its model.
 
+    A file without examples gives a ``trial_batch`` of no rows, and the ``saved_row_length`` of the real one.
     ``reason`` says why the fit chose this layer, if it did.
     """
 
@@ -47,6 +48,7 @@ class Fit:
     reason: str | None = None
     recording: Recording | None = None
     activations: Activations | None = None
+    saved_row_length: float | None = None
 
     @property
     def tap(self) -> Tap:
@@ -71,6 +73,14 @@ class Fit:
                 "memory_budget was less than one batch. Call fit on the data again."
             )
         return self.recording, self.activations
+
+    def row_length(self) -> float | None:
+        """The median length of the trial batch's rows. None if it has no row that fires."""
+        batch = self.trial_batch
+        if not batch:
+            return self.saved_row_length
+        lengths = self.reader.rows(np.arange(len(batch)), batch, *self.tap.read(batch)).values.norm(dim=1)
+        return float(lengths[lengths > 0].median()) if lengths.any() else None
 
     def scores(self, feed: Feed, per: str) -> Tensor:
         reader = self.reader if per == "example" else replace(self.reader, pool=None)

@@ -15,9 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..base.pictures import converted
-
-PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 class Unpackable(TypeError):
@@ -50,16 +48,17 @@ class Packer:
         if isinstance(value, Tensor):
             return {"tensor": self._store(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"array": self._store(torch.from_numpy(value.copy()))}
+            return {"array": self._store(torch.from_numpy(value.astype(value.dtype.newbyteorder("="))))}
         if isinstance(value, date):
             return {"time" if isinstance(value, datetime) else "date": value.isoformat()}
         if isinstance(value, os.PathLike):
             return {"path": os.fspath(value)}
         if isinstance(value, Image.Image):
+            if value.mode not in PNG_MODES:
+                levels = torch.frombuffer(bytearray(value.tobytes()), dtype=torch.uint8)
+                return {"pixels": [value.mode, *value.size, self._store(levels)]}
             buffer = io.BytesIO()
-            (value if value.mode in PNG_MODES else converted(value, "RGB")).save(
-                buffer, "PNG", compress_level=1
-            )
+            value.save(buffer, "PNG", compress_level=1)
             return {"png": self._store(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8))}
         raise Unpackable(type(value).__name__)
 
@@ -78,6 +77,9 @@ class Packer:
             "path": Path,
             "date": date.fromisoformat,
             "time": pd.Timestamp,
+            "pixels": lambda parts: Image.frombytes(
+                parts[0], (parts[1], parts[2]), self.tensors[parts[3]].numpy().tobytes()
+            ),
             "png": lambda name: Image.open(
                 io.BytesIO(self.tensors[name].numpy().data), formats=["PNG"]
             ).copy(),

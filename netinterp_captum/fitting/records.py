@@ -21,7 +21,7 @@ from ..units.excerpts import Prototype
 from ..units.scores import Scorer
 from ..units.sparse import SparseCodes
 from .packing import Packer, Unpackable
-from .stored import StoredFit
+from .stored import Evidence, StoredFit
 
 SETTINGS = {
     GraphCommunities: "n_units alpha min_penalty rule standardize partition resolution refine seed directions",
@@ -115,6 +115,13 @@ def _families(fit: StoredFit) -> dict[str, Any] | None:
     }
 
 
+def _evidence(evidence: Evidence) -> dict[str, Any]:
+    return _named(evidence, "response signature prototypes") | {
+        "weights": {part: _named(x, "checksums precisions sample") for part, x in evidence.weights.items()},
+        "batch": evidence.batch and _named(evidence.batch, "inputs extra"),
+    }
+
+
 def as_records(fit: StoredFit) -> dict[str, Any]:
     units, codes = fit.units, fit.units.sparse_codes
     scorer = (
@@ -143,5 +150,6 @@ def as_records(fit: StoredFit) -> dict[str, Any]:
         "families": _families(fit),
         "units": list(map(_unit, units)),
         "definitions": list(map(_definition, units.definitions)),
-        "thumbnails": {index: _named(each, "path content scale") for index, each in fit.thumbnails.items()},
+        "evidence": _evidence(fit.evidence),
+        "trial": _named(fit, "facts row_length"),
     }

@@ -1,10 +1,22 @@
 """What a fit may pass on of the user's data, in a file or a report."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ..units.collection import ConceptUnits
-from ..units.excerpts import Prototype
+import numpy as np
+
+from ..modalities import Images, Modality
+from ..modalities.cropping import view_of
+from ..modalities.kinds import with_kind
+from ..modalities.trimming import Trimmer, result_or_none
+from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.excerpts import Excerpt, Prototype
+from ..units.naming import SLASH, placeholder_name
+
+MIN_TEXTS = 3  # A word that stands in fewer of the prototypes could give one of them away.
 
 
 def map_prototypes(units: ConceptUnits, change: Callable[[Prototype], Prototype]) -> ConceptUnits:
@@ -20,8 +32,101 @@ def map_prototypes(units: ConceptUnits, change: Callable[[Prototype], Prototype]
     return replace(units, units=tuple(changed))
 
 
+def all_prototypes(units: ConceptUnits) -> list[Prototype]:
+    prototypes = []
+
+    def note(prototype: Prototype) -> Prototype:
+        prototypes.append(prototype)
+        return prototype
+
+    map_prototypes(units, note)
+    return prototypes
+
+
+@dataclass(frozen=True, eq=False)
+class Redactor:
+    """Cuts examples, and their excerpts with them, down to what the model was given.
+
+    A page shows examples and does not hold them. So ``for_page``, pictures keep their captions, and an example
+    that cannot be trimmed is left for its modality to show.
+    """
+
+    modality: Modality
+    trimmer: Trimmer
+    for_page: bool
+    _examples: dict[int, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, modality: Modality, for_page: bool = False) -> "Redactor":
+        return cls(modality, Trimmer(modality), for_page)
+
+    def units(self, units: ConceptUnits) -> ConceptUnits:
+        units = map_prototypes(units, self.prototype)
+        if self.for_page:
+            return units
+        definitions = []
+        for definition in units.definitions:
+            trials = [list(map(self.trimmer.trimmed, examples)) for examples in definition.trials]
+            is_whole = all(example is not None for examples in trials for example in examples)
+            definitions.append(replace(definition, trials=(trials[0], trials[1]) if is_whole else ((), ())))
+        return replace(units, definitions=tuple(definitions))
+
+    def prototype(self, prototype: Prototype) -> Prototype:
+        if prototype.example is None:
+            return prototype
+        if prototype.index not in self._examples:
+            self._examples[prototype.index] = prototype.example, self.trimmer.trimmed(prototype.example)
+        original, example = self._examples[prototype.index]
+        if example is original or (example is None and self.for_page):
+            return prototype
+        excerpt = None if example is None else result_or_none(self._excerpt, prototype, example)
+        return replace(prototype, example=example, excerpt=excerpt or Excerpt())
+
+    def _excerpt(self, prototype: Prototype, example: Any) -> Excerpt:
+        if isinstance(self.modality, Images):
+            return self._picture_excerpt(self.modality, prototype, example)
+        if prototype.profile is None or prototype.position is None:
+            return with_kind(self.modality.show(example, None, ()), example, False)
+        grid = prototype.profile.shape
+        position = int(np.ravel_multi_index(tuple(np.atleast_1d(prototype.position)), grid))
+        return with_kind(self.modality.show(example, position, grid), example, len(grid) == 1)
+
+    def _picture_excerpt(self, modality: Images, prototype: Prototype, example: Any) -> Excerpt:
+        """The box moves into the pixels of the cropped picture."""
+        box, kind = prototype.excerpt.box, prototype.excerpt.kind
+        caption = prototype.excerpt.text if self.for_page else ""
+        if box is None:
+            return Excerpt(caption, kind=kind)
+        old, new = (np.reshape(view_of(modality, x), (2, 2)) for x in (prototype.example, example))
+        if not np.array_equal(old, new):
+            corners = new[0] + (np.reshape(box, (2, 2)) - old[0]) * (new[1] - new[0]) / (old[1] - old[0])
+            box = tuple(corners.ravel().tolist())
+        return Excerpt(caption, box=box, kind=kind)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def _without_rare_words(unit: ConceptUnit, n_texts: Mapping[str, int]) -> ConceptUnit:
+    quoted = _words(" ".join([*unit.top_words, *(best.excerpt.text for best in unit.prototypes)]))
+    rare = {word for word in quoted if n_texts[word] < MIN_TEXTS}
+    top_words = tuple(word for word in unit.top_words if rare.isdisjoint(_words(word)))
+    terms = unit.name.split(SLASH)
+    kept = [term for term in terms if rare.isdisjoint(_words(term))]
+    is_defined = unit.accuracy is not None
+    if kept == terms or is_defined:
+        return replace(unit, top_words=top_words)
+    name = f"{SLASH.join(kept)} ({placeholder_name(unit.index)})" if kept else placeholder_name(unit.index)
+    return replace(unit, top_words=top_words, name=name)
+
+
 def without_examples(units: ConceptUnits) -> ConceptUnits:
-    """Prototypes keep their index, score and position."""
+    """Prototypes keep their index, score and position. Names keep the words that several texts share."""
+    texts = {full.excerpt.text for full in all_prototypes(units) if full.excerpt.kind == "text"} - {""}
+    if texts:
+        n_texts = Counter(word for text in texts for word in _words(text))
+        units = replace(units, units=tuple(_without_rare_words(unit, n_texts) for unit in units))
     units = map_prototypes(units, lambda full: Prototype(full.index, full.score, position=full.position))
     definitions = tuple(replace(definition, trials=((), ())) for definition in units.definitions)
     return replace(units, definitions=definitions)

@@ -11,17 +11,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ..base.files import PathLike, write_atomically
-from . import format1, format2, format3
+from . import format1, format2, format3, format4
 from .packing import Packer, Unpackable
 from .records import as_records
+from .redaction import all_prototypes
 from .stored import StoredFit
 
 FORMAT = "netinterp_captum"
-VERSION = 3
+VERSION = 4
 READERS: dict[str, Callable[[Any, Any], StoredFit]] = {
     "1": format1.read,
     "2": format2.read,
     "3": format3.read,
+    "4": format4.read,
 }
 
 
@@ -38,7 +40,7 @@ def write_fit(path: PathLike, fit: StoredFit) -> None:
     packer = Packer()
     examples: dict[int, Any] = {}  # Shared by all the units that they are prototypes of.
     lost: set[str] = set()
-    for prototype in (each for unit in fit.units for each in sum(unit.quantiles.values(), unit.prototypes)):
+    for prototype in all_prototypes(fit.units):
         if prototype.index not in examples:
             try:
                 examples[prototype.index] = packer.pack(prototype.example)

@@ -5,7 +5,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ import pandas as pd
 from ..analysis.circuits.tracing import trace
 from ..analysis.effects import NoClasses, measure_effects
 from ..analysis.results import Comparison, ExampleComparison
+from ..analysis.sharing import has_examples, redacted_diagnosis, redacted_fit
 from ..analysis.story import diagnosis_of, explained, ledgers_for, typical_examples
 from ..attributor import LayerConceptGraph
+from ..base.failures import Attempt, is_model_failure
 from ..base.files import PathLike, write_atomically
 from ..units.collection import ConceptUnits
 from .cards import Card
@@ -76,15 +78,14 @@ def _trust(concepts: LayerConceptGraph) -> dict[str, Any]:
     }
 
 
-def _main_fit(fits: Sequence[LayerConceptGraph]) -> LayerConceptGraph:
-    if (
-        not fits
-        or isinstance(fits, ConceptUnits)
-        or not all(isinstance(each, LayerConceptGraph) for each in fits)
-    ):
+def _require_fits(fits: Sequence[LayerConceptGraph]) -> None:
+    if not fits or not all(isinstance(concepts, LayerConceptGraph) for concepts in fits):
         raise TypeError(
             f"write_report takes a fitted LayerConceptGraph or a list of them, not a {type(fits).__name__}."
         )
+
+
+def _main_fit(fits: Sequence[LayerConceptGraph]) -> LayerConceptGraph:
     return fits[len(fits) * 2 // 3]
 
 
@@ -100,7 +101,7 @@ def _why(
     concepts, ledgers, circuit, is_asked = _main_fit(fits), [], None, examples is not None
     if not (is_asked or results) and effects is not None and options["additional_forward_args"] is None:
         examples = typical_examples(concepts.fitted, effects.champions()) or None
-    with warnings.catch_warnings(), suppress(*(() if is_asked else (ValueError, TypeError, RuntimeError))):
+    with warnings.catch_warnings(), nullcontext() if is_asked else Attempt():
         if not is_asked:
             warnings.simplefilter("ignore")  # The page shows the same doubts beside each result.
         if examples is None:
@@ -135,8 +136,8 @@ def write_report(
 ) -> Path:
     """Write one HTML file that needs no network: what the model learned, why it decided, where it fails.
 
-    The file holds the prototypes' texts and pictures, so share it only where you could share the data.
-    It returns the path.
+    The file holds the prototypes' texts and pictures as far as the model read them, so share it only where you
+    could share the data. It returns the path.
 
     Args:
         concepts: A fit, or those of ``fit_layers``. They add the first example's circuit, and the rest of the
@@ -160,17 +161,19 @@ def write_report(
         >>> path = write_report(concepts, "report.html", examples=["not bad at all"])
     """
     fits = concepts if isinstance(concepts, Sequence) else [concepts]
-    concepts, data = (
-        _main_fit(fits),
-        list(data) if isinstance(data, Iterator) and labels is not None else data,
-    )
+    _require_fits(fits)
+    fits = list(map(redacted_fit, fits))
+    concepts = _main_fit(fits)
+    data = list(data) if isinstance(data, Iterator) and labels is not None else data
     fit, units, legend = concepts.fitted, concepts.units, Legend.of(concepts, class_names)
     results = () if comparisons is None else results_of(comparisons)
     _require_same_fit(results, units)
     table = None if evaluation is None else Evaluation.of(evaluation, len(units))
 
     notes, measured = {}, None
-    if effects and units:
+    if effects and units and data is None and not has_examples(concepts):
+        notes["effects"] = "Not measured: the fit holds no examples. Pass data= to write_report."
+    elif effects and units:
         try:
             found = measure_effects(fit, data, target, additional_forward_args, show_progress)
             measured = Effects.named(found, legend, target, data is None)
@@ -178,7 +181,7 @@ def write_report(
         except NoClasses as error:
             notes["effects"] = f"Not measured: {error}. Pass target= to write_report."
         except (ValueError, TypeError, RuntimeError) as error:
-            if data is not None or target is not None:
+            if data is not None or target is not None or not is_model_failure(error):
                 raise
             notes["effects"] = f"Not measured: {error}"
             warnings.warn(
@@ -206,7 +209,10 @@ def write_report(
         diagnosis, source = diagnosis_of(
             concepts, data, labels, class_names, additional_forward_args, show_progress
         )
-        story |= {} if diagnosis is None else errors_context(diagnosis, legend) | {"diagnosed_on": source}
+        if diagnosis is not None:
+            story |= errors_context(redacted_diagnosis(diagnosis, concepts), legend) | {
+                "diagnosed_on": source
+            }
     album = Album()
     cards = [Card.of(unit, legend, album) for unit in units]
     page = render(

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import __version__
 from ..attributor import LayerConceptGraph
+from ..modalities import Tabular
 from .labels import model_config, shorten
 from .pages import number
 
@@ -26,6 +27,10 @@ def settings(concepts: LayerConceptGraph, notes: dict[str, str]) -> dict[str, di
     """Entries under headings. ``notes`` say how each measure was taken, or why it was not."""
     fit, graph = concepts.fitted, concepts.units.graph
     modality = repr(fit.modality) if dataclasses.is_dataclass(fit.modality) else type(fit.modality).__name__
+    if isinstance(fit.modality, Tabular):  # Its baseline may be a whole row, with columns that are not read.
+        modality = (
+            f"{type(fit.modality).__name__}(feature_names={list(map(str, fit.modality.feature_names))})"
+        )
     modality = re.sub(r"np\.\w+\((.*?)\)", r"\1", modality)  # Names often come as NumPy strings.
     reading = {
         "model": model_name(concepts),

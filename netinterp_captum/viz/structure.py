@@ -8,7 +8,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LinearSegmentedColormap, PowerNorm, to_rgba
 from matplotlib.patches import Rectangle
 
-from ..units.collection import placeholder_name
+from ..units.naming import placeholder_name
 from .canvas import LITERAL, MUTED, axes_for, extent, ink, key_below, notice, titled
 from .labels import COLOURS, GREY, ClassNames, Legend, Source, shorten, units_of
 from .unit_map import caption, lay_out

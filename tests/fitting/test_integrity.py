@@ -27,7 +27,7 @@ def test_a_thousand_corruptions_are_refused_or_change_nothing(tmp_path):
     problem, path, draw = PROBLEMS["text"](), tmp_path / "fit", random.Random(0)
     (concepts := problem.fit()).save(path)
     whole = path.read_bytes()
-    older = [whole.replace(b'version":"3', b'version":"%d' % number) for number in (1, 2)]
+    older = [whole.replace(b'version":"4', b'version":"%d' % number) for number in (1, 2, 3)]
     for content in [*older, *(corrupted(whole, draw) for _ in range(1000))]:
         path.write_bytes(content)
         try:
@@ -89,5 +89,7 @@ def test_a_fit_survives_a_moved_folder(tmp_path):
     folder.rename(tmp_path / "moved")
     loaded = nc.LayerConceptGraph.load(tmp_path / "fit", problem.model, modality=modality)
     old, new = (each.units[0].prototypes[0] for each in (concepts, loaded))
-    assert new.example.size == (224, 224) and [2 * edge for edge in new.excerpt.box] == list(old.excerpt.box)
+    assert torch.equal(
+        modality.encode([new.example]), modality.encode([tmp_path / "moved" / old.example.name])
+    )
     assert "data:image/webp" in nc.write_report(loaded, tmp_path / "page").read_text("utf-8")

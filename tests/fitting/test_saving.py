@@ -1,6 +1,5 @@
 """Saved fits come back whole, and bad files are refused by name."""
 
-import copy
 import dataclasses
 import subprocess
 import sys
@@ -100,13 +99,6 @@ def test_a_save_killed_midway_leaves_the_earlier_file(concepts, saved):
     assert saved.read_bytes() == before
 
 
-def test_other_weights_warn(network, saved):
-    model = copy.deepcopy(network[0])
-    model[0].weight.data[3, 1] += 1e-3
-    with pytest.warns(UserWarning, match="weights differ"):
-        LayerConceptGraph.load(saved, model)
-
-
 def test_refusals(network, saved, tmp_path):
     model, bad = network[0], tmp_path / "bad"
     with pytest.raises(ValueError, match=r"width of 24 neurons.*has 16"):
@@ -151,11 +143,8 @@ def test_examples_that_need_pickle_are_left_out_with_a_warning(network, tmp_path
     concepts = LayerConceptGraph(model, "1", modality=ByComplexNumber(), discovery=SVD(2))
     with pytest.warns(UserWarning, match="type complex"):
         concepts.fit([complex(i) for i in range(300)]).save(tmp_path / "fit")
-    with pytest.warns(UserWarning, match="modality=ByComplexNumber"):
-        assert (
-            LayerConceptGraph.load(tmp_path / "fit", model).units[0].prototypes
-            == concepts.units[0].prototypes
-        )
+    loaded = LayerConceptGraph.load(tmp_path / "fit", model, modality=ByComplexNumber())
+    assert loaded.units[0].prototypes == concepts.units[0].prototypes
 
 
 def test_packing_keeps_types():

@@ -1,0 +1,33 @@
+"""Fits and diagnoses as a report shows them: with only the part of each example that the model was given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..attributor import LayerConceptGraph
+from ..fitting.redaction import Redactor, all_prototypes
+from ..units.excerpts import Prototype
+from .diagnosis import Diagnosis, Mistake
+
+
+def has_examples(concepts: LayerConceptGraph) -> bool:
+    return any(prototype.example is not None for prototype in all_prototypes(concepts.units))
+
+
+def redacted_fit(concepts: LayerConceptGraph) -> LayerConceptGraph:
+    fit = concepts.fitted
+    return concepts._holding(replace(fit, units=Redactor.of(fit.modality, for_page=True).units(fit.units)))
+
+
+def redacted_diagnosis(diagnosis: Diagnosis, concepts: LayerConceptGraph) -> Diagnosis:
+    redactor = Redactor.of(concepts.fitted.modality, for_page=True)
+
+    def redacted(mistakes: Sequence[Mistake]) -> tuple[Mistake, ...]:
+        shown = (redactor.prototype(Prototype(x.index, 0.0, x.example, excerpt=x.excerpt)) for x in mistakes)
+        return tuple(
+            replace(mistake, example=given.example, excerpt=given.excerpt)
+            for mistake, given in zip(mistakes, shown, strict=True)
+        )
+
+    return replace(
+        diagnosis, mistakes=tuple(map(redacted, diagnosis.mistakes)), surest=redacted(diagnosis.surest)
+    )

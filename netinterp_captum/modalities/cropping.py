@@ -1,0 +1,111 @@
+"""A picture that holds only the pixels that the model was given, and gives it the same inputs again."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from ..base.pictures import converted, open_picture
+from ..data.batch import Batch
+from ..data.columns import as_tensor, is_array
+from .images import Box, Images
+
+# The pixels of border before a picture and after it, on both axes.
+Border = tuple[int, int]
+
+
+def without_metadata(picture: Image.Image) -> Image.Image:
+    """A copy of the pixels and the palette, without EXIF, comments or a colour profile."""
+    copy = picture.copy()
+    copy.info = {key: value for key, value in picture.info.items() if key == "transparency"}
+    return copy
+
+
+def is_raw_picture(value: Any) -> bool:
+    """Arrays of floats are preprocessed already."""
+    if is_array(value):
+        return value.ndim > 1 and not as_tensor(value).is_floating_point()
+    return isinstance(value, Image.Image | str | os.PathLike)
+
+
+def view_of(modality: Images, example: Any) -> Box:
+    """The part of the example's picture that the model sees, in its pixels."""
+    box = modality.outline(example, modality.features(example)).box
+    assert box is not None
+    return box
+
+
+def _pixels(modality: Images, picture: Any) -> Tensor:
+    batch = Batch.of(modality.encode([picture]))
+    pixels: Tensor = batch.inputs[batch.main][0]
+    return pixels.detach().cpu()
+
+
+def _as_picture(modality: Images, pixels: Tensor) -> Image.Image | None:
+    """Undo the normalisation, which shows in what becomes of a black and of a white picture."""
+    height, width = pixels.shape[-2:]
+    black, white = (Image.new("L", (width, height), level).convert(modality.mode) for level in (0, 255))
+    n_bands, dtype = len(white.getbands()), np.asarray(white).dtype
+    low, high = (_pixels(modality, plain).double().flatten(1).median(1).values for plain in (black, white))
+    levels = (255 * (pixels.double().movedim(0, -1) - low) / (high - low))[..., :n_bands].numpy()
+    if levels.shape != (height, width, n_bands) or not np.isfinite(levels).all() or dtype.kind == "b":
+        return None
+    if dtype.kind != "f":
+        levels = np.rint(levels).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return Image.frombytes(modality.mode, (width, height), levels.astype(dtype).tobytes())
+
+
+def _framed(picture: Image.Image, border: Border) -> Image.Image:
+    before, after = border
+    return picture.crop((-before, -before, picture.width + after, picture.height + after))
+
+
+@dataclass(eq=False)
+class Cropper:
+    """Remembers the black border that the preprocessing crops off again, since all pictures need the same."""
+
+    _border: Border = (0, 0)
+    _searches_left: int = 2
+
+    def cropped(self, modality: Images, value: Any, is_same: Callable[[Any], bool]) -> Any:
+        """The first form that gives the model the same inputs. If none does, the crop is the closest."""
+        form = next(filter(is_same, self._forms(modality, value)), None)
+        return without_metadata(modality.picture(value)) if form is None else form
+
+    def _forms(self, modality: Images, value: Any) -> Iterator[Any]:
+        pixels = _pixels(modality, value)
+        yield from self._originals(modality, value, pixels)
+        seen = _as_picture(modality, pixels)
+        if seen is not None:
+            yield _framed(seen, self._border)
+            for border in self._borders(min(seen.size)):
+                earlier, self._border = self._border, border
+                yield _framed(seen, border)
+                self._border = earlier  # The caller came back for more, so this border was wrong.
+        yield pixels
+
+    def _borders(self, side: int) -> Iterator[Border]:
+        """Where no border helps, as when the preprocessing swaps channels, later pictures skip the search."""
+        if self._searches_left:
+            for total in range(side + 1):
+                yield from {(total // 2, total - total // 2), (total - total // 2, total // 2)}
+            self._searches_left -= 1
+
+    @staticmethod
+    def _originals(modality: Images, value: Any, pixels: Tensor) -> Iterator[Any]:
+        """A picture that is neither cropped nor shrunk stays as it is, with its full depth."""
+        picture = open_picture(value) if isinstance(value, str | os.PathLike) else value
+        if isinstance(picture, Image.Image):
+            is_deep = picture.mode == "F" or picture.mode.startswith("I")
+            picture = without_metadata(converted(picture, picture.mode if is_deep else modality.mode))
+            width, height = picture.size
+        else:
+            has_channels_first = isinstance(picture, Tensor) or picture.shape[-1] > 4
+            height, width = picture.shape[-2:] if has_channels_first else picture.shape[:2]
+        is_shrunk = width * height > pixels.shape[-2:].numel()
+        if not is_shrunk and np.allclose(view_of(modality, value), (0, 0, width, height), atol=0.5):
+            yield picture
