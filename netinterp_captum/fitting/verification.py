@@ -256,7 +256,9 @@ def verify(fit: Fit, stored: StoredFit) -> Verdict:
             )
 
     witnesses = _witnesses(fit, stored, is_model_known)
-    tolerance = _score_tolerance(rounding) * (slack if rounding > 1e-4 else 1)
+    tolerance = _score_tolerance(rounding) * (slack if rounding > 1e-5 else 1)
+    if is_model_known and evidence.prototypes is None:  # Such a file does not say whether autocast was on.
+        tolerance = max(tolerance, 0.05)
     n_lost = sum(not _keeps_its_score(fit, unit, prototype, tolerance) for unit, prototype in witnesses)
     if n_lost > len(witnesses) / 4:
         return Verdict(
