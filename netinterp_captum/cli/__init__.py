@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 from .arguments import parser
 
+FLAGS = {"class_names=": "--class-names", "strict=False": "--no-strict", "examples=False": "--no-examples"}
+
 
 def _one_line(message: object) -> str:
     """The library's message on one line, with its remedies spelt as flags."""
     text = " ".join(str(message).split()).replace("list_layers(model, inputs)", "`netinterp layers MODEL`")
-    text = text.replace("class_names=", "--class-names")
+    for argument, flag in FLAGS.items():
+        text = text.replace(argument, flag)
     return re.sub(r"Site\(layer, (\w+)=[^)]*\)", lambda match: "--" + match[1].replace("_", "-"), text)
 
 

@@ -65,8 +65,27 @@ def _add_reading(command: _Parser) -> "argparse._ArgumentGroup":
     return data
 
 
+def _add_no_examples(command: _Parser) -> None:
+    command.add_argument(
+        "--no-examples",
+        dest="examples",
+        action="store_false",
+        help="keep your data out of the file of --save",
+    )
+
+
+def _add_no_strict(command: _Parser) -> None:
+    command.add_argument(
+        "--no-strict",
+        dest="strict",
+        action="store_false",
+        help="use a saved fit with other weights or preprocessing than it was fitted with",
+    )
+
+
 def _add_saved(command: _Parser) -> _Parser:
     command.add_argument("fit", metavar="FIT", type=Path, help="a file written by `netinterp fit --save`")
+    _add_no_strict(command)
     return command
 
 
@@ -97,6 +116,7 @@ def _add_fit(fit: _Parser) -> None:
     )
     fit.add_argument("--report", metavar="FILE", type=Path, help="write the HTML report here")
     fit.add_argument("--save", metavar="FILE", type=Path, help="save the fit here, for `netinterp explain`")
+    _add_no_examples(fit)
     fit.add_argument("--n-units", metavar="N", type=_count, help="aim for this many units")
     fit.add_argument("--paper", action="store_true", help="use the paper's method instead of the default")
     fit.add_argument("--batch-size", metavar="N", type=_count, default=32, help="default: 32")
@@ -155,5 +175,7 @@ def parser() -> argparse.ArgumentParser:
 
     trace = _command(commands, "trace", "trace one prediction through the units of several layers")
     tracing.add_arguments(trace, _count)
+    _add_no_examples(trace)
+    _add_no_strict(trace)
     _add_reading(trace)
     return top

@@ -41,6 +41,7 @@ def fit(options: Namespace) -> None:
     site = {name: getattr(options, name) for name in names}
     if options.layer is None and any(value is not None and value is not False for value in site.values()):
         raise ValueError("The flags that say which tensor is meant need a layer. Add --layer NAME.")
+    inputs.require_file_for_no_examples(options)
     inputs.require_outputs([options.report, options.save], options.data)
     data = inputs.data_in(options.data, options)
 
@@ -59,7 +60,7 @@ def fit(options: Namespace) -> None:
     concepts = LayerConceptGraph(model, layer, modality=modality, discovery=discovery)
     concepts.fit(data.examples, data.labels, batch_size=options.batch_size, show_progress=True)
     if options.save is not None:
-        concepts.save(options.save)
+        concepts.save(options.save, examples=options.examples)
         say(f"wrote {options.save}")
     if options.report is not None:
         say(f"wrote {write_report(concepts, options.report, show_progress=True)}")
@@ -131,4 +132,5 @@ def search(options: Namespace) -> None:
     if not units:
         say("no unit's name or classes hold these words; try the path of a picture")
     for unit in units:
-        print(unit, *(f"  {each.excerpt}" for each in unit.prototypes[:N_PROTOTYPES]), sep="\n")
+        excerpts = [str(prototype.excerpt) for prototype in unit.prototypes[:N_PROTOTYPES]]
+        print(unit, *(f"  {excerpt}" for excerpt in excerpts if excerpt), sep="\n")

@@ -29,6 +29,14 @@ def require_outputs(outputs: list[Path | None], *sources: Path) -> None:
             raise ValueError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
 
 
+def require_file_for_no_examples(options: Namespace) -> None:
+    if not options.examples and options.save is None:
+        raise ValueError(
+            "--no-examples applies only to the file of --save, and a report always shows examples. Add --save FILE, "
+            "or drop the flag."
+        )
+
+
 def require_text(text: str) -> None:
     if not text.strip():
         raise ValueError("INPUT is empty. Give a text in quotes, or the path of an image.")
@@ -87,4 +95,4 @@ def loaded(options: Namespace, hub: "HubModel", dtype: str | None) -> "LayerConc
     from .. import LayerConceptGraph
 
     model, modality = hub.load(options.device, dtype)
-    return LayerConceptGraph.load(options.fit, model, modality=modality)
+    return LayerConceptGraph.load(options.fit, model, modality=modality, strict=options.strict)

@@ -54,6 +54,7 @@ def _holds_fits(path: Path) -> bool:
 def run(options: argparse.Namespace) -> None:
     inputs.require_text(options.example)
     inputs.require_outputs([options.report, options.neuronpedia, options.save], options.source)
+    inputs.require_file_for_no_examples(options)
     data = None
     if not _holds_fits(options.source):
         data = inputs.data_in(options.source, options)
@@ -83,12 +84,12 @@ def run(options: argparse.Namespace) -> None:
             dtype = dtype or read_fit(members[0]).dtype
     model, modality = hub.load(options.device, dtype)
     if data is None:
-        fits = load_layers(options.source, model, modality=modality)
+        fits = load_layers(options.source, model, modality=modality, strict=options.strict)
     else:
         settings = {"modality": modality, "batch_size": options.batch_size, "show_progress": True}
         fits = fit_layers(model, options.layers, data.examples, data.labels, **settings)
         if options.save is not None:
-            fits.save(options.save)
+            fits.save(options.save, examples=options.examples)
             say(f"wrote {options.save}")
     sizes = {"max_nodes": options.max_nodes, "batch_size": options.batch_size}
     circuit = trace(fits, example, target, per=options.per, show_progress=True, **sizes)

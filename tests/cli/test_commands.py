@@ -115,6 +115,7 @@ def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, mon
     ("arguments", "message"),
     [
         (["fit", SST2, "data.csv", "--layer", LAYER], "--report"),
+        (["fit", SST2, "data.csv", "--report", "r.html", "--no-examples"], "Add --save"),
         (["fit", SST2, "gone.csv", "--layer", LAYER, "--save", "f"], "does not exist"),
         (["fit", SST2, "data.csv", "--layer", LAYER, "--save", "data.csv"], "overwritten"),
         (["fit", SST2, "data.csv", "--layer", LAYER, "--report", "no/such/r.html"], "Cannot write"),

@@ -126,3 +126,35 @@ def test_a_target_names_one_class(folder):
     assert [hub.class_index(name) for name in ("A", "a", "DOG", "3")] == [0, 1, 4, 3]
     with pytest.raises(ValueError, match=r"classes \[2, 3\]"):
         hub.class_index("CRANE")
+
+
+@pytest.mark.parametrize(
+    ("saves", "readers"),
+    [
+        (
+            ["fit"],
+            [["explain", "bad film", "--methods", "omission"], ["search", "bad"], ["diagnose", "data.csv"]],
+        ),
+        (["trace", "bad film", "--layers", "bert.encoder.layer.0"], [["trace", "bad film"]]),
+    ],
+)
+def test_the_flags_for_saving_and_loading(folder, example_names, monkeypatch, capsys, saves, readers):
+    def run(command, source, *flags):
+        return main([command[0], ".", source, *command[1:], *flags])
+
+    monkeypatch.chdir(folder)
+    texts = example_names["texts"][::2]
+    (folder / "data.csv").write_text(
+        "text,label\n" + "".join(f"{text},{int('bad' in text)}\n" for text in texts)
+    )
+    for flags, holds_texts in (([], True), (["--no-examples"], False)):
+        assert run(saves, "data.csv", "--save", "fit", *flags) == 0
+        assert any(text.encode() in (folder / "fit").read_bytes() for text in texts) == holds_texts
+
+    assert [run(command, "fit") for command in readers] == [0] * len(readers)
+    torch.manual_seed(1)
+    transformers.BertForSequenceClassification(example_names["model"].config).save_pretrained(folder)
+    for command in readers:
+        capsys.readouterr()
+        assert run(command, "fit") == 1 and "--no-strict" in capsys.readouterr().err
+        assert run(command, "fit", "--no-strict") == 0
