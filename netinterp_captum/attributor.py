@@ -38,7 +38,7 @@ from .fitting.saving import load_fit, remembered, reminded, save_fit
 from .fitting.search import search_units
 from .fitting.trials import Recovery
 from .graph import DependencyGraph
-from .modalities import Modality
+from .modalities import Modality, Tabular
 from .units.collection import ConceptUnit, ConceptUnits
 from .units.excerpts import Prototype
 from .units.neurons import NeuronGroups
@@ -499,6 +499,8 @@ def fit_together(graphs: Sequence[LayerConceptGraph], data: Any, labels: Any, op
     )
     for graph, fit in zip(graphs, fits, strict=True):
         graph._fit = fit
+        if isinstance(graph.modality, Tabular):  # It now knows the table's typical values.
+            graph.modality = fit.modality
     for fit in fits:
         if fit.recovery is not None:
             fit.recovery.warn_if_little(fit.tap.layer.label, stacklevel=3)

@@ -79,3 +79,32 @@ def test_our_error_beside_the_models_pass_surfaces(monkeypatch):
     monkeypatch.setattr(soundness, "STEPS", ())
     with pytest.raises(IndexError):
         soundness.is_sound(lambda _, rows: call_model(torch.tanh, rows), lambda _: torch.ones(1, 4), 1e-7)
+
+
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_a_full_memory_surfaces_from_every_pass_of_a_fit(is_backward):
+    torch.manual_seed(0)
+    model, rows = (
+        nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1), nn.Sigmoid()),
+        torch.randn(12, 4),
+    )
+    passes, failing = 0, None
+
+    def count(*_):
+        nonlocal passes
+        passes += 1
+        if passes == failing:
+            raise RuntimeError("MPS backend out of memory")
+
+    def count_backward(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(count)
+
+    model[2].register_forward_hook(count_backward if is_backward else count)
+    concepts = LayerConceptGraph(model, "1")
+    concepts.fit(rows, rows[:, 0])
+    assert passes
+    for failing in range(1, passes + 1):  # noqa: B007
+        passes = 0
+        with pytest.raises(RuntimeError, match=r"^MPS"):
+            concepts.fit(rows, rows[:, 0])

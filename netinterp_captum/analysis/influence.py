@@ -1,6 +1,5 @@
 """What makes a unit fire, and how much the units matter to the output."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..attribution import surrogates
 from ..attribution.classes import WhereFiring, class_shares, mean_shares
 from ..attribution.shares import Attribution
 from ..attribution.targets import as_readout
+from ..attribution.tasks import require_known_threshold
 from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
 from ..capture.outputs import output_tensor
@@ -194,8 +194,8 @@ def class_importance(
             tenth of the units' scores, or the top three. ``"gradient"`` sums it over all positions, where a
             unit's silence counts too. ``"ablation"`` runs the model once for each unit. Those three act on the
             unit's neurons. ``"code"`` takes its share in the logit's ledger, as ``explain`` gives it.
-        threshold: For a model with one output, the value above which it predicts class 1. The default, 0,
-            suits a logit; pass 0.5 for a probability.
+        threshold: For a model with one output, the value above which it predicts class 1. The default is
+            0.5 for a probability, and otherwise 0.
 
     Example:
         >>> leading = class_importance(concepts, texts, [1] * 48 + [0] * 48)[1].nlargest(5)
@@ -225,16 +225,6 @@ def class_importance(
             fit.tap.model.facts.threshold if threshold is None else threshold,
         )
     )
-    if (
-        labels is None
-        and threshold is None
-        and not concepts.facts.threshold
-        and list(counts) == [1]
-        and _may_be_a_probability(fit, feed)
-    ):
-        warnings.warn(
-            "The model's one output is above 0 on every example, so all count as class 1. If it is a "
-            "probability, pass threshold=0.5.",
-            stacklevel=2,
-        )
+    if labels is None and threshold is None and list(counts) == [1] and _may_be_a_probability(fit, feed):
+        require_known_threshold(fit.tap.model, feed.first(1))
     return pd.DataFrame(means, pd.RangeIndex(len(fit.units), name="unit")).rename_axis(columns="class")

@@ -31,15 +31,6 @@ def _direction(units: ConceptUnits, unit: int) -> Tensor:
     return weights / weights.norm().clamp(min=1e-12)
 
 
-def typical_length(fit: Fit) -> float | None:
-    """The median length of the trial batch's rows, which a saved fit has too. None if it has no row that fires."""
-    if fit.trial_batch is None:
-        return None
-    rows = fit.reader.rows(np.arange(len(fit.trial_batch)), fit.trial_batch, *fit.tap.read(fit.trial_batch))
-    lengths = rows.values.norm(dim=1)
-    return float(lengths[lengths > 0].median()) if lengths.any() else None
-
-
 def _by_unit(name: str, amounts: Mapping[int, float] | None) -> Mapping[int, float]:
     if not isinstance(amounts, Mapping | None):
         raise TypeError(f"{name} maps units to amounts, as in {name}={{7: 2.0}}, not {amounts!r:.60}.")
@@ -110,7 +101,7 @@ def intervene(
     factors[chosen_units(fit.units, ablate)] = 0
     removed = chosen_units(fit.units, remove)
     kept = None if only is None else chosen_units(fit.units, only) & ~removed
-    steer_rows = steered(fit, _by_unit("steer", steer), typical_length(fit) if steer else 1.0)
+    steer_rows = steered(fit, _by_unit("steer", steer), fit.row_length() if steer else 1.0)
 
     def edit(values: Tensor) -> Tensor:
         if kept is not None:

@@ -12,7 +12,7 @@ from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..fitting.fit import Fit
 from ..modalities import Text
-from .interventions import steered, typical_length
+from .interventions import steered
 from .outcomes import as_logits, at_real_places, divergence
 
 STRENGTHS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0, 1.5, 2.0)
@@ -88,7 +88,7 @@ def steering_curve(
     )
     if task in GENERATING or (listed and isinstance(listed[0], str)):
         listed = _tokens(fit, fit.units[unit].top_words if listed is None else listed)
-    length, totals, kl, count = typical_length(fit), 0.0, np.zeros(len(levels)), 0
+    length, totals, kl, count = fit.row_length(), 0.0, np.zeros(len(levels)), 0
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
 
     def read(output: Any, batch: Batch) -> torch.Tensor:

@@ -9,13 +9,15 @@ import numpy as np
 
 from ..attribution.tasks import Margin
 from ..attributor import LayerConceptGraph
+from ..base.failures import is_model_failure
+from ..base.pictures import DamagedPicture
 from ..base.shuffling import shuffle_keys
-from ..capture.model import FAILURES
 from ..data.feed import Feed
 from ..explain.ledgers import Ledger
 from ..fitting.fit import Fit
 from .comparison import compare
 from .diagnosis import Diagnosis, diagnosed
+from .outcomes import UnsuitableLabels
 from .results import ExampleComparison
 
 N_CHOSEN, MAX_LEDGERS = 2, 10
@@ -111,7 +113,10 @@ def diagnosis_of(
                 else fit.feed(data, extra=extra)
             )
             found = diagnosed(fit, replace(feed, show_progress=show_progress), class_names=class_names)
-    except FAILURES:  # Labels that merely came along need not be the model's classes.
+    except Exception as error:
+        # Labels that merely came along need not be the model's classes.
+        if not (isinstance(error, UnsuitableLabels | DamagedPicture) or is_model_failure(error)):
+            raise
         return None, ""
     return (
         (found, "the fitted examples" if data is None else "the data")

@@ -71,7 +71,7 @@ def baseline_batch(batch: Batch, baselines: Any, blank: Tensor | None) -> Batch:
             raise TypeError(
                 f"A baseline is a number or a tensor (of token ids, for text), not {baseline!r:.60}."
             )
-        baseline = as_tensor(baseline).to(value)
+        baseline = as_tensor(baseline, torch.float64).to(value)
         try:
             changes[key] = torch.broadcast_to(baseline, value.shape)
         except RuntimeError as error:

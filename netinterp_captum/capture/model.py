@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.failures import MODEL_ERRORS, Attempt, call_model
+from ..base.failures import Attempt, call_model
 from ..base.threads import jointly, only_here, replaced
 from ..data.batch import Batch
 from .facts import ModelFacts
@@ -21,7 +21,6 @@ from .outputs import chosen_item, output_tensor
 from .selection import swap
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-FAILURES = MODEL_ERRORS  # Use Attempt instead, which lets a full memory and our own bugs through.
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -25,6 +25,7 @@ from ..discovery.hierarchy import Inside, InsideFamily
 from ..modalities import Modality
 from ..units.collection import ConceptUnits
 from .catalog import with_prototypes
+from .placement import require_place
 from .trials import Recovery
 
 
@@ -139,6 +140,7 @@ def _with_units(fit: Fit, discovery: Discovery, units: ConceptUnits) -> Fit:
 
 def rediscover(fit: Fit, discovery: Discovery) -> Fit:
     recording, activations = fit.kept()
+    require_place(fit.tap.layer, discovery, fit.trial_batch)
     if not activations.serves(discovery):
         activations = activations.emptied(discovery)
         for rows in recording.kept:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..base.failures import is_model_failure
 from ..base.files import PathLike
 from ..base.processes import ALONE, Processes, all_processes
 from ..base.shuffling import shuffle_keys
@@ -31,6 +32,8 @@ from .catalog import with_prototypes
 from .checkpoint import Checkpoint, evidence
 from .examination import Samples, attach, examine
 from .fit import Fit, checksums, with_a_graph
+from .labelling import with_task_of_labels
+from .placement import autoencoder_layer, require_place
 from .promotion import with_promotions
 from .trials import drawn_examples, measure_recovery, sample_gradients
 
@@ -152,6 +155,8 @@ def _failures_explained(batch: Batch) -> Iterator[None]:
     try:
         yield
     except (AssertionError, AttributeError, LookupError, RuntimeError) as error:
+        if not is_model_failure(error):
+            raise
         shapes = {key: tuple(x.shape) for key, x in batch.inputs.items() if isinstance(x, Tensor)}
         raise ValueError(
             f"The model fails on a batch of the first examples, {shapes}: {type(error).__name__}: {error}. It must "
@@ -160,8 +165,11 @@ def _failures_explained(batch: Batch) -> Iterator[None]:
         ) from error
 
 
-def _chosen(model: Model, trial_batch: Batch) -> tuple[Layer, str]:
-    layer, reason = choose_layer(model, trial_batch.split(2)[0])
+def _chosen(model: Model, trial_batch: Batch, discovery: Discovery) -> tuple[Layer, str]:
+    if reads_latents(discovery):
+        layer, reason = autoencoder_layer(model, discovery)
+    else:
+        layer, reason = choose_layer(model, trial_batch.split(2)[0])
     side = "the input of " * layer.site.use_input
     logging.getLogger("netinterp_captum").warning("Fitting %slayer %s: %s.", side, layer.label, reason)
     return layer, reason
@@ -178,11 +186,6 @@ def fit_all(
     pool: str | None,
     options: Options,
 ) -> list[Fit]:
-    if reads_latents(discovery) and None in named:
-        raise ValueError(
-            "An autoencoder belongs to one layer, which cannot be guessed. Name it, as in "
-            'LayerConceptGraph(model, "transformer.h.3", ...); list_layers shows the names.'
-        )
     with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
         examples = Examples.shard(
             data, labels, processes, options.last_is_label, options.batched, modality.lists_are_examples()
@@ -198,11 +201,12 @@ def fit_all(
         model, sample = examine(model, modality, samples_of(feed, processes))
         feed = replace(feed, encoder=(bound := modality.bind(model)))
         require_repeatable_encoding(feed)
+        model = with_task_of_labels(model, feed, processes)
         trial_batch = _trial_batch(feed, processes)
         with _failures_explained(trial_batch):
             layers, reasons = zip(
                 *(
-                    (replace(layer, model=model), None) if layer else _chosen(model, trial_batch)
+                    (replace(layer, model=model), None) if layer else _chosen(model, trial_batch, discovery)
                     for layer in named
                 ),
                 strict=True,
@@ -210,6 +214,7 @@ def fit_all(
             taps = [Tap.calibrate(layer, trial_batch) for layer in layers]
         for tap in taps:
             if reads_latents(discovery):
+                require_place(tap.layer, discovery, trial_batch)
                 discovery.autoencoder.require_width(tap.width)
         trial_batch = trial_batch.split(2)[0]
         readers, modalities = zip(

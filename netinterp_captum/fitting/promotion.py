@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..base.classes import configured_names
+from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
 from ..base.tensors import at_least_float32
-from ..capture.model import FAILURES
 from ..capture.outputs import output_tensor
 from ..capture.reader import Reader
 from ..data.batch import Batch
@@ -88,9 +88,9 @@ def with_promotions(
         batch = feed.encode(np.array([index]), [feed.examples[index]]).map(Tensor.detach)
         for start in range(0, len(wanted[index]), ROWS):
             places = wanted[index][start : start + ROWS]
-            try:
+            with Attempt() as attempt:
                 drops = _drops(reader, units.dictionary, batch, places).nan_to_num(0, 0, 0)
-            except FAILURES:  # A fit needs the model only as far as the layer.
+            if attempt.error is not None:  # A fit needs the model only as far as the layer.
                 continue
             own += [(index, unit, row.numpy()) for (unit, _), row in zip(places, drops, strict=True)]
     found = defaultdict(list)

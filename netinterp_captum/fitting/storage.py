@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from ..base.failures import is_resource_failure
 from ..base.files import PathLike, write_atomically
 from . import format1, format2, format3, format4
 from .packing import Packer, Unpackable
@@ -101,6 +102,8 @@ def read_fit(path: PathLike) -> StoredFit:
         json.JSONDecodeError,
         UnicodeDecodeError,
     ) as error:
+        if is_resource_failure(error):
+            raise
         raise ValueError(
             f"{path} is truncated, damaged or not a saved fit ({error}). Copy it again, or fit and save anew."
         ) from error

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..attribution.decisions import Decision
-from ..attribution.gradients import NoGradient, layer_gradients
+from ..attribution.gradients import layer_gradients
+from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
 from ..base.roles import PADDING
 from ..base.shuffling import shuffle_keys
@@ -93,10 +94,9 @@ def sample_gradients(reader: Reader, feed: Feed, examples: np.ndarray, processes
         def strength(output: Any, _: Batch) -> Tensor:
             return Decision.of(output, torch.tensor(True), reader.tap.model.facts.task).strength(output)
 
-        try:
+        with Attempt():
             return strongest_rows(layer_gradients(reader.tap, batch, strength)[1])
-        except (NoGradient, NoOutput, RuntimeError):  # Some operations have no backward pass.
-            return None
+        return None  # Some operations have no backward pass.
 
     return [each for each in _each(gradient, feed, examples, processes) if each is not None]
 

@@ -81,6 +81,9 @@ class Cropper:
         yield from self._originals(modality, value, pixels)
         seen = _as_picture(modality, pixels)
         if seen is not None:
+            mask = Batch.of(modality.encode([value])).kwargs.get("pixel_mask")
+            if mask is not None:  # Without its padding, the picture gets the same mask again.
+                yield seen.crop(Image.fromarray(mask[0].bool().cpu().numpy()).getbbox())
             yield _framed(seen, self._border)
             for border in self._borders(min(seen.size)):
                 earlier, self._border = self._border, border

@@ -54,10 +54,6 @@ class Images(Modality):
 
     remembered = ("mode", "regions")
 
-    def file_of(self, example: Any) -> str | None:
-        """The path, if the example's picture is a file."""
-        return os.fspath(path) if isinstance(path := picture_in(example), str | os.PathLike) else None
-
     def _source(self, example: Any) -> Image.Image | Tensor:
         picture = as_picture(picture_in(example), self._intake.dtype)
         return picture if isinstance(picture, Tensor) else for_model(picture, self.mode)

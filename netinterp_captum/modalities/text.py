@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..base.failures import Attempt
 from ..base.roles import FIRST, ORDINARY, PADDING
 from ..capture.model import Model
 from ..capture.outputs import agree
@@ -121,14 +122,9 @@ class Text(Tokenized):
         facts = replace(self._facts, decoder_start=self._generation_start)
         plain = replace(self, split_into_words=False, _facts=facts)
         short, long = (Batch.of(plain.encode([("a b c d", target)])) for target in ("a", "a b"))
-        try:
+        with Attempt():
             return replace(self, _on_decoder=grid_of(short) != grid_of(long))
-        except (
-            IndexError,
-            RuntimeError,
-            ValueError,
-        ):  # A head that reads the source's end needs equal lengths.
-            return self
+        return self  # A head that reads the source's end needs equal lengths.
 
     @property
     def _shift(self) -> int:
@@ -313,7 +309,14 @@ class Text(Tokenized):
         return self.show(example, position, grid).word or self.tokenizer.convert_ids_to_tokens(ids[token])
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
-        return self._lowercase_words
+        return self._words_read
+
+    def _words_read(self, example: Any) -> list[str]:
+        """Words past the truncation never reached the model, so they name no unit."""
+        _, is_cut = self._tokens(example)
+        if not is_cut:
+            return self._lowercase_words(example)
+        return re.findall(r"\w+", " ".join(self.words(example).names).lower())
 
     def _lowercase_words(self, example: Any) -> list[str]:
         parts = self._parts(example)

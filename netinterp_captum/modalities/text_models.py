@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.failures import Attempt, call_model
 from ..capture.embedding import embedding_tables, looked_up_as
-from ..capture.model import FAILURES, Model, parameters_of
+from ..capture.model import Model, parameters_of
 from ..capture.outputs import agree, output_tensor
 from ..data.batch import Batch, Key
 
@@ -110,19 +111,15 @@ def _decoder_start(model: Model, arguments: Mapping[str, Key] | None, sample: Te
     if arguments is not None and "decoder_input_ids" not in arguments:
         return None
     if not model.generates:
-        try:
-            with torch.no_grad():
-                if any(
-                    "logits" in key for key in model(Batch.of({"input_ids": sample})) if isinstance(key, str)
-                ):
-                    return "own"
-        except FAILURES:  # It needs the decoder's input.
-            pass
-    try:
-        starts = core.prepare_decoder_input_ids_from_labels(torch.tensor([[5, 6], [5, 7]]))[:, 0].tolist()
-    except FAILURES:
-        return first_decoder_token(model)
-    return "last" if starts == [6, 7] else int(starts[0])
+        with torch.no_grad(), Attempt():  # It fails if it needs the decoder's input.
+            output = model(Batch.of({"input_ids": sample}))
+            if isinstance(output, Mapping) and any("logits" in str(key) for key in output):
+                return "own"
+    if hasattr(core, "prepare_decoder_input_ids_from_labels"):
+        with Attempt():
+            inputs = call_model(core.prepare_decoder_input_ids_from_labels, torch.tensor([[5, 6], [5, 7]]))
+            return "last" if inputs[:, 0].tolist() == [6, 7] else int(inputs[0, 0])
+    return first_decoder_token(model)
 
 
 def first_decoder_token(model: Model) -> int:
@@ -169,16 +166,14 @@ def padding_changes_nothing(model: Model, alone: Tensor, padded: Batch) -> bool:
 @torch.no_grad()
 def is_only_a_vector(model: Model, batch: Batch, blanked: Tensor) -> bool:
     """Whether the model reads the ``blanked`` ids for their vectors alone, and not as padding or an end."""
-    try:
-        by_id = output_tensor(model(batch.with_inputs({batch.main: blanked})))
-    except FAILURES:
+    by_id = model.output_or_none(batch.with_inputs({batch.main: blanked}))
+    if by_id is None:
         return False
-    try:
+    with Attempt():
         vectors = torch.cat([table[blanked.to(table.device)] for table in embedding_tables(model, batch)], -1)
         with looked_up_as(batch.inputs[batch.main], vectors, model.facts):
             return agree(output_tensor(model(batch)), by_id, model.rounding)
-    except FAILURES:  # It looks nothing up, so there is nothing to compare.
-        return True
+    return True  # It looks nothing up, so there is nothing to compare.
 
 
 def positions_before(read: Callable[[Batch], Tensor], batch: Batch, tokens: Sequence[int]) -> int | None:

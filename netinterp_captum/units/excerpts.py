@@ -19,7 +19,7 @@ class Excerpt:
         span: That word's characters in ``text``.
         word_index: Which of the example's words it is.
         token_spans: The characters in ``text`` of every position; (0, 0) for special tokens.
-        box: The position's cell in the original image: left, top, right, bottom, in pixels.
+        box: The position's cell in the example's picture: left, top, right, bottom, in pixels.
         kind: How to draw the example: as ``"text"``, as a ``"picture"``, as a ``"record"`` of ``fields``, or as
             a row of ``"token ids"``. If a modality leaves it out, it follows from the example's type. A
             ``"bare picture"`` gets no heat map, since the layer's positions do not follow it.

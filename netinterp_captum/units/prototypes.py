@@ -60,6 +60,12 @@ def distinct(hits: list[Hit], fingerprints: Callable[[list[Hit]], list[frozenset
     return list(chosen)
 
 
+def _text_read(excerpt: Excerpt) -> str:
+    """The stretch that the tokens cover, which leaves out what was truncated."""
+    edges = [edge for start, end in excerpt.token_spans if start < end for edge in (start, end)]
+    return excerpt.text[min(edges) : max(edges)] if edges else excerpt.text
+
+
 def _correlations(sample: Hits, labels: Labels) -> list[float | None]:
     """Each unit's with the labels, if they are continuous."""
     rows = [row for row, index in enumerate(sample.examples[:, 0].tolist()) if index in labels]
@@ -98,7 +104,7 @@ def describe(
     @functools.cache
     def usage() -> Usage:
         some = slice(None, None, -(-len(aligned.scores) // N_ORDINARY))
-        texts = ask(lambda _, *place: catalog.place(*place).text[:LONGEST], aligned.of(0)[some])
+        texts = ask(lambda _, *place: _text_read(catalog.place(*place))[:LONGEST], aligned.of(0)[some])
         return Usage(texts, aligned.scores[some].double().numpy())
 
     def described(unit: ConceptUnit) -> tuple[ConceptUnit, list[str]]:

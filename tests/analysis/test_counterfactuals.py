@@ -25,7 +25,7 @@ def decision(model, batch):
 @pytest.mark.parametrize("has_gradient", [True, False])
 def test_on_a_linear_model_it_finds_the_smallest_set(has_gradient):
     run = lambda m, x: m.head(m.first(x if has_gradient else x.detach()))  # noqa: E731
-    concepts, model, inputs = linear(9, run, modality=Tabular(list("abcdefghi")))
+    concepts, model, inputs = linear(9, run, modality=Tabular(list("abcdefghi"), baseline=0))
     keep = torch.tensor(list(itertools.product([0, 1], repeat=9)))
     for row, flip in zip(inputs, minimal_flip(concepts, inputs[:15]), strict=False):
         flips = model(row * keep).argmax(1) != model(row[None]).argmax()

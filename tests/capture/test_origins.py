@@ -1,5 +1,7 @@
 """A probability flips at 0.5 however the model writes it, and a logit at 0 wherever its values lie."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -71,7 +73,8 @@ def test_a_function_that_gives_a_probability_flips_at_one_half():
 
 def test_an_output_of_unknown_kind_is_refused_where_it_decides_nothing():
     concepts, _, rows = fitted(lambda z: torch.from_numpy(z[:, 0].sigmoid().detach().numpy()))
-    for call in (nc.minimal_flip, lambda *args: nc.compare(*args, methods="omission")):
+    calls = partial(nc.class_importance, method="ablation"), partial(nc.compare, methods="omission")
+    for call in (nc.minimal_flip, *calls):
         with pytest.raises(ValueError, match=r"threshold=0\.5"):
             call(concepts, rows[:4])
     assert any(flip.flipped for flip in nc.minimal_flip(concepts, rows[:12], threshold=0.5))

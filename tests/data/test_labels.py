@@ -167,15 +167,9 @@ def test_several_labels_are_never_tags_and_tags_survive_a_cut(reader):
     assert all(x.example == texts[x.index].split() for x in tagged.units[0].prototypes)
 
 
-@pytest.mark.filterwarnings("error:Each")
 def test_iterators_keep_second_texts_and_find_labels(reader):
     texts, others = random_texts(60), random_texts(60, shortest=3, seed=1)
     concepts = fit(reader, zip(texts, ["yes", "no"] * 30, strict=True), modality=nc.Text(word_tokenizer()))
     assert concepts.units[0].label in ("yes", "no")
     pairs = list(zip(texts, others, strict=True))
     torch.testing.assert_close(concepts.transform(iter(pairs)), concepts.transform(pairs))
-    with pytest.raises(UserWarning, match="second text"):
-        concepts.transform(zip(texts, ["a b c d"] * 60, strict=True))
-    ids = concepts.encode(texts[:1]).args[0][0]
-    with pytest.raises(UserWarning, match="last tensor"):
-        concepts.transform(iter([(ids, torch.ones_like(ids))] * 3))

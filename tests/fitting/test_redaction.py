@@ -241,3 +241,23 @@ def test_a_word_from_a_single_text_names_no_unit_of_a_file_without_examples(tmp_
     assert any(SECRET in unit.top_words for unit in concepts.units)
     concepts.save(tmp_path / "fit", examples=False)
     assert SECRET.encode() not in (tmp_path / "fit").read_bytes()
+
+
+@pytest.mark.parametrize("pool", [None, "mean"])
+def test_words_past_truncation_name_no_unit(pool):
+    texts = [
+        f"{text} {SECRET if 'a' in text.split()[:4] else 'other'}" for text in random_texts(200, shortest=4)
+    ]
+    model = nn.Sequential(nn.Embedding(12, 4), nn.Linear(4, 16), nn.ReLU())
+    modality = nc.Text(word_tokenizer(), max_length=4)
+    units = nc.LayerConceptGraph(model, "2", modality=modality, pool=pool).fit(texts).units
+    assert not re.search(f"{SECRET}|other", str([(unit.name, unit.top_words) for unit in units]))
+
+
+def test_steering_has_the_same_scale_without_examples(tmp_path):
+    problem, outputs = PROBLEMS["default"](), []
+    concepts = problem.fit()
+    for fit in (concepts, reloaded(concepts, tmp_path / "fit", examples=False)):
+        with nc.intervene(fit, steer={0: 0.5}):
+            outputs.append(problem.model(problem.data))
+    torch.testing.assert_close(*outputs)

@@ -163,7 +163,7 @@ def test_omission_stands_in_for_a_gradient_that_misses_the_input(name):
     model = mlp(HIDDEN[name], table=nn.Embedding(4, 1))
     inputs = torch.cat([torch.randn(300, 3), torch.arange(300)[:, None] % 4], 1)
     concepts = LayerConceptGraph(model, "first", modality=Tabular(list("abcd"))).fit(inputs)
-    result = compare(concepts, inputs[1:2], 1, methods=["omission", "concepts", "balanced", attr.DeepLift])[0]
+    result = compare(concepts, inputs[2:3], 1, methods=["omission", "concepts", "balanced", attr.DeepLift])[0]
     assert not concepts.facts.input_gradient and concepts.facts.layer_gradient
     assert list(result.flags) == result.methods[1:] and result.scores["concepts"][3] != 0
     for scores in (result.scores["balanced"], result.scores["DeepLift"], result.by_unit().sum(axis=1)):

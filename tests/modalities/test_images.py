@@ -44,9 +44,9 @@ def test_prototypes_are_located_in_the_original_image(tmp_path, as_paths):
     nn.init.uniform_(model[0].weight, 0.5, 1)
     concepts = LayerConceptGraph(model, "0", modality=Images(preprocess), discovery=SVD(1)).fit(pictures[:30])
     concepts.save(tmp_path / "fit")
-    for each in (
-        LayerConceptGraph.load(tmp_path / "fit", model, modality=Images(preprocess)).units[0].prototypes
-    ):
+    loaded = LayerConceptGraph.load(tmp_path / "fit", model, modality=Images(preprocess))
+    for each, saved in zip(concepts.units[0].prototypes, loaded.units[0].prototypes, strict=True):
+        assert np.mean(saved.example.crop(saved.excerpt.box)) > 150
         x, y = centres[each.index]
         assert each.excerpt.box == pytest.approx((x - 8, y - 8, x + 8, y + 8), abs=2)
         assert each.position == (y // 16, (x - 64) // 16) and each.profile.shape == (8, 8)
@@ -158,6 +158,16 @@ def test_a_processors_mask_reaches_the_model_and_its_padding_is_left_out():
     with pytest.raises(ValueError, match="pixel_mask"):
         without_mask(processor)
     assert without_mask(transformers.DetrImageProcessor(size=sizes["size"])).fitted.n_rows == 12 * 4 * 8
+
+
+def test_a_saved_prototype_keeps_its_padding_mask(tmp_path):
+    sizes = {"size": {"max_height": 32, "max_width": 32}, "pad_size": {"height": 32, "width": 32}}
+    model, modality, pictures = MaskedMean(), Images(transformers.DetrImageProcessor(**sizes)), spotted(12)[0]
+    LayerConceptGraph(model, "cells", modality=modality, discovery=SVD(2)).fit(pictures).save(
+        tmp_path / "fit"
+    )
+    best = LayerConceptGraph.load(tmp_path / "fit", model, modality=modality).units[0].prototypes[0]
+    torch.testing.assert_close(modality.encode([best.example]), modality.encode([pictures[best.index]]))
 
 
 def test_a_records_inputs_reach_the_model_and_its_notes_do_not():

@@ -54,10 +54,10 @@ def test_negative_positions_count_from_each_texts_end(bert):
     torch.testing.assert_close(together[:1], alone, atol=1e-4, rtol=1e-3)
 
 
-def test_another_tokenizer_warns_on_loading(bert, pretrained, tmp_path):
+def test_another_tokenizer_is_refused_on_loading(bert, pretrained, tmp_path):
     fit(bert[0], "encoder.layer.0", bert[1]).save(tmp_path / "fit")
-    with pytest.warns(UserWarning, match="reads examples differently"):
-        other = Text(pretrained("AutoTokenizer", "google-t5/t5-small"))
+    other = Text(pretrained("AutoTokenizer", "google-t5/t5-small"))
+    with pytest.raises(ValueError, match="reads examples differently"):
         LayerConceptGraph.load(tmp_path / "fit", bert[0], modality=other)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .estimates import Estimates
 from .removals import Bench, Cut
-from .stages import Node, Stage
+from .stages import Node
 
 MEASURED_PER_NODE, EDGES_PER_NODE = 2, 3
 NEGLIGIBLE, MINOR = 0.01, 0.03  # of the largest effect
@@ -39,12 +39,11 @@ def _in_turns(rankings: Sequence[Sequence[Node]], count: int) -> list[Node]:
 
 
 def candidate_units(
-    stages: Sequence[Stage], firing: Sequence[Node], balanced: Estimates, plain: Estimates, max_nodes: int
+    firing: Sequence[Node], balanced: Estimates, plain: Estimates, max_nodes: int
 ) -> list[Node]:
-    """Those with the largest estimates. In a layer without a gradient, those with the largest codes."""
-    blind = {node: stages[node.depth].code(node) for node in firing if np.isnan(balanced[node])}
-    sizes = _sizes(balanced, firing) | blind
-    rankings = sizes, _within_layers(sizes), _sizes(plain, firing) | blind
+    """Those with the largest estimates."""
+    sizes = _sizes(balanced, firing)
+    rankings = sizes, _within_layers(sizes), _sizes(plain, firing)
     return _in_turns(list(map(_best_first, rankings)), MEASURED_PER_NODE * max_nodes)
 
 

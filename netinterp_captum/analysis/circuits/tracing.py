@@ -77,7 +77,7 @@ def circuit_on(bench: Bench, target: Any, max_nodes: int, per: str, seed: int) -
     balanced, plain = estimate(case, stages)
     noise = min(ROUNDINGS * case.tap.model.rounding, NEGLIGIBLE) * abs(case.output)
     firing = [node for depth, stage in enumerate(stages) for node in stage.firing(depth, per)]
-    measured = candidate_units(stages, firing, *_completed(bench, firing, balanced, plain), max_nodes)
+    measured = candidate_units(firing, *_completed(bench, firing, balanced, plain), max_nodes)
     inputs = candidate_inputs(balanced, plain, max_nodes)
     remainders = [Node("remainder", depth) for depth in range(len(stages))]
     total = bench.drops(sources := [*inputs, *measured, *remainders], measured)
