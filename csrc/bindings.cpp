@@ -125,21 +125,20 @@ py::tuple describe_columns(const Lines& by_column) {
     return py::make_tuple(means, deviations);
 }
 
-Array<float> code_arrays(const Array<double>& gram, const Array<float>& projections, const Array<float>& penalties,
-                         int max_active, int n_threads) {
-    const int n_units = view(gram).size();
-    if (projections.ndim() != 2 || projections.shape(1) != n_units || penalties.size() != projections.shape(0))
-        throw py::value_error("There must be one projection for each row and unit, and one penalty a row.");
-    Array<float> codes({projections.shape(0), projections.shape(1)});
-    const Coding coding{gram.data(),      projections.data(),
-                        penalties.data(), static_cast<std::size_t>(penalties.size()),
-                        n_units,          max_active};
-    float* values = codes.mutable_data();
+Array<std::int64_t> pursue_arrays(const Array<float>& gram, const Array<float>& projections, int max_active,
+                                  float min_gain, float damping, int n_threads) {
+    const int n_latents = view(gram).size();
+    if (projections.ndim() != 2 || projections.shape(1) != n_latents || max_active < 1)
+        throw py::value_error("There must be one projection for each row and latent, and max_active must be positive.");
+    Array<std::int64_t> chosen({projections.shape(0), static_cast<py::ssize_t>(max_active)});
+    const auto n_rows = static_cast<std::size_t>(projections.shape(0));
+    const Pursuit pursuit{gram.data(), projections.data(), n_rows, n_latents, max_active, min_gain, damping};
+    std::int64_t* indices = chosen.mutable_data();
     {
         const py::gil_scoped_release released;
-        code(coding, values, n_threads, raise_pending_signals);
+        pursue(pursuit, indices, *available_kernels().front(), n_threads, raise_pending_signals);
     }
-    return codes;
+    return chosen;
 }
 
 }  // namespace
@@ -155,7 +154,7 @@ PYBIND11_MODULE(_solver, module) {
                py::arg("n_threads"), py::arg("vector_path"));
     module.def("describe", &describe_columns, "Returns each sparse column's mean and standard deviation.",
                py::arg("by_column"));
-    module.def("code", &code_arrays, "Returns each row's non-negative lasso codes.", py::arg("gram"),
-               py::arg("projections"), py::arg("penalties"), py::kw_only(), py::arg("max_active"),
-               py::arg("n_threads"));
+    module.def("pursue", &pursue_arrays, "Returns the latents that a greedy pursuit chooses for each row.",
+               py::arg("gram"), py::arg("projections"), py::kw_only(), py::arg("max_active"), py::arg("min_gain"),
+               py::arg("damping"), py::arg("n_threads"));
 }

@@ -1,7 +1,5 @@
 #include "coder.hpp"
 
-#include <cmath>
-#include <limits>
 #include <stdexcept>
 
 #include "team.hpp"
@@ -9,135 +7,70 @@
 namespace netinterp {
 namespace {
 
-constexpr std::size_t kRowsPerTask = 128;
-constexpr double kMinPivot = 1e-6;  // below it, a direction is a mixture of the active ones
-constexpr double kMinRate = 1e-9;
-constexpr int kStepsPerUnit = 8;  // ties could otherwise make the path cycle
+constexpr std::size_t kRowsPerTask = 64;
 
-// Follows the solution from the penalty at which it is zero down to the row's own. It is linear between the
-// points where a unit enters or leaves, so the result is exact after about as many steps as it has units.
-class Path {
+// One thread's scratch space. The chosen directions are orthogonalised as they come, and `basis_` holds the inner
+// product of each resulting axis with every direction.
+class Chooser {
 public:
-    explicit Path(const Coding& coding)
-        : coding_(coding),
-          n_(coding.n_units),
-          cap_(std::min(coding.max_active, n_)),
-          factor_(static_cast<std::size_t>(cap_) * cap_),
-          slopes_(cap_),
-          codes_(n_),
-          residuals_(n_),
-          rates_(n_),
-          barred_(n_) {}
+    Chooser(const Pursuit& pursuit, const Kernels& kernels)
+        : pursuit_(pursuit),
+          kernels_(kernels),
+          n_(pursuit.n_latents),
+          padded_(round_up(n_, kMaxLanes) | kMaxLanes),  // An odd number of cache lines, so that rows do not clash.
+          basis_(static_cast<std::size_t>(pursuit.max_active) * padded_),
+          diagonal_(padded_),
+          products_(padded_),
+          lengths_(padded_),
+          gains_(padded_),
+          weights_(pursuit.max_active),
+          best_(padded_ + kMaxLanes) {
+        for (int j = 0; j < n_; ++j) diagonal_[j] = gram(j)[j];
+    }
 
-    void solve(const float* projections, double penalty, float* codes) {
-        const auto finite = [](double value) { return std::isfinite(value); };
-        if (!finite(penalty) || !std::all_of(projections, projections + n_, finite)) {
-            std::fill_n(codes, n_, std::numeric_limits<float>::quiet_NaN());
-            return;
+    void choose(const float* projections, std::int64_t* chosen) {
+        std::fill_n(chosen, pursuit_.max_active, -1);
+        std::copy_n(projections, n_, products_.begin());
+        lengths_ = diagonal_;
+        for (int step = 0; step < pursuit_.max_active; ++step) {
+            kernels_.gains(products_.data(), lengths_.data(), pursuit_.damping, padded_, gains_.data());
+            const float gain = kernels_.largest(gains_.data(), padded_);
+            if (!(gain > pursuit_.min_gain)) return;
+            if (!kernels_.list_above(gains_.data(), padded_, std::nextafter(gain, 0.f), best_.data())) return;
+            const int latent = chosen[step] = best_[0];
+            if (step + 1 == pursuit_.max_active) return;
+            std::copy_n(gram(latent), n_, axis(step));
+            for (int earlier = 0; earlier < step; ++earlier) weights_[earlier] = axis(earlier)[latent];
+            const float scale = 1 / std::sqrt(lengths_[latent]);
+            kernels_.project_out(basis_.data(), weights_.data(), step, scale, products_[latent] * scale, padded_,
+                                 products_.data(), lengths_.data());
         }
-        residuals_.assign(projections, projections + n_);
-        codes_.assign(n_, 0);
-        barred_.assign(n_, false);
-        active_.clear();
-        follow(penalty);
-        // A unit that entered at a tie may hold only rounding error.
-        const double noise = 1e-9 * *std::max_element(codes_.begin(), codes_.end());
-        for (int j = 0; j < n_; ++j) codes[j] = codes_[j] > noise ? static_cast<float>(codes_[j]) : 0;
     }
 
 private:
-    const double* gram(int unit) const { return coding_.gram + static_cast<std::size_t>(unit) * n_; }
-    double& factor(int row, int column) { return factor_[static_cast<std::size_t>(row) * cap_ + column]; }
-    int size() const { return static_cast<int>(active_.size()); }
+    const float* gram(int latent) const { return pursuit_.gram + static_cast<std::size_t>(latent) * n_; }
+    float* axis(int step) { return basis_.data() + static_cast<std::size_t>(step) * padded_; }
 
-    void follow(double penalty) {
-        double level = *std::max_element(residuals_.begin(), residuals_.end());
-        for (int steps = kStepsPerUnit * n_; level > penalty && steps > 0; --steps) {
-            find_slopes();
-            double step = level - penalty;
-            int entering = -1, leaving = -1;
-            for (int j = 0; j < n_; ++j) {
-                const double gap = std::max(level - residuals_[j], 0.0), rate = 1 - rates_[j];
-                if (gap < step * rate && rate > kMinRate && !barred_[j]) step = gap / rate, entering = j;
-            }
-            for (int k = 0; k < size(); ++k) {
-                const double held = std::max(codes_[active_[k]], 0.0);
-                if (held < -step * slopes_[k]) step = -held / slopes_[k], leaving = k;
-            }
-            for (int k = 0; k < size(); ++k) codes_[active_[k]] += step * slopes_[k];
-            for (int j = 0; j < n_; ++j) residuals_[j] -= step * rates_[j];
-            level -= step;
-            if (leaving >= 0)
-                leave(leaving);
-            else if (entering >= 0 && size() < cap_)
-                enter(entering);
-            else
-                return;
-        }
-    }
-
-    // How fast the active codes grow, and every residual correlation falls, as the penalty falls.
-    void find_slopes() {
-        for (int i = 0; i < size(); ++i) {
-            double sum = 1;
-            for (int k = 0; k < i; ++k) sum -= factor(i, k) * slopes_[k];
-            slopes_[i] = sum / factor(i, i);
-        }
-        rates_.assign(n_, 0);
-        for (int i = size() - 1; i >= 0; --i) {
-            for (int k = i + 1; k < size(); ++k) slopes_[i] -= factor(k, i) * slopes_[k];
-            const double slope = slopes_[i] /= factor(i, i);
-            const double* row = gram(active_[i]);
-            for (int j = 0; j < n_; ++j) rates_[j] += slope * row[j];
-        }
-    }
-
-    // Adds a row to the Cholesky factor of the active units' Gram matrix.
-    void enter(int unit) {
-        const int last = size();
-        double pivot = gram(unit)[unit];
-        for (int i = 0; i < last; ++i) {
-            double sum = gram(unit)[active_[i]];
-            for (int k = 0; k < i; ++k) sum -= factor(i, k) * factor(last, k);
-            factor(last, i) = sum / factor(i, i);
-            pivot -= factor(last, i) * factor(last, i);
-        }
-        barred_[unit] = true;
-        if (!(pivot > kMinPivot)) return;
-        factor(last, last) = std::sqrt(pivot);
-        active_.push_back(unit);
-    }
-
-    void leave(int place) {
-        codes_[active_[place]] = 0;
-        staying_ = active_;
-        staying_.erase(staying_.begin() + place);
-        active_.clear();
-        barred_.assign(n_, false);
-        for (const int unit : staying_) enter(unit);
-    }
-
-    const Coding& coding_;
-    const int n_, cap_;
-    std::vector<double> factor_, slopes_, codes_, residuals_, rates_;
-    std::vector<char> barred_;  // active, or a mixture of the active units
-    std::vector<int> active_, staying_;
+    const Pursuit& pursuit_;
+    const Kernels& kernels_;
+    const int n_, padded_;
+    Aligned<float> basis_, diagonal_, products_, lengths_, gains_, weights_;
+    std::vector<int> best_;
 };
 
 }  // namespace
 
-void code(const Coding& coding, float* codes, int n_threads, const std::function<void()>& poll) {
-    if (coding.max_active < 1 || n_threads < 1)
+void pursue(const Pursuit& pursuit, std::int64_t* chosen, const Kernels& kernels, int n_threads,
+            const std::function<void()>& poll) {
+    if (pursuit.max_active < 1 || n_threads < 1)
         throw std::invalid_argument("max_active and n_threads must be at least 1.");
-    if (std::any_of(coding.penalties, coding.penalties + coding.n_rows, [](float each) { return each < 0; }))
-        throw std::invalid_argument("penalties must not be negative.");
-    if (coding.n_units == 0) return;
-    const std::size_t width = coding.n_units;
-    Team(n_threads, poll).run(static_cast<int>((coding.n_rows + kRowsPerTask - 1) / kRowsPerTask), [&] {
-        return [&, path = Path(coding)](int task) mutable {
-            const std::size_t first = task * kRowsPerTask, end = std::min(coding.n_rows, first + kRowsPerTask);
+    if (!(pursuit.min_gain >= 0 && pursuit.damping >= 0))
+        throw std::invalid_argument("min_gain and damping must not be negative.");
+    Team(n_threads, poll).run(static_cast<int>((pursuit.n_rows + kRowsPerTask - 1) / kRowsPerTask), [&] {
+        return [&, chooser = Chooser(pursuit, kernels)](int task) mutable {
+            const std::size_t first = task * kRowsPerTask, end = std::min(pursuit.n_rows, first + kRowsPerTask);
             for (std::size_t row = first; row < end; ++row)
-                path.solve(coding.projections + row * width, coding.penalties[row], codes + row * width);
+                chooser.choose(pursuit.projections + row * pursuit.n_latents, chosen + row * pursuit.max_active);
         };
     });
 }

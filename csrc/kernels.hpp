@@ -28,6 +28,7 @@ constexpr int kMaxLanes = 16;
 constexpr float kRelaxation = 0.75f;
 constexpr int kDepth = 4;         // sweeps that one extrapolation combines
 constexpr float kLevels = 32000;  // a row's largest entry in 16 bits, with room for rounding
+constexpr float kMinPivot = 1e-3f;  // With less of its squared length left, a direction is a mixture of the chosen.
 
 constexpr int round_up(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
 
@@ -94,6 +95,11 @@ struct Kernels {
     void (*subtract_product)(const Panels& panels, const double* x, double* gradient);
     double (*dot)(const double* a, const double* b, int n);
     void (*add_scaled)(double scale, const double* from, double* to, int n);
+    // The gains of coder.hpp. A direction whose product is not positive, or that has no length left, gains 0.
+    void (*gains)(const float* products, const float* lengths, float damping, int n, float* out);
+    // Makes row `count` of the basis orthogonal to those before it, and takes that axis out of products and lengths.
+    void (*project_out)(float* basis, const float* weights, int count, float scale, float coordinate, int n,
+                        float* products, float* lengths);
 };
 
 extern const Kernels generic_kernels, avx2_kernels, avx512_kernels;

@@ -102,6 +102,7 @@ int list_above(const float* values, int n, float threshold, int* indices) {
 }
 
 #include "kernels_descent.hpp"
+#include "kernels_pursuit.hpp"
 
 double dot(const double* a, const double* b, int n) {
     double sum = 0;
@@ -115,5 +116,5 @@ void add_scaled(double scale, const double* from, double* to, int n) {
     for (int j = 0; j < n; ++j) to[j] += scale * from[j];
 }
 
-constexpr Kernels kTable{kName,       kLanes,     summarize, pack,    combine,          drain, largest,
-                         count_above, list_above, mirror,    descend, subtract_product, dot,   add_scaled};
+constexpr Kernels kTable{kName,      kLanes, summarize, pack,             combine, drain,      largest, count_above,
+                         list_above, mirror, descend,   subtract_product, dot,     add_scaled, gains,   project_out};

@@ -16,14 +16,15 @@ from .attribution.shares import GRAINS, METHODS
 from .attribution.tasks import Margin
 from .base.errors import require_choice
 from .base.files import PathLike
+from .base.rows import POOLS
 from .capture.facts import ModelFacts, checked_overrides
 from .capture.layer import Layer
 from .capture.model import Model, unwrapped
 from .capture.recording import Recording
-from .capture.rows import POOLS
 from .capture.site import Site
 from .data.batch import Batch
 from .data.columns import is_columns
+from .dictionary import Dictionary
 from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
 from .discovery.hierarchy import outermost
@@ -33,15 +34,15 @@ from .explain.unit_shares import unit_drops, unit_shares
 from .fitting.catalog import best_examples
 from .fitting.definition import defined
 from .fitting.fit import Fit, opened, rediscover
+from .fitting.latents import Latent, LatentSequence
 from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
+from .fitting.recovery import Recovery
 from .fitting.saving import load_fit, remembered, reminded, save_fit
-from .fitting.search import search_units
-from .fitting.trials import Recovery
+from .fitting.search import search_latents, search_units
 from .graph import DependencyGraph
 from .modalities import Modality, Tabular
 from .units.collection import ConceptUnit, ConceptUnits
 from .units.excerpts import Prototype
-from .units.neurons import NeuronGroups
 
 
 class LayerConceptGraph(LayerAttribution):
@@ -133,6 +134,16 @@ class LayerConceptGraph(LayerAttribution):
         return self.fitted.units
 
     @property
+    def latents(self) -> LatentSequence:
+        """The dictionary's latents, each with an ``index``, a ``unit``, a ``name``, ``prototypes`` and ``promotes``.
+
+        Example:
+            >>> concepts.latents[concepts.units[2].latents[0]].unit
+            2
+        """
+        return self.fitted.latents
+
+    @property
     def graph(self) -> DependencyGraph:
         if self.units.graph is None:
             raise ValueError(
@@ -152,7 +163,7 @@ class LayerConceptGraph(LayerAttribution):
 
     @property
     def recovery(self) -> Recovery | None:
-        """``recovered`` and ``active`` on a few of the fitted examples. ``evaluate`` measures them on others.
+        """``recovered``, ``agreement`` and ``active`` on examples that the dictionary did not learn from.
 
         None without directions, after ``refit`` and ``open``, which do not run the model, and after loading
         with another model.
@@ -204,15 +215,16 @@ class LayerConceptGraph(LayerAttribution):
         self._fit = replace(self.fitted, units=self.units.renamed(names))
         return self
 
-    def search(self, query: Any, k: int = 5) -> list[ConceptUnit]:
-        """The ``k`` units that respond most to a word, a text, a picture or a row, or to a list of them.
+    def search(self, query: Any, k: int = 5, *, of: str = "units") -> list[ConceptUnit] | list[Latent]:
+        """The ``k`` ``"units"`` or ``"latents"`` that respond most to a word, a text, a picture, a row or a list.
 
         A model that reads no text is searched for words by its units' names and classes, and may give fewer.
 
         Example:
             >>> unit = concepts.search(["dull", "bad"])[0]
         """
-        return search_units(self.fitted, query, k)
+        require_choice("of", of, ("units", "latents"))
+        return (search_units if of == "units" else search_latents)(self.fitted, query, k)
 
     def define(
         self,
@@ -262,6 +274,7 @@ class LayerConceptGraph(LayerAttribution):
         inputs: Any,
         *,
         per: str = "example",
+        of: str = "units",
         batch_size: int = 32,
         show_progress: bool = False,
         additional_forward_args: Any = None,
@@ -269,7 +282,8 @@ class LayerConceptGraph(LayerAttribution):
         """How much of each unit the layer holds, ``(batch, units)``: the largest code over the positions.
 
         Codes are never negative, and mostly 0. ``per="position"`` gives ``(batch, *positions, units)``, special
-        tokens included and 0 on padding. Without directions, a code is the length of the unit's neurons.
+        tokens included and 0 on padding. At a position, a unit's code is the sum of its latents'.
+        ``of="latents"`` gives a sparse COO tensor with latents in the place of units.
 
         Example:
             >>> tuple(concepts.codes(["the plot", "not bad at all"], per="position").shape[:2])
@@ -277,7 +291,8 @@ class LayerConceptGraph(LayerAttribution):
         """
         require_choice("per", per, GRAINS[:2])
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-        return self.fitted.codes(feed, per)
+        require_choice("of", of, ("units", "latents"))
+        return self.fitted.codes(feed, per) if of == "units" else self.fitted.latent_codes(feed, per)
 
     def explain(
         self,
@@ -302,7 +317,9 @@ class LayerConceptGraph(LayerAttribution):
             (['name', 'share', 'code', 'where'], True)
         """
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-        return ledgers(cases(self.fitted, feed, Margin() if target is None else target), n_steps)
+        return ledgers(
+            cases(self.fitted, feed, Margin() if target is None else target), n_steps, self.latents.name
+        )
 
     def prototypes(
         self,
@@ -339,7 +356,7 @@ class LayerConceptGraph(LayerAttribution):
         target: Any = None,
         additional_forward_args: Any = None,
         *,
-        method: str = "gradient",
+        method: str | None = None,
         per: str = "example",
         n_steps: int = 50,
         internal_batch_size: int = 32,
@@ -353,16 +370,18 @@ class LayerConceptGraph(LayerAttribution):
             baselines: For ``"conductance"``, the inputs to start from: by default zeros, or a text with its
                 words blanked. For ``"ablation"``, the layer's values to put in: by default zero.
             target: The output to explain: any of Captum's forms, a ``Tag``, a ``Token`` or a ``Structured``.
-            method: ``"gradient"`` and ``"conductance"`` are Captum's ``LayerGradientXActivation`` and
+            method: ``"code"``, the default, gives the shares of :meth:`explain`. The others act on the unit's
+                neurons. ``"gradient"`` and ``"conductance"`` are Captum's ``LayerGradientXActivation`` and
                 ``LayerConductance``, summed over the unit. ``"ablation"`` is the output's drop without it.
-                Those three act on the unit's neurons. ``"code"`` gives the shares of :meth:`explain`.
-            per: ``"position"`` puts units where the neuron axis was. ``"neuron"`` is shaped like the layer.
+            per: ``"position"`` puts units where the neuron axis was. ``"neuron"`` is shaped like the layer, and
+                its default method is ``"gradient"``.
             n_steps: The steps on the path of ``"conductance"``, and the most on that of ``"code"``.
             internal_batch_size: The most rows in one call of the model.
             return_convergence_delta: With ``"conductance"``, also return ``(batch,)``: the total of all
                 neurons less the output's change from the baseline. With ``"code"``, the ledgers' deltas.
             attribute_to_layer_input: As TCAV passes it. It must agree with the site's ``use_input``.
         """
+        method = method or ("gradient" if per == "neuron" else "code")
         require_choice("method", method, METHODS)
         require_choice("per", per, GRAINS)
         if method == "conductance" and per != "neuron":
@@ -374,7 +393,8 @@ class LayerConceptGraph(LayerAttribution):
             raise ValueError('Only method="conductance" and method="code" have a convergence delta.')
         if method == "code" and (per == "neuron" or baselines is not None):
             raise ValueError(
-                'method="code" starts from the offset and shares among units. Drop baselines and per="neuron".'
+                'method="code" starts from the offset and shares among units. Drop baselines and per="neuron", or '
+                'choose method="conductance" or "ablation".'
             )
         shares, *deltas = unit_shares(
             self.fitted,
@@ -410,7 +430,7 @@ class LayerConceptGraph(LayerAttribution):
     ) -> Tensor:
         """The output's drop ``(batch, groups)`` without each group of neurons. The default target is the prediction."""
         feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
-        dictionary = NeuronGroups.of(groups, self.fitted.tap.width)
+        dictionary = Dictionary.of_neurons(groups, self.fitted.tap.width)
         return unit_drops(
             self.fitted, feed, dictionary, target, baselines, internal_batch_size, show_progress
         )

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph
+from netinterp_captum.base.rows import Rows
 from netinterp_captum.base.shuffling import shuffle_keys
-from netinterp_captum.capture.rows import Rows
 from netinterp_captum.discovery.activations import Activations
 from netinterp_captum.units.top_examples import TopExamples
 from tests.zoo import build

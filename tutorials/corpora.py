@@ -12,9 +12,11 @@ tagging                sentence, token, tag        ewt-train, wnut17-train, ...-
 =====================  ==========================  =====================================
 
 ``images/sample.zip`` holds ImageNet pictures and a ``labels.tsv`` (file, label, wnid, name).
+``images/imagewoof.zip`` is the same with a ``split`` column, and ``wikitext/<split>.txt.gz`` has a paragraph a line.
 """
 
 import csv
+import gzip
 import io
 import os
 import zipfile
@@ -66,3 +68,28 @@ def load_images(limit: int | None = None) -> tuple[list[Image.Image], pd.DataFra
         if limit:
             table = table.iloc[:: max(1, len(table) // limit)].head(limit).reset_index(drop=True)
         return [Image.open(io.BytesIO(archive.read(file))).convert("RGB") for file in table.file], table
+
+
+def _required_folder(name: str) -> Path:
+    if (folder := data_folder()) is None:
+        raise FileNotFoundError(
+            f"{name} is not downloaded for you. Put it in a folder, and name that in NETINTERP_DATA."
+        )
+    return folder
+
+
+def load_imagewoof(split: str) -> tuple[list[Image.Image], pd.DataFrame]:
+    """The ``"train"`` or ``"test"`` pictures of ten dog breeds (Howard, 2019), shuffled, and their table."""
+    with zipfile.ZipFile(_required_folder("Imagewoof") / "images" / "imagewoof.zip") as archive:
+        table = _read(io.BytesIO(archive.read("labels.tsv")))
+        table = table[(table.split == "train") == (split == "train")].sample(frac=1, random_state=0)
+        return [Image.open(io.BytesIO(archive.read(file))).convert("RGB") for file in table.file], table
+
+
+def load_wikitext(split: str) -> list[str]:
+    """The paragraphs of WikiText-2's ``"valid"`` or ``"test"`` split (Merity et al., 2017), shuffled."""
+    with gzip.open(
+        _required_folder("WikiText-2") / "wikitext" / f"{split}.txt.gz", "rt", encoding="utf-8"
+    ) as file:
+        paragraphs = [line.strip() for line in file if len(line.split()) > 20]
+    return [paragraphs[i] for i in np.random.default_rng(0).permutation(len(paragraphs))]

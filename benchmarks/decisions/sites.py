@@ -1,65 +1,75 @@
-"""The models and layers. Each is fitted twice, on disjoint examples, and tested on a third set."""
+"""The models and their data, and a way to run the test examples with plain hooks."""
 
 import contextlib
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 
-from netinterp_captum import Images, Text, fit_layers
-from tutorials.corpora import load_images, load_table
+from netinterp_captum import Images, Text
+from tutorials.corpora import load_images, load_imagewoof, load_table, load_wikitext
 
 from ..concepts.sites import DISTILBERT
+
+LONGEST = 128  # tokens
 
 
 @dataclass(eq=False)
 class Subject:
-    """``layers`` gives each site's module, and how many of the ``blocks`` end at or before it."""
+    """The first ``n_below`` of the ``blocks`` end at or before the layer, which the fit chooses unless it is named."""
 
     model: Any
     modality: Any
     blocks: Any
-    layers: dict[str, tuple[str, int]]
-    parts: list[list]
+    n_below: int
+    train: list
     test: list
+    layer: str | None = None
 
-    def fit(self, part, sites):
-        layers = [self.layers[site][0] for site in sites]
-        fits = fit_layers(self.model, layers, self.parts[part], modality=self.modality, memory_budget=6e9)
-        return dict(zip(sites, fits, strict=True))
+    def batches(self, examples, size=16):
+        """As a user would make them, with texts of like length together."""
+        examples = sorted(examples, key=len) if isinstance(examples[0], str) else examples
+        for start in range(0, len(examples), size):
+            part = examples[start : start + size]
+            if isinstance(self.modality, Images):
+                yield dict(self.modality.preprocess(part, return_tensors="pt"))
+            else:
+                options = {"padding": True, "truncation": True, "max_length": LONGEST}
+                yield dict(self.modality.tokenizer(part, return_tensors="pt", **options))
 
 
 def first_tensor(output):
     return output[0] if isinstance(output, tuple) else output
 
 
-class Replay:
-    """Runs the test examples with plain hooks. The blocks before the site run once, and are then remembered."""
+class PlainHooks:
+    """Runs the test examples with other rows in the layer. The blocks below it run once, and are then remembered."""
 
-    def __init__(self, subject, site, concepts):
-        name, n_skipped = subject.layers[site]
-        self.model, self.layer = subject.model, subject.model.get_submodule(name)
-        self.skipped = list(subject.blocks)[:n_skipped]
+    def __init__(self, subject, layer):
+        self.model, self.layer, self.skipped = subject.model, layer, list(subject.blocks)[: subject.n_below]
         self.batches = []
-        for _, batch, _ in concepts.fitted.feed(subject.test, batch_size=16).batches():
+        for batch in subject.batches(subject.test, 8):
             seen = {}
             with contextlib.ExitStack() as hooks, torch.no_grad():
-                for module in {self.skipped[-1], self.layer}:
+                for module in {self.skipped[-1], layer}:
                     hooks.enter_context(
                         module.register_forward_hook(lambda m, _, out, seen=seen: seen.update({m: out}))
                     )
-                self.model(*batch.args, **batch.kwargs)
-            values = first_tensor(seen[self.layer])
+                logits = self.model(**batch).logits
+            values = first_tensor(seen[layer])
             values = values.movedim(1, -1) if values.ndim == 4 else values
-            live = batch.kwargs.get("attention_mask", torch.ones(values.shape[:-1])).bool()
-            self.batches.append((batch, seen[self.skipped[-1]], values, live))
+            live = batch.get("attention_mask", torch.ones(values.shape[:-1])).bool()
+            intact = (logits[live] if logits.ndim == 3 else logits).log_softmax(1)
+            self.batches.append((batch, seen[self.skipped[-1]], values, live, intact))
 
     @functools.cached_property
     def rows(self):
-        return torch.cat([values[live] for _, _, values, live in self.batches])
+        return torch.cat([values[live] for _, _, values, live, _ in self.batches])
 
     def _logits(self, batch, remembered, values, live):
         def replace(_, args, output):
@@ -70,68 +80,87 @@ class Replay:
             for block in self.skipped:
                 stack.enter_context(mock.patch.object(block, "forward", lambda *_, **__: remembered))
             stack.enter_context(self.layer.register_forward_hook(replace))
-            logits = self.model(*batch.args, **batch.kwargs).logits
+            logits = self.model(**batch).logits
         return logits[live] if logits.ndim == 3 else logits
 
-    @functools.cached_property
-    def _intact(self):
-        return [self._logits(*each) for each in self.batches]
-
-    def error(self, rows):
-        """With these rows in the layer: the margin's squared error, or a language model's KL divergence."""
-        total, counts = 0.0, [int(live.sum()) for *_, live in self.batches]
-        for (batch, remembered, values, live), own, intact in zip(
-            self.batches, rows.split(counts), self._intact, strict=True
+    def errors(self, rows):
+        """The mean squared error of the margin, the mean KL divergence, and the share of predictions that stay."""
+        totals, counts = [], [int(live.sum()) for _, _, _, live, _ in self.batches]
+        for (batch, remembered, values, live, intact), own in zip(
+            self.batches, rows.split(counts), strict=True
         ):
-            changed = self._logits(batch, remembered, values.index_put((live,), own.float()), live)
-            if self.model.can_generate():
-                total += float((intact.softmax(1) * (intact.log_softmax(1) - changed.log_softmax(1))).sum())
-            else:
-                total += float((changed - intact).gather(1, intact.topk(2).indices).diff().square().sum())
-        return total
+            changed = self._logits(
+                batch, remembered, values.index_put((live,), own.float()), live
+            ).log_softmax(1)
+            margin = (changed - intact).gather(1, intact.topk(2).indices).diff()[:, 0].square()
+            divergence = (intact.exp() * (intact - changed)).sum(1)
+            totals.append(torch.stack([margin, divergence, changed.argmax(1) == intact.argmax(1)], 1))
+        return torch.cat(totals).mean(0).numpy()
 
 
-def _sentences(n_test):
-    texts = load_table("sst", "train").text.sample(2400, random_state=0).tolist()
-    return [texts[:1200], texts[1200:]], load_table("sst", "dev").text.sample(n_test, random_state=0).tolist()
-
-
-def _pictures(name, n_fitted, n_test):
-    pictures = load_images()[0]
-    pictures = [
-        pictures[i] for i in torch.randperm(len(pictures), generator=torch.Generator().manual_seed(0))
-    ]
+def _picture_model(name):
     model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
-    modality = Images(transformers.AutoImageProcessor.from_pretrained(name))
-    return model, modality, [pictures[:n_fitted], pictures[n_fitted : 2 * n_fitted]], pictures[-n_test:]
+    return model, Images(transformers.AutoImageProcessor.from_pretrained(name))
 
 
-def distilbert():
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT).eval()
-    layers = {f"residual {i}": (f"distilbert.transformer.layer.{i}", i + 1) for i in (2, 3, 4, 5)}
-    layers["feed-forward 3"] = "distilbert.transformer.layer.3.ffn.activation", 3
-    modality = Text(transformers.AutoTokenizer.from_pretrained(DISTILBERT))
-    return Subject(model, modality, model.distilbert.transformer.layer, layers, *_sentences(256))
-
-
-def distilgpt2():
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    modality = Text(transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
+def resnet_dogs():
+    model, modality = _picture_model("microsoft/resnet-50")
     return Subject(
-        model, modality, model.transformer.h, {"residual 3": ("transformer.h.3", 4)}, *_sentences(64)
+        model, modality, model.resnet.encoder.stages, 4, *(load_imagewoof(x)[0] for x in ("train", "test"))
     )
 
 
-def resnet50():
-    model, modality, *data = _pictures("microsoft/resnet-50", 400, 200)
-    return Subject(
-        model, modality, model.resnet.encoder.stages, {"last stage": ("resnet.encoder.stages.3", 4)}, *data
-    )
+def resnet_classes():
+    model, modality = _picture_model("microsoft/resnet-50")
+    pictures = load_images()[0]
+    pictures = [pictures[i] for i in np.random.default_rng(0).permutation(len(pictures))]
+    return Subject(model, modality, model.resnet.encoder.stages, 4, pictures[:800], pictures[800:])
 
 
 def vit():
-    model, modality, *data = _pictures("google/vit-base-patch16-224", 150, 48)
-    return Subject(model, modality, model.vit.layers, {"residual 7": ("vit.layers.7", 8)}, *data)
+    model, modality = _picture_model("google/vit-base-patch16-224")
+    train, test = (load_imagewoof(split)[0] for split in ("train", "test"))
+    return Subject(model, modality, model.vit.layers, 8, train[:400], test[:100])
 
 
-SUBJECTS = {build.__name__: build for build in (distilbert, distilgpt2, resnet50, vit)}
+def _language_model(name, blocks, n_tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+
+    def paragraphs(split, most):
+        ids = tokenizer(load_wikitext(split), truncation=True, max_length=LONGEST - 2).input_ids
+        return tokenizer.batch_decode(ids[: np.searchsorted(np.cumsum(list(map(len, ids))), most)])
+
+    blocks = model.get_submodule(blocks)
+    n_below = math.ceil(2 * len(blocks) / 3)
+    return Subject(
+        model, Text(tokenizer), blocks, n_below, paragraphs("valid", n_tokens), paragraphs("test", 4000)
+    )
+
+
+def distilgpt2():
+    return _language_model("distilbert/distilgpt2", "transformer.h", 130_000)
+
+
+def smollm2():
+    return _language_model("HuggingFaceTB/SmolLM2-135M", "model.layers", 65_000)
+
+
+def distilbert(n_below=4, layer=None):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT).eval()
+    modality = Text(transformers.AutoTokenizer.from_pretrained(DISTILBERT))
+    train, test = (
+        load_table("sst", x).text.sample(n, random_state=0).tolist()
+        for x, n in (("train", 2400), ("dev", 256))
+    )
+    return Subject(model, modality, model.distilbert.transformer.layer, n_below, train, test, layer)
+
+
+def distilbert_feed_forward():
+    return distilbert(3, "distilbert.transformer.layer.3.ffn.activation")
+
+
+SUBJECTS = {
+    build.__name__: build
+    for build in (resnet_dogs, resnet_classes, vit, distilgpt2, smollm2, distilbert, distilbert_feed_forward)
+}

@@ -203,39 +203,37 @@ void check_sparse(const std::string& path) {
 }
 
 // Rows are sums of two directions, among which are twins and a dead one. The last row is not finite.
-void check_codes(int n_neurons, int n_units, int max_active) {
-    constexpr int n_rows = 300;
-    const std::vector<double> gram = correlation(n_neurons, n_units, 1);
-    std::vector<float> projections(n_rows * n_units), penalties(n_rows, 0.01f), codes(projections.size());
-    for (int i = 0; i < n_rows * n_units; ++i) {
-        const int row = i / n_units, unit = i % n_units;
-        projections[i] = gram[row % n_units * n_units + unit] - 0.5 * gram[row / 7 % n_units * n_units + unit];
+void check_pursuit(const Kernels& kernels, int n_neurons, int n_latents, int max_active) {
+    constexpr int n_rows = 150;
+    const std::vector<double> precise = correlation(n_neurons, n_latents, 0);
+    const std::vector<float> gram(precise.begin(), precise.end());
+    // Each row is twice one direction and once another.
+    const auto first = [&](int row) { return row % n_latents; };
+    const auto second = [&](int row) { return row / 7 % n_latents; };
+    std::vector<float> projections(n_rows * n_latents);
+    for (int i = 0; i < n_rows * n_latents; ++i) {
+        const int row = i / n_latents, latent = i % n_latents;
+        projections[i] = 2 * gram[first(row) * n_latents + latent] + gram[second(row) * n_latents + latent];
     }
-    penalties.back() = std::nanf("");
-    code({gram.data(), projections.data(), penalties.data(), n_rows, n_units, max_active}, codes.data(), 3, [] {});
-    expect(n_units == 0 || std::isnan(codes.back()), "NaN goes through");
-    for (int row = 0; row + 1 < n_rows; ++row) {
-        const float* own = codes.data() + row * n_units;
-        std::vector<double> left(projections.begin() + row * n_units, projections.begin() + (row + 1) * n_units);
-        for (int i = 0; i < n_units * n_units; ++i) left[i % n_units] -= own[i / n_units] * gram[i];
-        double level = penalties[row];
-        for (const double each : left) level = std::max(level, each);
-        int active = 0;
-        for (int j = 0; j < n_units; ++j) {
-            active += own[j] > 0;
-            expect(own[j] == 0 || (own[j] > 0 && level - left[j] < 1e-4), "the codes are optimal at some penalty");
-        }
-        expect(active <= max_active, "the cap holds");
-        expect(max_active < n_units || level < penalties[row] + 1e-4, "without a cap, that is the row's own");
+    if (n_latents) projections.back() = std::nanf("");
+    std::vector<std::int64_t> chosen(n_rows * max_active);
+    pursue({gram.data(), projections.data(), n_rows, n_latents, max_active, 1e-3f, 0.1f}, chosen.data(), kernels, 3,
+           [] {});
+    for (const std::int64_t latent : chosen) expect(-1 <= latent && latent < n_latents, "every index is a latent or -1");
+    for (int row = 0; row + 1 < n_rows && n_latents && n_neurons >= 200 && max_active > 2; ++row) {
+        if (first(row) < 3 || second(row) < 3 || first(row) == second(row)) continue;  // A duplicate, or dead.
+        const std::int64_t* found = chosen.data() + row * max_active;
+        expect(found[0] == first(row) && found[1] == second(row) && found[2] == -1, "the two directions are found");
     }
 }
 
 }  // namespace
 
 int main() {
-    for (const int n_units : {0, 1, 2, 5, 40})
-        for (const int max_active : {1, 10, 100})
-            for (const int n_neurons : {3, 200}) check_codes(n_neurons, n_units, max_active);
+    for (const Kernels* kernels : available_kernels())
+        for (const int n_latents : {0, 1, 2, 5, 70})
+            for (const int max_active : {1, 10, 100})
+                for (const int n_neurons : {3, 200}) check_pursuit(*kernels, n_neurons, n_latents, max_active);
     for (const std::string& path : vector_paths()) {
         check_solutions(path);
         check_failures(path);

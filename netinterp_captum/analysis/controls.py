@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from ..attributor import LayerConceptGraph
+from ..dictionary import Dictionary
 from ..explain.unit_shares import unit_drops
 from ..fitting.fit import Fit
-from ..units.dictionary import Dictionary
 
 
 def _drops(
@@ -35,15 +35,15 @@ def ablation_ranks(
         return drops.abs().mean(0).cpu().double().numpy()
 
     units, rng = concepts.units, np.random.default_rng(seed)
-    groups = [unit.members for unit in (units if units.families is None else units.discovered)]
+    groups = [unit.members for unit in (units if units.member_kind == "neuron" else units.discovered)]
     sizes, firsts, size_of = np.unique([len(each) for each in groups], return_index=True, return_inverse=True)
-    if units.families is None:
+    if units.member_kind == "neuron":
         # Drawn from neurons that are in some unit, since dead ones would make a control too easy to beat.
         pool = np.concatenate(groups)
         groups += [rng.choice(pool, size, replace=False) for size in sizes for _ in range(n_random)]
         own, controls = np.split(mean(concepts.ablation_effects(inputs, groups, **options)), [len(units)])
     else:
-        random = [units.families.shuffled(rng).select(firsts.tolist()) for _ in range(n_random)]
+        random = [units.random_groups(rng).select(firsts.tolist()) for _ in range(n_random)]
         own, *draws = (
             mean(_drops(concepts.fitted, each, inputs, **options)) for each in (units.groups, *random)
         )

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.classes import NO_CLASSES, WhereFiring, class_shares, mean_shares, require_numbers
+from ..attribution.classes import NO_CLASSES, class_shares, mean_shares, require_numbers
 from ..attribution.shares import Attribution
 from ..attribution.targets import as_readout
 from ..base.shuffling import shuffle_keys
 from ..capture.outputs import output_tensor
 from ..data.feed import Feed
 from ..fitting.fit import Fit
-from ..units.neurons import NeuronGroups
 
 BATCH_SIZE = 8
 MIN_EXAMPLES, MAX_EXAMPLES = 16, 256
@@ -33,7 +32,6 @@ class MeanEffects:
     counts: Counter[int]
     has_classes: bool
     n_examples: int
-    by_codes: bool
 
 
 class NoClasses(ValueError):
@@ -76,28 +74,21 @@ def _kind_of_output(fit: Fit, feed: Feed) -> str:
 
 
 def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress: bool) -> MeanEffects:
-    """The ledgers' shares on a few examples or, without directions, the values of ``class_importance``."""
+    """The ledgers' shares on a few examples."""
     if getattr(target, "ndim", 0) or isinstance(target, list):
         raise ValueError("The report's target must be the same for all examples: an index or a function.")
     feed = _prototype_feed(fit, extra) if data is None else fit.feed(data, extra=extra)
-    by_codes = fit.units.sparse_codes is not None
-    if by_codes and data is not None:
+    if data is not None:
         feed = _affordable(feed, feed.examples.indices[np.argsort(shuffle_keys(feed.examples.indices))])
     feed = replace(feed, batch_size=BATCH_SIZE, show_progress=show_progress)
     has_classes = target is None and _kind_of_output(fit, feed) == "classes"
-    groups, method = (
-        fit.units.dictionary if by_codes else fit.units.groups,
-        "glance" if by_codes else "gradient",
-    )
-    if isinstance(groups, NeuronGroups):
-        groups = WhereFiring(groups.members, fit.units.transform)
 
     def totals() -> Iterator[tuple[int, Tensor, int]]:
         for examples, batch, _ in feed.batches(title="Measuring effects"):
-            run = Attribution(fit.reader, groups, as_readout(target, len(batch)))
+            run = Attribution(fit.reader, fit.units.dictionary, as_readout(target, len(batch)))
             if has_classes:
-                yield from class_shares(run, method, examples, batch, None, fit.tap.model.facts.threshold)
+                yield from class_shares(run, "glance", examples, batch, None, fit.tap.model.facts.threshold)
             else:
-                yield 0, require_numbers(getattr(run, method)(batch), examples).sum(0), len(batch)
+                yield 0, require_numbers(run.glance(batch), examples).sum(0), len(batch)
 
-    return MeanEffects(*mean_shares(totals()), has_classes, len(feed.examples), by_codes)
+    return MeanEffects(*mean_shares(totals()), has_classes, len(feed.examples))

@@ -25,8 +25,8 @@ from ..data.feed import Feed
 from ..fitting.fit import Fit
 from ..fitting.labelling import AMOUNTS
 from ..graph import Moments
-from .interventions import chosen_units
 from .outcomes import TASKS, UnsuitableLabels, as_logits, at_real_places, divergence, kept_output, outcomes
+from .selection import Selection, UnitOrLatent
 
 MAX_NEURONS, MAX_CLASSES = 8192, 100
 RIDGE = 1e-4  # of the mean variance, with many rows
@@ -39,7 +39,7 @@ SAID = {
 DISTRIBUTIONS = ("classes", "tags", "next_token", "sequence_to_sequence")
 
 
-def _moments(fit: Fit, feed: Feed, units: list[int], labels: Labels) -> Moments:
+def _moments(fit: Fit, feed: Feed, units: Selection, labels: Labels) -> Moments:
     """Of each row, followed by the units' codes there and then by its example's class."""
     classes = (
         {label: i for i, label in enumerate(dict.fromkeys(labels.values()))}
@@ -48,7 +48,7 @@ def _moments(fit: Fit, feed: Feed, units: list[int], labels: Labels) -> Moments:
     )
     moments = Moments()
     for (rows,), _ in stream([replace(fit.reader, pool=None, special=True)], feed.batches(title="Erasing")):
-        columns = [rows.values, fit.units.codes(rows.values)[:, units]]
+        columns = [rows.values, units.dictionary.codes(rows.values)]
         if 1 < len(classes) <= MAX_CLASSES:
             own = torch.tensor([classes.get(labels.get(example), -1) for example in rows.keys()[0].tolist()])
             columns.append((own[:, None] == torch.arange(len(classes))).to(rows.values))
@@ -56,7 +56,7 @@ def _moments(fit: Fit, feed: Feed, units: list[int], labels: Labels) -> Moments:
     return moments
 
 
-def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
+def _eraser(fit: Fit, units: Selection, moments: Moments) -> Affine:
     """It takes away the units' directions times the best linear reading of how much more than usual a row holds.
 
     The mean stays, since a concept's absence is evidence to the model too.
@@ -64,12 +64,12 @@ def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
     width, count = fit.tap.width, len(units)
     covariance, mean = moments.covariance(), moments.mean
     scale = np.sqrt(covariance.diagonal()[width:])
-    if silent := [
-        unit for unit, size in zip(units, scale, strict=False) if not (size or fit.units.definition(unit))
-    ]:
-        raise ValueError(
-            f"Unit {silent[0]} never fires on this data, so nothing is known of it. Pass data where it does."
-        )
+    for label, size, definition in zip(units.labels, scale, units.definitions, strict=False):
+        if not (size or definition):
+            name = label.capitalize() if isinstance(label, str) else f"Unit {label}"
+            raise ValueError(
+                f"{name} never fires on this data, so nothing is known of it. Pass data where it does."
+            )
     scale = np.where(scale > 0, scale, 1)
     causes = covariance[width:, width:] / scale / scale[:, None]
     slopes = (
@@ -83,8 +83,8 @@ def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
         + slopes.T @ covariance[width : width + count, width : width + count] @ slopes
     )
     traces = [
-        slope[None] if (own := fit.units.definition(unit)) is None else own.traces.double().numpy()
-        for unit, slope in zip(units, slopes, strict=True)
+        slope[None] if definition is None else definition.traces.double().numpy()
+        for definition, slope in zip(units.definitions, slopes, strict=True)
     ]
     removed = linalg.orth(
         np.concatenate([x / linalg.norm(x, axis=1, keepdims=True) for x in traces]).T, rcond=1e-4
@@ -97,9 +97,9 @@ def _eraser(fit: Fit, units: list[int], moments: Moments) -> Affine:
     return Affine(*map(torch.from_numpy, (reading, removed, mean[:width] @ reading.T @ removed)))
 
 
-def _at_input(fit: Fit, units: list[int], feed: Feed) -> tuple[Tap, Affine] | None:
+def _at_input(fit: Fit, units: Selection, feed: Feed) -> tuple[Tap, Affine] | None:
     """The same erasure by the definitions' own readings, where all of them have one at the model's input."""
-    known = [own.at_input for unit in units if (own := fit.units.definition(unit)) and own.at_input]
+    known = [own.at_input for own in units.definitions if own and own.at_input]
     if len(known) < len(units) or (tap := first_linear_input(fit.tap, feed.first())) is None:
         return None
     removed, weights = (
@@ -135,12 +135,12 @@ def _are_twins(one: Tensor, other: Tensor) -> bool:
     )
 
 
-def _on_trials(fit: Fit, erased: Model, units: list[int]) -> dict[str, Any]:
+def _on_trials(fit: Fit, erased: Model, units: Selection) -> dict[str, Any]:
     """The largest share left of the output's gap between a definition's two lists, and whether all are twins."""
     if fit.tap.model.facts.task not in set(TASKS) - {"tags"}:
         return {}
     shares, twins = [], []
-    for own in map(fit.units.definition, units):
+    for own in units.definitions:
         if own and own.trials[0]:
             before, after = (
                 [_outputs(fit, model, x) for x in own.trials] for model in (fit.tap.model, erased)
@@ -171,7 +171,7 @@ def _edited_layer(fit: Fit, tap: Tap, edit: Affine, batch: Batch, values: Tensor
 
 @torch.no_grad()
 def _cost(
-    fit: Fit, erased: Model, tap: Tap, edit: Affine, units: list[int], feed: Feed, labels: Labels, names: Any
+    fit: Fit, erased: Model, tap: Tap, edit: Affine, units: Selection, feed: Feed, labels: Labels, names: Any
 ) -> dict[str, Any]:
     """Measured on the new model itself."""
     sums: dict[str, list[Tensor]] = defaultdict(list)
@@ -182,7 +182,7 @@ def _cost(
         both = output_tensor(output), output_tensor(erased(batch))
         layers = values, _edited_layer(fit, tap, edit, batch, values)
         codes, left = (
-            fit.units.codes(reader.rows(examples, batch, each, mask).values)[:, units] for each in layers
+            units.dictionary.codes(reader.rows(examples, batch, each, mask).values) for each in layers
         )
         sums["codes"].append(torch.stack([codes.sum(), left[codes > 0].sum()])[None])
         before, after = (at_real_places(each, batch).float() for each in both)
@@ -263,7 +263,7 @@ def _say(cost: dict[str, Any]) -> None:
 
 def erase(
     concepts: LayerConceptGraph,
-    units: int | Iterable[int],
+    units: UnitOrLatent | Iterable[UnitOrLatent],
     data: Any,
     *,
     labels: Any = None,
@@ -277,6 +277,7 @@ def erase(
     The edit is affine. It goes into existing weights where that gives the same outputs, and else into a new module.
 
     Args:
+        units: Units' numbers, or latents.
         data: Ordinary examples, on which the edit is kept as small as it can be. Two passes are made.
         labels: One an example. They add the accuracy before and after. They also keep a discovered unit's
             erasure from taking the rest of a class with it.
@@ -294,7 +295,7 @@ def erase(
         "folded into the weights of '0'"
     """
     fit = concepts.fitted
-    chosen = np.flatnonzero(chosen_units(fit.units, units)).tolist()
+    chosen = Selection.of(fit.units, units)
     if not chosen:
         raise ValueError("There is no unit to erase. Pass their numbers, as in erase(concepts, [3], data).")
     if fit.tap.model.root is None or fit.tap.layer.name is None:
@@ -316,7 +317,7 @@ def erase(
         _eraser(fit, chosen, _moments(fit, feed, chosen, typed)),
     )
     erased, is_folded, where = built_in(tap, batch, edit)
-    cost = {"units": chosen, "where": where, "folded": is_folded, "n_examples": len(feed.examples)}
+    cost = {"units": chosen.labels, "where": where, "folded": is_folded, "n_examples": len(feed.examples)}
     assert erased.root is not None
     vars(erased.root)["erasure"] = cost = cost | _cost(
         fit, erased, tap, edit, chosen, feed, typed, class_names

@@ -1,6 +1,8 @@
 """What makes a unit fire, and how much the units matter to the output."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..attribution import surrogates
-from ..attribution.classes import WhereFiring, class_shares, mean_shares
+from ..attribution.classes import class_shares, mean_shares, where_firing
 from ..attribution.shares import Attribution
 from ..attribution.targets import as_readout
 from ..attribution.tasks import require_known_threshold
@@ -22,8 +24,8 @@ from ..explain.case import Case, cases
 from ..explain.ledgers import case_account
 from ..explain.routes import into_units, through_units
 from ..fitting.fit import Fit
-from ..units.dictionary import total_shares
-from ..units.neurons import NeuronGroups
+from ..fitting.latents import Latent
+from .selection import Selection, UnitOrLatent, checked
 
 PARTS = ("neurons", "codes")
 
@@ -35,10 +37,11 @@ def _cases(concepts: LayerConceptGraph, inputs: Any, target: Any, *options: Any)
 def unit_features(
     concepts: LayerConceptGraph,
     inputs: Any,
-    units: int | Iterable[int],
+    units: UnitOrLatent | Iterable[UnitOrLatent],
     target: Any = None,
     *,
     to: str = "unit",
+    on: str = "codes",
     n_steps: int = 16,
     batch_size: int = 16,
     additional_forward_args: Any = None,
@@ -47,10 +50,12 @@ def unit_features(
     """Trace units back to words, regions or columns: for each example, a table ``(features, units)``.
 
     Args:
+        units: Units' numbers, or latents. A latent's column is called ``"latent 7"``.
         target: For ``to="output"``, as in :func:`compare`. The default is the prediction.
         to: ``"unit"``: what makes the unit fire, as the drop in its score without each feature, at the
-            position where it peaks. ``"output"``: what each feature adds to the target through the unit's
-            neurons alone, by integrated gradients in ``n_steps`` steps.
+            position where it peaks. A latent's code takes the place of the score. ``"output"``: what each
+            feature adds to the target through the unit alone, by integrated gradients in ``n_steps`` steps.
+        on: For ``to="output"``, whether that is through the unit's ``"codes"`` or its ``"neurons"``.
 
     Example:
         >>> unit_features(concepts, ["not bad at all"], units=[0, 2])[0].index.tolist()
@@ -59,19 +64,33 @@ def unit_features(
     require_choice("to", to, ("unit", "output"))
     if to == "unit" and target is not None:
         raise ValueError('What makes a unit fire does not depend on a target. Did you mean to="output"?')
-    chosen = concepts.units
-    indices = [chosen[unit].index for unit in (units if isinstance(units, Iterable) else [units])]
+    require_choice("on", on, PARTS)
+    items = [checked(concepts.units, item) for item in (units if isinstance(units, Iterable) else [units])]
+    selections = [Selection(concepts.units, (item,)) for item in items]
+    parts = [
+        concepts.units.groups.select([item])
+        if on == "neurons" and not isinstance(item, Latent)
+        else selection.dictionary
+        for item, selection in zip(items, selections, strict=True)
+    ]
+
+    def responses(rows: Tensor) -> Tensor:
+        scores = concepts.units.transform(rows)
+        columns = [
+            part.codes(rows) if isinstance(item, Latent) else scores[:, item, None]
+            for item, part in zip(items, parts, strict=True)
+        ]
+        return torch.cat([scores[:, :0], *columns], 1)
+
     if to == "unit":  # The model need not have an output that could be a target.
         target = lambda output, batch: torch.zeros(len(batch))  # noqa: E731
-    tables = []
+    columns, tables = pd.Index([selection.labels[0] for selection in selections], name="unit"), []
     for case in _cases(concepts, inputs, target, batch_size, additional_forward_args, show_progress):
-        maps = (
-            into_units(case)[indices]
-            if to == "unit"
-            else through_units(case, chosen.groups, indices, n_steps)
-        )
-        rows = pd.Index(case.features.names, name="feature")
-        tables.append(pd.DataFrame(maps.T, rows, pd.Index(indices, name="unit")))
+        if to == "unit":
+            maps = into_units(case, responses, any(isinstance(item, Latent) for item in items))
+        else:
+            maps = through_units(case, parts, n_steps)
+        tables.append(pd.DataFrame(maps.T, pd.Index(case.features.names, name="feature"), columns))
     return tables
 
 
@@ -81,7 +100,7 @@ def unit_importance(
     target: Any = None,
     *,
     method: str = "shapley",
-    on: str = "neurons",
+    on: str = "codes",
     n_samples: int | None = None,
     seed: int = 0,
     batch_size: int = 32,
@@ -93,7 +112,7 @@ def unit_importance(
     Args:
         target: As in :func:`compare`. The default is the prediction.
         method: ``"shapley"`` or ``"lime"``.
-        on: A removed unit loses its ``"neurons"``, which become 0, or its ``"codes"``, as in ``intervene(remove=...)``.
+        on: A removed unit loses its ``"codes"``, as in ``intervene(remove=...)``, or its ``"neurons"``, which become 0.
         n_samples: For ``"shapley"``, orders of the units, each of which runs the model once a unit; 25 by
             default. For ``"lime"``, runs of the model; by default 5 a unit, and at least 300.
 
@@ -116,7 +135,7 @@ def unit_deletion(
     inputs: Any,
     target: Any = None,
     *,
-    on: str = "neurons",
+    on: str = "codes",
     n_deleted: int = 10,
     n_random: int = 5,
     seed: int = 0,
@@ -126,8 +145,8 @@ def unit_deletion(
 ) -> pd.DataFrame:
     """Deletion curves for the units, and for ``n_random`` random partitions into groups of the same sizes.
 
-    In every partition the groups that uphold the decision most, by gradient times activation, go first. With
-    ``on="codes"`` the units lose their codes, as in ``intervene(remove=...)``, in the order of their ledger's shares.
+    The units lose their codes, as in ``intervene(remove=...)``, in the order of their ledger's shares. The random
+    groups, and the units with ``on="neurons"``, lose their neurons, in the order of gradient times activation.
 
     Returns:
         One row for each ``example``, ``grouping`` (``"units"`` or ``"random"``), ``draw`` and number of
@@ -153,7 +172,7 @@ def unit_deletion(
             if on == "codes" and not number:
                 shares = case_account(case).shares[None].flatten(0, -2).sum(0).cpu().double().numpy()
             else:
-                shares = total_shares(groups, *at_layer)
+                shares = groups.total_shares(*at_layer)
             order = deletion_order(shares, direction)
             values, flipped = curve(case.unit_game(groups), order, counts[1:])
             place = {
@@ -177,7 +196,7 @@ def class_importance(
     data: Any,
     labels: Any = None,
     *,
-    method: str = "firing",
+    method: str = "code",
     threshold: float | None = None,
     batch_size: int = 32,
     additional_forward_args: Any = None,
@@ -190,10 +209,10 @@ def class_importance(
 
     Args:
         labels: Each example's class index. The default is the prediction, even if the data has labels.
-        method: ``"firing"`` sums gradient times activation over the positions where the unit is in the top
-            tenth of the units' scores, or the top three. ``"gradient"`` sums it over all positions, where a
-            unit's silence counts too. ``"ablation"`` runs the model once for each unit. Those three act on the
-            unit's neurons. ``"code"`` takes its share in the logit's ledger, as ``explain`` gives it.
+        method: ``"code"`` takes the unit's share in the logit's ledger, as ``explain`` gives it. The others act on
+            its neurons. ``"firing"`` sums gradient times activation over the positions where the unit is in the
+            top tenth of the units' scores, or the top three. ``"gradient"`` sums it over all positions, where a
+            unit's silence counts too. ``"ablation"`` runs the model once for each unit.
         threshold: For a model with one output, the value above which it predicts class 1. The default is
             0.5 for a probability, and otherwise 0.
 
@@ -202,15 +221,14 @@ def class_importance(
     """
     require_choice("method", method, ("firing", "gradient", "ablation", "code"))
     fit = concepts.fitted
-    groups = fit.units.groups
-    if method == "firing" and isinstance(groups, NeuronGroups):  # A silent family has no share as it is.
-        groups = WhereFiring(groups.members, fit.units.transform)
     run = Attribution(
         fit.reader,
-        fit.units.dictionary if method == "code" else groups,
+        fit.units.dictionary if method == "code" else fit.units.groups,
         as_readout(None, 1),
         max_rows=batch_size,
     )
+    if method == "firing" and fit.units.member_kind == "neuron":  # A silent family has no share as it is.
+        run = replace(run, counts=partial(where_firing, fit.units.transform))
     method = "gradient" if method == "firing" else method
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
     means, counts = mean_shares(

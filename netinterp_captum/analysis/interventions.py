@@ -9,29 +9,33 @@ import torch
 from torch import Tensor
 
 from ..attributor import LayerConceptGraph
-from ..base.tensors import at_least_float32
+from ..base.tensors import at_least_float32, unit_length
 from ..capture.tap import Edit, editing
 from ..fitting.fit import Fit
+from ..fitting.latents import Latent
 from ..units.collection import ConceptUnits
-from ..units.dictionary import reconstruction, without
 from ..units.scores import Scorer
+from .selection import Selection, UnitOrLatent, checked
 
 SINK = 5
 
 
-def _direction(units: ConceptUnits, unit: int) -> Tensor:
-    """The unit's direction or, if it has none, the weights of its score, at length 1."""
-    if (definition := units.definition(unit)) is not None:
-        return definition.direction
-    directions = units.directions
-    if directions is None:
+def _direction(units: ConceptUnits, item: UnitOrLatent) -> Tensor:
+    """At length 1. A unit whose latents are its neurons is steered along the weights of its score."""
+    item = checked(units, item)
+    if isinstance(item, Latent):
+        direction = item.direction
+    elif definition := units.definition(item):
+        direction = definition.direction
+    elif units.directions is not None:
+        direction = units.directions[item]
+    else:
         assert isinstance(units.scorer, Scorer)
-        directions = units.scorer.weights
-    weights = directions[units[unit].index].float()
-    return weights / weights.norm().clamp(min=1e-12)
+        direction = units.scorer.weights[item]
+    return unit_length(direction.float())
 
 
-def _by_unit(name: str, amounts: Mapping[int, float] | None) -> Mapping[int, float]:
+def _by_unit(name: str, amounts: Mapping[Any, float] | None) -> Mapping[Any, float]:
     if not isinstance(amounts, Mapping | None):
         raise TypeError(f"{name} maps units to amounts, as in {name}={{7: 2.0}}, not {amounts!r:.60}.")
     if amounts and not np.isfinite(list(amounts.values())).all():
@@ -39,22 +43,7 @@ def _by_unit(name: str, amounts: Mapping[int, float] | None) -> Mapping[int, flo
     return amounts or {}
 
 
-def chosen_units(units: ConceptUnits, chosen: Any) -> Tensor:
-    marked = torch.zeros(len(units), dtype=torch.bool)
-    chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
-    chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
-    if any(isinstance(each, bool | np.bool_) for each in chosen):
-        if len(chosen) != len(units):
-            raise ValueError(
-                f"A mask needs one boolean for each of the {len(units)} units, not {len(chosen)}."
-            )
-        chosen = np.flatnonzero(chosen).tolist()
-    for unit in chosen:
-        marked[units[unit].index] = True
-    return marked
-
-
-def steered(fit: Fit, strengths: Mapping[int, float], typical: float | None) -> Edit:
+def steered(fit: Fit, strengths: Mapping[Any, float], typical: float | None) -> Edit:
     """A causal model parks its attention on a first row of many times the usual length. That one is left alone."""
     shift = sum(
         (x * _direction(fit.units, unit) for unit, x in strengths.items()), torch.zeros(fit.tap.width)
@@ -73,13 +62,15 @@ def steered(fit: Fit, strengths: Mapping[int, float], typical: float | None) -> 
 def intervene(
     concepts: LayerConceptGraph,
     *,
-    remove: int | Iterable[int] = (),
-    only: int | Iterable[int] | None = None,
-    ablate: int | Iterable[int] = (),
-    amplify: Mapping[int, float] | None = None,
-    steer: Mapping[int, float] | None = None,
+    remove: UnitOrLatent | Iterable[UnitOrLatent] = (),
+    only: UnitOrLatent | Iterable[UnitOrLatent] | None = None,
+    ablate: UnitOrLatent | Iterable[UnitOrLatent] = (),
+    amplify: Mapping[Any, float] | None = None,
+    steer: Mapping[Any, float] | None = None,
 ) -> Iterator[None]:
     """Change units at every position while you run the model as usual, ``generate`` included.
+
+    Wherever a unit's number stands, one of ``concepts.latents`` may. Ablating or amplifying a latent scales its part.
 
     Args:
         remove: Units whose parts, code times direction, are taken away. It changes nothing where they are silent.
@@ -95,20 +86,26 @@ def intervene(
         ...     tokens = language_model.generate(**tokenizer("the film was", return_tensors="pt"), max_new_tokens=5)
     """
     fit = concepts.fitted
-    factors = torch.ones(len(fit.units))
-    for unit, factor in _by_unit("amplify", amplify).items():
-        factors[fit.units[unit].index] *= factor
-    factors[chosen_units(fit.units, ablate)] = 0
-    removed = chosen_units(fit.units, remove)
-    kept = None if only is None else chosen_units(fit.units, only) & ~removed
+    units, latents = fit.units, fit.units.dictionary.per_latent()
+    unit_factors, latent_factors = torch.ones(len(units)), torch.ones(len(latents))
+    ablated = [(item, 0.0) for item in Selection.of(units, ablate).items]
+    for item, factor in (*_by_unit("amplify", amplify).items(), *ablated):
+        if isinstance(item := checked(units, item), Latent):
+            latent_factors[item.index] *= factor
+        else:
+            unit_factors[item] *= factor
+    latent_factors[Selection.of(units, remove).latent_mask] = 0
+    kept = None if only is None else Selection.of(units, only).latent_mask * latent_factors
     steer_rows = steered(fit, _by_unit("steer", steer), fit.row_length() if steer else 1.0)
 
     def edit(values: Tensor) -> Tensor:
         if kept is not None:
-            values = reconstruction(fit.units.dictionary, values, kept)
-        elif removed.any():
-            values = without(fit.units.dictionary, values, removed)
-        return steer_rows(without(fit.units.groups, values, 1 - factors) if (factors != 1).any() else values)
+            values = latents.reconstruction(values, kept)
+        elif (latent_factors != 1).any():
+            values = latents.without(values, 1 - latent_factors)
+        if (unit_factors != 1).any():
+            values = units.groups.without(values, 1 - unit_factors)
+        return steer_rows(values)
 
     with editing({fit.tap: edit}):
         yield

@@ -12,7 +12,6 @@ from tqdm.auto import trange
 
 from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
-from ..base.shuffling import shuffle_keys
 from ..discovery.activations import Activations, Discovery
 from ..discovery.hierarchy import Inside, InsideFamily
 from ..evaluation.coherence import unit_coherence, unit_distinctness
@@ -26,7 +25,7 @@ from ..evaluation.probing import (
 )
 from ..evaluation.stability import membership_agreement, unit_redundancy, unit_stability
 from ..fitting.fit import Fit
-from ..fitting.trials import Recovery, measure_recovery
+from ..fitting.recovery import HeldOut, Recovery
 from ..units.collection import ConceptUnits
 from .controls import ablation_ranks
 from .evidence import Evidence
@@ -39,19 +38,27 @@ MAX_CELLS = 2**26  # Of families' scores, which may number thousands a row.
 
 
 def _recovery(fit: Fit, evidence: Evidence, n_examples: int, seed: int) -> Recovery | None:
-    if not (fit.units.sparse_codes and n_examples):
+    if not n_examples or not len(fit.units):
         return None
-    if evidence.recording is fit.recording and fit.recovery is not None:
-        return fit.recovery
-    feed = evidence.recording.feed
-    examples = np.random.default_rng(seed).permutation(feed.examples.indices)[:n_examples]
-    return measure_recovery(fit.reader, fit.units.sparse_codes, feed, examples)
+    if (
+        evidence.recording is fit.recording
+    ):  # The dictionary has learned from all of these but the held-out ones.
+        assert fit.activations is not None
+        if fit.recovery is not None:
+            return fit.recovery
+        examples = fit.activations.held_out_examples
+    else:
+        examples = np.random.default_rng(seed).permutation(evidence.recording.feed.examples.indices)
+    held_out = HeldOut(
+        fit.reader, evidence.recording.feed, examples[:n_examples], fit.n_rows / fit.n_examples
+    )
+    return held_out.measure(fit.units.dictionary)
 
 
 def _affordable(fit: Fit, evidence: Evidence, seed: int) -> Evidence:
     """The evidence, or as many of its examples as leave the scores a size that fits in memory."""
     share = MAX_CELLS / (len(evidence.examples) * len(fit.units))
-    if fit.units.families is None or share >= 1:
+    if fit.units.member_kind == "neuron" or share >= 1:
         return evidence
     examples, recording = np.unique(evidence.examples), evidence.recording
     some = np.sort(
@@ -80,10 +87,9 @@ def _resampled(
     n_groups = groups.max() + 1
     half = examples[np.isin(groups, np.random.default_rng(seed).permutation(n_groups)[: n_groups // 2])]
     activations = Activations(discovery)
+    activations.dictionary_size = 0, 1  # Only scores are compared.
     for rows in whole.recording.replay(half):
-        activations.add(
-            rows.values, shuffle_keys(*rows.keys()), None if units.families is None else rows.roles
-        )
+        activations.add(rows)
     with warnings.catch_warnings():
         # A refit that finds fewer units, or none, shows as low stability.
         warnings.filterwarnings("ignore", "The graph")
@@ -179,7 +185,7 @@ def evaluate(
     )
     whole: dict[str, Any] = {}
     if (recovery := _recovery(concepts.fitted, given, n_recovered, seed)) is not None:
-        whole |= {"recovered": recovery.recovered, "active": recovery.active}
+        whole |= {"recovered": recovery.recovered, "active": recovery.active, "agreement": recovery.agreement}
         if not isinstance(concepts.fitted.discovery, Inside | InsideFamily):  # Those are a part of the layer.
             recovery.warn_if_little(concepts.fitted.tap.layer.label, stacklevel=2)
     if resamples:

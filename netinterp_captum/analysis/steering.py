@@ -11,9 +11,11 @@ from ..attributor import LayerConceptGraph
 from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..fitting.fit import Fit
+from ..fitting.latents import Latent
 from ..modalities import Text
 from .interventions import steered
 from .outcomes import as_logits, at_real_places, divergence
+from .selection import UnitOrLatent
 
 STRENGTHS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0, 1.5, 2.0)
 GENERATING = ("next_token", "sequence_to_sequence")
@@ -39,10 +41,16 @@ def _tokens(fit: Fit, words: Sequence[Any]) -> list[int]:
     return sorted(ids)
 
 
+def _top_words(fit: Fit, unit: UnitOrLatent) -> Sequence[str]:
+    if isinstance(unit, Latent):
+        return [prototype.excerpt.word for prototype in unit.prototypes if prototype.excerpt.word]
+    return fit.units[unit].top_words
+
+
 @torch.no_grad()
 def steering_curve(
     concepts: LayerConceptGraph,
-    unit: int,
+    unit: UnitOrLatent,
     inputs: Any,
     target: Any = None,
     *,
@@ -55,6 +63,7 @@ def steering_curve(
     """Run ``intervene(steer={unit: strength})`` at each strength, and set its effect beside its damage.
 
     Args:
+        unit: A unit's number, or a latent.
         inputs: A few ordinary examples or prompts.
         target: For a language model, words or token ids; by default the unit's top words. For a classifier or
             a tagger, a class index; by default the class that steering raises most.
@@ -87,7 +96,7 @@ def steering_curve(
         else list(target)
     )
     if task in GENERATING or (listed and isinstance(listed[0], str)):
-        listed = _tokens(fit, fit.units[unit].top_words if listed is None else listed)
+        listed = _tokens(fit, _top_words(fit, unit) if listed is None else listed)
     length, totals, kl, count = fit.row_length(), 0.0, np.zeros(len(levels)), 0
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
 

@@ -13,7 +13,7 @@ from ..capture.layout import Layout
 from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import as_tensor
-from ..units.dictionary import Dictionary, without
+from ..dictionary import Dictionary
 from .targets import Readout
 
 MAX_ABLATIONS = 100_000
@@ -68,7 +68,7 @@ def ablation_drops(
 
         def ablate(values: Tensor) -> Tensor:
             stacked = values.reshape(len(numbers), len(batch), -1, tap.width)
-            return without(dictionary, stacked, removed[:, None], flat).reshape(values.shape)
+            return dictionary.without(stacked, removed[:, None], flat).reshape(values.shape)
 
         rows = batch.repeat(len(numbers))
         return intact - readout(tap.run(rows, ablate), rows).view(len(numbers), -1)

@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.failures import UnsuitableModel
 from ..capture.facts import ModelFacts
 from ..capture.outputs import output_tensor
 from ..data.batch import Batch
-from ..units.neurons import NeuronGroups
 from .shares import Attribution
 
 MAX_TAGS = 500
@@ -20,21 +20,15 @@ NO_CLASSES = ("spans", "embedding", "detection")
 MIN_FIRING, FIRING_SHARE = 3, 0.1
 
 
-@dataclass(frozen=True, eq=False)
-class WhereFiring(NeuronGroups):
-    """Groups whose shares count only at the positions where they are among the top scorers.
+def where_firing(scorer: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Booleans ``(..., units)``: whether each unit is among the top scorers at a position.
 
     After a GELU a quiet unit's neurons are slightly negative. Over all positions that adds up to support for
     whichever class the unit opposes when it fires.
     """
-
-    scorer: Callable[[Tensor], Tensor]
-
-    def shares(self, rows: Tensor, gradient: Tensor) -> Tensor:
-        shares = super().shares(rows, gradient)
-        count = min(len(self), max(MIN_FIRING, round(FIRING_SHARE * len(self))))
-        top = self.scorer(rows.float()).topk(count).indices
-        return torch.zeros_like(shares).scatter(-1, top, shares.gather(-1, top))
+    scores = scorer(rows.float())
+    count = min(scores.shape[-1], max(MIN_FIRING, round(FIRING_SHARE * scores.shape[-1])))
+    return torch.zeros_like(scores, dtype=torch.bool).scatter(-1, scores.topk(count).indices, True)
 
 
 def class_logits(output: Any, threshold: float) -> Tensor:
@@ -42,7 +36,7 @@ def class_logits(output: Any, threshold: float) -> Tensor:
     logits = output_tensor(output)
     logits = logits[:, None] if logits.ndim == 1 else logits
     if logits.ndim not in (2, 3) or (logits.ndim == 3 and logits.shape[2] > MAX_TAGS):
-        raise ValueError(
+        raise UnsuitableModel(
             f"The model's output has shape {tuple(logits.shape)}, which is neither (batch, classes) nor "
             f"(batch, positions, at most {MAX_TAGS} tags). Use attribute() with a target instead."
         )
@@ -89,7 +83,7 @@ def class_shares(
     seen: list[Tensor] = []
     facts = run.tap.model.facts
     if facts.task in NO_CLASSES:
-        raise ValueError(
+        raise UnsuitableModel(
             f"This model's task is {facts.task!r}, which has no classes. Use explain or attribute instead."
         )
 

@@ -1,5 +1,6 @@
 """What a model decides on a batch when nobody names a target, and how far another output strays from it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import at_least_float32
+from ..capture.facts import ModelFacts
 from ..capture.outputs import log_if_probabilities, output_tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Decision:
-    """``intact`` is the output ``(places, values)`` of one example, at its real places.
+    """``intact`` is a batch's output as ``(places, values)``, with a place for each example or real position.
 
     ``kind`` is ``"margin"`` for one row of class scores, ``"distributions"`` for a row at each position, as
     a tagger or a language model gives, and otherwise ``"values"``.
@@ -20,50 +22,62 @@ class Decision:
 
     intact: Tensor
     kind: str
-    places: Tensor | None
+    facts: ModelFacts
+    places: tuple[Tensor, ...] | None
 
     @classmethod
-    def of(cls, output: Any, live: Tensor, task: str | None) -> "Decision":
-        """From the output's first row. ``live`` is false at the layer's padded positions."""
+    def of(cls, output: Any, live: Tensor, facts: ModelFacts, most_places: int | None = None) -> "Decision":
+        """``live`` is false at the layer's padded positions. Distributions are kept at ``most_places`` of the rest."""
         values = output_tensor(output).detach()
         has_scores = values.ndim in (2, 3) and values.shape[-1] > 1
-        if not has_scores or task in ("labels", "regression", "spans", "embedding"):
+        if not has_scores or facts.task in ("labels", "regression", "spans", "embedding"):
             kind = "values"
         else:
             kind = "margin" if values.ndim == 2 else "distributions"
-        places = live.to(values.device) if values.ndim == 3 and live.shape == values.shape[1:2] else None
-        return cls(cls(values, kind, places)._read(output)[0].detach(), kind, places)
+        places = None
+        if values.ndim == 3:
+            real = live if live.shape == values.shape[:2] else torch.ones(values.shape[:2], dtype=torch.bool)
+            cells = real.nonzero().to(values.device)
+            if most_places and kind == "distributions" and len(cells) > most_places:
+                cells = cells[((torch.arange(most_places) + 0.5) * len(cells) / most_places).long()]
+            places = tuple(cells.T)
+        return cls(cls(values, kind, facts, places)._read(output).detach(), kind, facts, places)
 
     def _read(self, output: Any) -> Tensor:
-        values = at_least_float32(output_tensor(output))
-        values = values if self.places is None else values[:, self.places]
-        return (
-            values.reshape(len(values), 1, -1)
-            if self.kind == "values"
-            else values.unsqueeze(1).flatten(1, -2)
-        )
+        values = output_tensor(output)
+        values = at_least_float32(values if self.places is None else values[self.places])
+        if self.facts.task == "dense":  # The classes come before the cells.
+            return values.movedim(1, -1).flatten(0, -2)
+        return values.reshape(len(values) if values.ndim else 1, -1)
 
     def _margins(self, values: Tensor) -> Tensor:
-        leaders = values.take_along_dim(self.intact.topk(2).indices[None], -1)
-        return leaders[..., 0] - leaders[..., 1]
+        leaders = values.gather(1, self.intact.topk(2).indices)
+        return leaders[:, 0] - leaders[:, 1]
 
     def strength(self, output: Any) -> Tensor:
-        """``(rows,)``: the sum of the intact prediction's margins, or the values along the intact ones."""
+        """The sum of the intact predictions' margins, or of the values along the intact ones."""
         values = self._read(output)
-        return (
-            (values * self.intact.sign()).sum((1, 2))
-            if self.kind == "values"
-            else self._margins(values).sum(1)
-        )
+        return (values * self.intact.sign() if self.kind == "values" else self._margins(values)).sum()
 
-    def error(self, output: Any) -> Tensor:
-        """``(rows,)``: the squared error of the margin or the values, or the distributions' KL divergence."""
+    def error(self, output: Any) -> float:
+        """The total squared error of the margins or the values, or the distributions' total KL divergence."""
         values = self._read(output)
         if self.kind == "distributions":
             ours, theirs = (
                 log_if_probabilities(scores, self.intact).log_softmax(-1) for scores in (self.intact, values)
             )
-            return torch.where(ours.isfinite(), ours.exp() * (ours - theirs), 0).sum((1, 2))
+            return float(torch.where(ours.isfinite(), ours.exp() * (ours - theirs), 0).sum())
         if self.kind == "margin":
-            return (self._margins(values) - self._margins(self.intact[None])).square().sum(1)
-        return (values - self.intact).square().sum((1, 2))
+            return float((self._margins(values) - self._margins(self.intact)).square().sum())
+        return float((values - self.intact).square().sum())
+
+    def agreement(self, output: Any) -> tuple[float, int]:
+        """How many predictions are the intact ones, and how many there are. The first is NaN for amounts."""
+        values, task = self._read(output), self.facts.task
+        if self.kind != "values" or task == "spans" or (task == "dense" and values.shape[1] > 1):
+            is_kept = values.argmax(1) == self.intact.argmax(1)
+        elif task in ("labels", "score", "dense"):
+            is_kept = ((values > self.facts.threshold) == (self.intact > self.facts.threshold)).all(1)
+        else:
+            return math.nan, len(values)
+        return float(is_kept.sum()), len(values)

@@ -1,6 +1,6 @@
 """Shares that add up: the output's gradient, integrated from the layer's offset to its real rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from ..base.roles import PADDING
 from ..base.tensors import at_least_float32
 from ..capture.reader import Reader
 from ..data.batch import Batch
-from ..units.dictionary import Dictionary
+from ..dictionary import Codes, Dictionary
 from .gradients import layer_gradients
 from .targets import Readout
 
@@ -24,7 +24,8 @@ TOLERANCE = 0.01  # of the output's change
 class Account:
     """One example's ``output = base + shares.sum() + remainder``, but for the error of the integral.
 
-    ``shares`` and ``codes`` are ``(*positions, units)``.
+    ``shares`` and ``codes`` are ``(*positions, units)``. ``latents`` are the latents' codes, and ``latent_shares``
+    has a share for each of their slots.
     """
 
     output: float
@@ -32,6 +33,8 @@ class Account:
     shares: Tensor
     remainder: float
     codes: Tensor
+    latents: Codes
+    latent_shares: Tensor
 
     @property
     def delta(self) -> float:
@@ -93,13 +96,14 @@ def accounts(
     values, own = reader.tap.read(batch)
     rows = at_least_float32(values)
     live = torch.from_numpy(reader.roles(batch, values, own) != PADDING).to(rows.device)[..., None]
-    offset = dictionary.offset(rows)
+    codes = dictionary.encode(rows)
+    codes = replace(codes, values=codes.values.where(live, 0))
     paths = [_Path() for _ in range(len(batch))]
 
     def visit(stops: list[tuple[int, Fraction]]) -> None:
         chosen = torch.tensor([example for example, _ in stops])
         alphas = rows.new_tensor([float(alpha) for _, alpha in stops]).view(-1, *[1] * (rows.ndim - 1))
-        start, end, outputs = offset[chosen], rows[chosen], []
+        start, end, outputs = codes.offset[chosen], rows[chosen], []
 
         def noted(output: object, part: Batch) -> Tensor:
             outputs.append(readout(output, part))
@@ -107,7 +111,7 @@ def accounts(
 
         gradient = layer_gradients(reader.tap, batch.take(chosen), noted, torch.lerp(start, end, alphas))[1]
         slopes = ((end - start) * gradient).flatten(1).sum(1).tolist()
-        shares = dictionary.shares(end, gradient).where(live[chosen], 0)
+        shares = dictionary.latent_shares(codes[chosen], gradient).where(live[chosen], 0)
         for (example, alpha), *point in zip(stops, outputs[0].tolist(), slopes, shares, strict=True):
             paths[example].points[alpha] = _Point(*point)
 
@@ -117,10 +121,13 @@ def accounts(
         for path in paths:
             path.refine(n_steps)
 
-    def account(path: _Path, codes: Tensor) -> Account:
+    def account(path: _Path, latents: Codes) -> Account:
         nodes = [(path.points[alpha], weight) for alpha, weight in path.nodes()]
-        shares = sum((weight * point.shares for point, weight in nodes), torch.zeros_like(codes))
-        total = sum(weight * point.slope for point, weight in nodes)
-        return Account(path.ends[1], path.ends[0], shares, total - float(shares.sum()), codes)
+        by_slot = sum((weight * point.shares for point, weight in nodes), torch.zeros_like(latents.values))
+        shares = dictionary.by_unit(latents, by_slot)
+        remainder = sum(weight * point.slope for point, weight in nodes) - float(shares.sum())
+        return Account(
+            path.ends[1], path.ends[0], shares, remainder, dictionary.by_unit(latents), latents, by_slot
+        )
 
-    return list(map(account, paths, dictionary.codes(rows).where(live, 0)))
+    return [account(path, codes[example]) for example, path in enumerate(paths)]

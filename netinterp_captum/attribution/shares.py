@@ -1,6 +1,6 @@
 """Each unit's share in the output: by gradient, conductance, ablation or its ledger."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..base.tensors import at_least_float32, stack_padded
 from ..capture.reader import Reader
 from ..capture.tap import Tap
 from ..data.batch import Batch
-from ..units.dictionary import Dictionary
+from ..dictionary import Dictionary
 from .ablation import ablation_drops, layer_baseline
 from .gradients import conductance, layer_gradients
 from .ledger import accounts
@@ -26,7 +26,7 @@ GRAINS = ("example", "position", "neuron")
 class Attribution:
     """Results are ``(batch, units)``, or ``(batch, *positions, units)`` if ``by_position``.
 
-    The model sees at most ``max_rows`` rows a call.
+    The model sees at most ``max_rows`` rows a call. ``counts`` says, from the rows, where a unit's gradient counts.
     """
 
     reader: Reader
@@ -35,6 +35,7 @@ class Attribution:
     by_position: bool = False
     max_rows: int = 32
     show_progress: bool = False
+    counts: Callable[[Tensor], Tensor] | None = None
 
     @property
     def tap(self) -> Tap:
@@ -56,9 +57,8 @@ class Attribution:
     def glance(self, batch: Batch) -> Tensor:
         """The ledger's shares from a few fixed steps, which serves for a mean over examples."""
         rows = at_least_float32(self.tap.read(batch)[0])
-        points = (
-            torch.lerp(self.dictionary.offset(rows), rows, (step + 0.5) / GLANCES) for step in range(GLANCES)
-        )
+        offset = self.dictionary.encode(rows).offset
+        points = (torch.lerp(offset, rows, (step + 0.5) / GLANCES) for step in range(GLANCES))
         gradients = [layer_gradients(self.tap, batch, self.readout, each)[1] for each in points]
         return self._shares(rows, torch.stack(gradients).mean(0))
 
@@ -108,7 +108,8 @@ class Attribution:
         return layer_baseline(baselines, self.tap.layout, self.tap.read(batch)[0])
 
     def _shares(self, values: Tensor, gradient: Tensor) -> Tensor:
-        return self._summed(self.dictionary.shares(values, gradient))
+        shares = self.dictionary.shares(values, gradient)
+        return self._summed(shares if self.counts is None else shares.where(self.counts(values), 0))
 
     def _summed(self, shares: Tensor) -> Tensor:
         return shares if self.by_position else shares[:, None].flatten(1, -2).sum(1)

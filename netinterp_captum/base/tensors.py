@@ -33,3 +33,11 @@ def in_full_precision(like: Tensor) -> AbstractContextManager[Any]:
     """A user's autocast is meant for the model, and not for our own arithmetic."""
     kind = like.device.type
     return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+
+
+def unit_length(rows: Tensor) -> Tensor:
+    """Rows scaled to length 1, without overflow. A row of zeros stays zero, with a finite gradient."""
+    peak = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).detach()
+    scaled = rows / torch.where(peak > 0, peak, 1.0)
+    length = torch.linalg.vector_norm(scaled, dim=-1, keepdim=True).clamp(min=1)
+    return scaled / length if scaled.requires_grad else scaled.div_(length)

@@ -1,8 +1,7 @@
 """Running examples through the model, batch by batch, into rows."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ..base.roles import ORDINARY, PADDING
+from ..base.rows import Rows
+from ..base.shuffling import content_hashes
 from ..data.batch import Batch
 from ..data.feed import Encoder
-from .rows import Rows
+from .outputs import output_tensor
 from .tap import Tap, read_all
 
 CHECK_EVERY = 16
@@ -22,7 +23,8 @@ CHECK_EVERY = 16
 class Reader:
     """Decides which positions count, and whether each example is pooled to one row.
 
-    With ``special``, every position but padding counts, as it does for codes.
+    With ``special``, every position but padding counts, as it does for codes. With ``predicts``, a recorded pass
+    runs to the model's end, and notes the predicted classes.
     """
 
     tap: Tap
@@ -30,6 +32,7 @@ class Reader:
     mask: Callable[..., Any] | None = None
     pool: str | None = None
     special: bool = False
+    predicts: bool = False
 
     def given_mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
         """The positions that count, by the user's function or else by the modality."""
@@ -73,28 +76,62 @@ class Reader:
         )
         return rows if self.pool is None else rows.pooled(self.pool)
 
-    def others(self, indices: np.ndarray, batch: Batch, values: Tensor, own: Tensor | None) -> Rows:
-        """The positions that have codes but are not among :meth:`rows`: special, masked out, or pooled."""
+    def recorded(self, indices: np.ndarray, batch: Batch, values: Tensor, own: Tensor | None) -> Rows:
+        """:meth:`rows` with their ``contents``, and their ``others``: the special, masked out or pooled positions."""
         roles = self.roles(batch, values, own)
         counted = self._real(batch, values, own) & (self.pool is None or roles.ndim == 1)
-        return Rows.gather(indices, values, (roles != PADDING) & ~counted, roles)
+        others = Rows.gather(indices, values, (roles != PADDING) & ~counted, roles)
+        contents = _contents(batch, roles != PADDING)
+        return replace(self.rows(indices, batch, values, own), others=others, contents=contents)
+
+
+def _contents(batch: Batch, live: np.ndarray) -> np.ndarray:
+    """A hash of each example's inputs, without the padding that its batch gave it."""
+    tensors = {
+        key: value.detach().cpu().to_dense()
+        for key, value in batch.inputs.items()
+        if isinstance(value, Tensor) and value.shape[:1] == (len(batch),)
+    }
+    masks = {
+        key: tensor.numpy() != 0 for key, tensor in tensors.items() if str(key).endswith("attention_mask")
+    }
+    columns = []
+    for key, tensor in tensors.items():
+        arrays = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        real = masks.get(
+            "decoder_attention_mask" if str(key).startswith("decoder") else "attention_mask", live
+        )
+        if real.ndim == 2 and real.shape == arrays.shape[:2]:
+            columns.append([array[kept] for array, kept in zip(arrays, real, strict=True)])
+        else:
+            columns.append(list(np.ascontiguousarray(arrays.reshape(len(arrays), -1))))
+    return content_hashes(columns)
 
 
 def stream(
-    readers: Sequence[Reader], batches: Iterable[tuple[np.ndarray, Batch, list[Any]]], others: bool = False
+    readers: Sequence[Reader], batches: Iterable[tuple[np.ndarray, Batch, list[Any]]], recorded: bool = False
 ) -> Iterator[tuple[list[Rows], list[Any]]]:
     """For each batch, the rows of every layer from one call of the model, and the labels.
 
-    With ``others``, every layer's :meth:`Reader.others` follow in the same list. NaN and infinity are refused.
-    That check lags a few batches behind on a GPU, which would have to wait for it.
+    With ``recorded`` they are :meth:`Reader.recorded`. NaN and infinity are refused. That check lags a few batches
+    behind on a GPU, which would have to wait for it.
     """
     unchecked: list[tuple[Reader, np.ndarray, Tensor]] = []
+    read = Reader.recorded if recorded else Reader.rows
     for indices, batch, labels in batches:
-        readings = list(zip(readers, read_all([reader.tap for reader in readers], batch), strict=True))
-        layers = [reader.rows(indices, batch, *reading) for reader, reading in readings]
-        layers += [reader.others(indices, batch, *reading) for reader, reading in readings if others]
-        for reader, rows in zip(itertools.cycle(readers), layers):
-            unchecked.append((reader, rows.keys()[0], (rows.values.amax(1) - rows.values.amin(1)).isfinite()))
+        outputs: list[Any] | None = [] if recorded and readers[0].predicts else None
+        readings = read_all([reader.tap for reader in readers], batch, outputs)
+        layers = [
+            read(reader, indices, batch, *reading) for reader, reading in zip(readers, readings, strict=True)
+        ]
+        if outputs:
+            predictions = output_tensor(outputs[0]).argmax(1).cpu().numpy()
+            layers = [replace(rows, predictions=predictions) for rows in layers]
+        for reader, layer in zip(readers, layers, strict=True):
+            for rows in filter(None, (layer, layer.others)):
+                unchecked.append(
+                    (reader, rows.keys()[0], (rows.values.amax(1) - rows.values.amin(1)).isfinite())
+                )
         if len(unchecked) >= CHECK_EVERY or layers[0].values.is_cpu:
             _require_finite(unchecked)
         yield layers, labels

@@ -1,14 +1,14 @@
 """What is kept of a pass over the data, within a memory budget."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ..base.rows import Rows
 from ..data.feed import Feed
 from .reader import Reader, stream
-from .rows import Rows
 
 
 @dataclass(eq=False)
@@ -23,7 +23,8 @@ class Recording:
     lengths: dict[int, int] = field(default_factory=dict)  # The positions of examples that may have tags.
     grid: tuple[int, ...] = ()
 
-    def add(self, rows: Rows, labels: list[Any]) -> None:
+    def add(self, rows: Rows, labels: list[Any]) -> Rows:
+        """Returns the rows as they are kept."""
         self.grid = rows.grid
         untagged_ends = []
         for example, label, real in zip(rows.examples.tolist(), labels, rows.mask, strict=True):
@@ -38,9 +39,12 @@ class Recording:
                 "Some examples end in a repeated value that has no tag, which looks like padding. Say which positions "
                 "count, as in LayerConceptGraph(..., mask=lambda ids: ids != 0)."
             )
-        self.budget -= rows.values.nbytes
+        if self.reader.pool is not None:  # The others are then all the positions, far more than the rows.
+            rows = replace(rows, others=None)
+        self.budget -= rows.values.nbytes + (0 if rows.others is None else rows.others.values.nbytes)
         if self.budget >= 0:
             self.kept.append(rows)
+        return rows
 
     def _end_in_padding(self, examples: list[int]) -> bool:
         """Whether all these examples end in one value, which never has a tag, and nothing masks positions."""
@@ -67,6 +71,6 @@ class Recording:
                 yield rows
             elif np.isin(rows.examples, examples).any():
                 yield rows.only(examples)
-        for (rows,), labels in stream([self.reader], self.feed.batches(missing, title="Finding prototypes")):
-            self.add(rows, labels)
-            yield rows
+        batches = self.feed.batches(missing, title="Finding prototypes")
+        for (rows,), labels in stream([self.reader], batches, recorded=True):
+            yield self.add(rows, labels)

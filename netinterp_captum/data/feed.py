@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 
 from ..base.shuffling import shuffle_keys
 from .batch import Batch
-from .columns import shapes
+from .columns import Columns, shapes
+from .draws import checksum
 from .examples import Examples
 from .intake import Intake
 from .pairs import ends_in_a_label
@@ -113,6 +114,17 @@ class Feed:
     def first(self, count: int = 2) -> Batch:
         """Up to ``count`` examples from the start."""
         return next(self.batches(self.examples.indices[: min(count, self.batch_size)], title=None))[1]
+
+    def by_content(self, indices: np.ndarray) -> np.ndarray:
+        """The examples in an order that follows from their content, so that shuffled data gives the same batches.
+
+        A model rounds differently in other batches, which is enough to change a learned dictionary. A data set
+        that is read on demand keeps its order, unless every example is read for its length anyway.
+        """
+        is_read_anyway = len(indices) and self.encoder.lengths([self.examples[indices[0]]]) is not None
+        if not (is_read_anyway or isinstance(self.examples.items, list | tuple | Columns)):
+            return indices
+        return indices[np.argsort([checksum(self.examples[index]) for index in indices], kind="stable")]
 
     def batches(
         self, indices: np.ndarray | None = None, title: str | None = "Running the model"

@@ -10,14 +10,19 @@ import torch
 from torch import Tensor
 
 from ..base.processes import ALONE, Processes
+from ..base.rows import Rows
+from ..base.shuffling import shuffle_keys
 from ..base.tensors import in_full_precision
+from ..dictionary import Dictionary
+from ..dictionary.autoencoder import Autoencoder
 from ..graph import DependencyGraph, Moments, learn_graph, require_width
-from ..units.autoencoder import Autoencoder
 from ..units.collection import ConceptUnits
 from .firings import Firings
+from .keys import COPY_STEP, ExampleKeys, row_keys
 from .sample import RowSample, draw_together
 
 OTHERS_SHARE = 0.25
+MOST_HELD_OUT = 1024  # examples, where no model has to run on them
 LATENTS_SHARE = 0.25  # Of the usual sample, since families learn next to nothing from it.
 
 
@@ -59,70 +64,107 @@ def shared_graph(
 class Activations:
     """What discovery sees of a layer, in bounded memory.
 
-    ``moments`` covers every row, after ``discovery.prepare``. ``sample`` draws raw rows. Codes also learn
-    from the *other* positions, which scores leave out, and from the output's ``gradients`` on a few examples.
-    For an autoencoder, ``firings`` covers every row, and the moments stay empty.
+    ``moments`` covers every row, after ``discovery.prepare``. ``sample`` draws raw rows. For an autoencoder,
+    ``firings`` covers every row, and the moments stay empty.
+
+    Attributes:
+        find_gradients: Gives the output's gradients at the layer on a few examples, if a model is at hand.
+        recovered: Measures how much of the output a dictionary recovers on held-out examples, if a model is at hand.
+        dictionary_size: The numbers of latents and of active ones that were chosen by that measure.
     """
 
-    def __init__(self, discovery: Discovery, processes: Processes = ALONE) -> None:
-        self.discovery, self.processes = discovery, processes
-        self.gradients: Sequence[Tensor] = ()
+    def __init__(
+        self, discovery: Discovery, processes: Processes = ALONE, memory_budget: float = 2**31
+    ) -> None:
+        self.discovery, self.processes, self.memory_budget = discovery, processes, memory_budget
+        self.find_gradients: Callable[[], Sequence[Tensor]] | None = None
+        self._gradients: Sequence[Tensor] = ()
+        self.recovered: Callable[[Dictionary], float] | None = None
+        self.dictionary_size: tuple[int, int] | None = None
+        self.held_out_examples = np.empty(0, int)
+        self._held_out: np.ndarray | None = None  # Their contents.
         self._clear()
 
     def _clear(self) -> None:
-        self.moments = Moments()
+        self.moments, self.examples = Moments(), ExampleKeys()
         self.firings = Firings(self.discovery.autoencoder) if reads_latents(self.discovery) else None
-        self._sample: RowSample | None = None
-        self._others: RowSample | None = None
+        # Of the rows that count, and of the other positions, such as special tokens, which only codes see.
+        self._samples: dict[str, RowSample] = {}
 
     @property
     def n_rows(self) -> int:
         return (self.moments if self.firings is None else self.firings).count
 
+    def gradients(self) -> Sequence[Tensor]:
+        if self.find_gradients is not None:
+            self._gradients, self.find_gradients = self.find_gradients(), None
+        return self._gradients
+
     def emptied(self, discovery: Discovery) -> "Activations":
-        """A summary to fill anew for ``discovery``, with the same gradients and other positions."""
-        empty = Activations(discovery)
-        empty.gradients, empty._others = self.gradients, self._others
+        """A summary to fill anew for ``discovery``, with the same other positions and what the model has told."""
+        empty = Activations(discovery, memory_budget=self.memory_budget)
+        empty._gradients, empty._held_out, empty.dictionary_size = (
+            self._gradients,
+            self._held_out,
+            self.dictionary_size,
+        )
+        empty.held_out_examples = self.held_out_examples
+        if "other_" in self._samples:
+            empty._samples["other_"] = self._samples["other_"]
         return empty
 
-    def add(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None = None) -> None:
-        """Take in float32 rows, each with its key from :func:`shuffle_keys`."""
-        self._offer(rows, keys, roles)
+    def hold_out(self, most: int) -> np.ndarray:
+        """Keep up to ``most`` examples, and all their copies, from the dictionary. Returns their indices."""
+        self.held_out_examples, self._held_out = self.examples.draw(min(most, self.examples.n_to_hold_out))
+        return self.held_out_examples
+
+    def add(self, rows: Rows) -> None:
+        """Take in a batch's rows, and its ``rows.others``. Without ``rows.contents``, indices stand for those."""
+        contents = rows.examples.astype(np.uint64) if rows.contents is None else rows.contents
+        copies = self.examples.add(rows.examples, contents)
+        for number, (name, part) in enumerate({"": rows, "other_": rows.others}.items()):
+            if part is not None and (len(part.values) or part is rows):
+                owners, places = part.ordinals()
+                keys = row_keys(contents[owners], copies[owners], 2 * places + number)
+                self._offer(name, part.values, keys, contents[owners], part.roles)
         if self.firings is None:
-            self.moments.update(self.discovery.prepare(rows))
+            self.moments.update(self.discovery.prepare(rows.values))
         else:
-            self.firings.add(rows, keys, roles)
+            self.firings.add(rows.values, shuffle_keys(*rows.keys()), rows.roles)
 
-    def add_others(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None) -> None:
-        if len(rows):
-            self._others = self._others or RowSample(rows, OTHERS_SHARE)
-            self._others.offer(rows, keys, roles)
-
-    def _offer(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None) -> None:
-        if self._sample is None:
+    def _offer(
+        self, name: str, rows: Tensor, keys: np.ndarray, contents: np.ndarray, roles: np.ndarray | None
+    ) -> None:
+        if name not in self._samples:
             (require_width if self.firings is None else self.firings.autoencoder.require_width)(rows.shape[1])
-            self._sample = RowSample(rows, 1.0 if self.firings is None else LATENTS_SHARE)
-        self._sample.offer(rows, keys, roles)
+            share = 1.0 if self.firings is None else LATENTS_SHARE
+            self._samples[name] = RowSample(rows, OTHERS_SHARE if name else share)
+        self._samples[name].offer(rows, keys, contents, roles)
 
     def state(self) -> dict[str, np.ndarray]:
-        others = (
-            {} if self._others is None else {f"other_{name}": x for name, x in self._others.state().items()}
-        )
-        gathered = self.moments if self.firings is None else self.firings
-        return {} if self._sample is None else gathered.state() | self._sample.state() | others
+        if not self._samples:
+            return {}
+        state = (self.moments if self.firings is None else self.firings).state() | self.examples.state()
+        for name, sample in self._samples.items():
+            state |= {name + key: array for key, array in sample.state().items()}
+        return state
 
     def absorb(self, state: Mapping[str, np.ndarray]) -> None:
         """Take in the rows behind another's :meth:`state`."""
-        if state:
-            self._offer(torch.from_numpy(state["rows"]), state["tickets"], state.get("roles"))
-            if self.firings is None:
-                self.moments.merge(Moments.from_state(state))
-            else:
-                self.firings.absorb(state)
-        if "other_rows" in state:
-            self.add_others(
-                torch.from_numpy(state["other_rows"]), state["other_tickets"], state["other_roles"]
-            )
+        if not state:
+            return
+        for name in ("", "other_"):
+            if name + "rows" in state:
+                contents = state[name + "contents"]
+                keys = state[name + "keys"] + self.examples.copies_so_far(contents) * COPY_STEP
+                self._offer(
+                    name, torch.from_numpy(state[name + "rows"]), keys, contents, state[name + "roles"]
+                )
+        self.examples.absorb(state)
+        if self.firings is None:
+            self.moments.merge(Moments.from_state(state))
+        else:
+            self.firings.absorb(state)
 
     def merge_processes(self) -> None:
         """Afterwards every rank holds the same summary, of all the ranks' rows."""
@@ -139,11 +181,23 @@ class Activations:
 
     def sample(self, n_rows: int | None = None) -> Tensor:
         """Up to ``n_rows`` raw float32 rows, shuffled, as a new tensor on the device that they came from."""
-        return torch.empty(0, 0) if self._sample is None else self._sample.draw(n_rows)
+        return self._samples[""].draw(n_rows) if "" in self._samples else torch.empty(0, 0)
 
-    def mixed_sample(self, n_rows: int) -> tuple[Tensor, Tensor]:
-        """As :meth:`sample` on the CPU, with the other positions in their true proportion. Also each row's role."""
-        return draw_together([each for each in (self._sample, self._others) if each is not None], n_rows)
+    def mixed_sample(self, n_rows: int, held_out: bool | None = None) -> tuple[Tensor, Tensor]:
+        """As :meth:`sample` on the CPU, with the other positions in their true proportion. Also each row's role.
+
+        ``held_out`` chooses the rows of the held-out examples, or those of all the rest.
+        """
+        if self._held_out is None:
+            self.hold_out(MOST_HELD_OUT)
+
+        def is_wanted(contents: np.ndarray) -> np.ndarray:
+            is_held_out = np.isin(contents, self._held_out)  # type: ignore[arg-type]
+            if held_out is None or is_held_out.all():  # All the other examples may be empty.
+                return np.ones_like(is_held_out)
+            return is_held_out == held_out
+
+        return draw_together(list(self._samples.values()), n_rows, is_wanted)
 
     def serves(self, discovery: Discovery) -> bool:
         """Whether these moments or firings are the ones that ``discovery`` would gather."""

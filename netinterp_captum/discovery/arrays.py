@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base.labels import Labels, listed
-from ..base.shuffling import shuffle_keys
+from ..base.rows import Rows
 from ..graph import require_width
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
@@ -83,12 +83,14 @@ def find_units(activations: Any, discovery: Discovery | None = None, *, labels: 
         if not (finite := block.isfinite().all(1)).all():
             row = index[int(finite.int().argmin())]
             raise ValueError(f"Row {row} of the activations holds NaN or infinity. Remove or repair it.")
-        summary.add(block, shuffle_keys(index))
+        summary.add(Rows.one_each(index, block))
     units = summary.units(discovery)
 
     found = TopExamples(DEPTH)
     for index in blocks:
         block = _floats(rows[index[0] : index[-1] + 1])
-        scores, firing = units.transform(block), units.codes(block) > 0 if units.sparse_codes else None
-        found.add(index, scores, torch.zeros_like(scores, dtype=torch.long), firing)
+        scores, firing = units.transform(block), units.codes(block) > 0
+        found.add(
+            index, summary.examples.order(index), scores, torch.zeros_like(scores, dtype=torch.long), firing
+        )
     return describe(units, found, _RowCatalog(rows, typed))

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..base.files import PathLike
-from ..units.autoencoder import Autoencoder, Encoder
+from ..dictionary.autoencoder import Autoencoder, Encoder
 from .formats import gemma_scope, saelens, sparsify
 from .formats.contents import OWN_ENCODER, Contents, Tensors
 

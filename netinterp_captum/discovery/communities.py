@@ -2,21 +2,24 @@
 
 import warnings
 from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from ..dictionary import Dictionary
+from ..dictionary.pursuit import MAX_ACTIVE, MAX_LATENTS
 from ..graph import DependencyGraph
 from ..units.collection import ConceptUnits
 from ..units.scores import Scorer
 from .activations import Activations
 from .decomposition import require_unit_count
-from .directions import learned_dictionary
 from .members import merge_duplicates, self_contained
 from .partition import METHODS, among, at_most, communities, count_units, renumbered, search
 from .signals import Statistics, contrast_scorer, prepared, refined_units, without_twins
+from .sizing import learn_dictionary
 
 UNITS_PER_ROOT_NEURON = 1.5
 SUBDIVIDED = 64  # Narrower layers keep the communities that plain modularity gives.
@@ -27,8 +30,8 @@ class GraphCommunities:
     """Learn the lasso graph of the neurons and take its communities as units. This is the default.
 
     Each community's common signal is then refined, on a sample of the rows, into a score that picks out one
-    kind of row, in standard deviations. From the rows that score highest, each unit learns a direction, so that
-    a row is an offset plus a few units' codes times their directions, and a remainder.
+    kind of row, in standard deviations. Each unit then gets the latents that the model's decisions need, so that
+    a row is an offset plus a few latents' codes times their directions, and a remainder.
 
     Args:
         n_units: How many units to aim for. By default about ``1.5 * sqrt(neurons)``, or as many as there are
@@ -42,7 +45,11 @@ class GraphCommunities:
         refine: If false, rows are used as they are, a unit's score is the mean activation inside it minus
             the mean outside, and there are no directions.
         seed: The same seed and rows give the same units in any process.
-        directions: If false, no directions are learned, and a unit's part of the layer is its neurons.
+        directions: If false, no directions are learned, and a unit's latents are its neurons.
+        n_latents: How many latents the units have in all. By default the dictionary grows while it recovers more of
+            the output on held-out examples. Each unit has at least one, so 0 gives one direction a unit.
+        n_active: The most latents that fire on a row. By default 16, or 32 where 16 recover too little, and fewer
+            on narrow layers.
 
     Example:
         >>> from netinterp_captum import find_units
@@ -63,6 +70,8 @@ class GraphCommunities:
     refine: bool = True
     seed: int = 0
     directions: bool = field(default=True, repr=False)  # A checkpoint, known by the repr, serves either.
+    n_latents: int | None = field(default=None, repr=False)
+    n_active: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.n_units is not None:
@@ -81,6 +90,14 @@ class GraphCommunities:
             raise ValueError("n_units works by choosing the resolution: drop resolution and 'components'.")
         if not 0 <= self.seed < 2**32:
             raise ValueError(f"seed must be between 0 and 2**32 - 1, got {self.seed}.")
+        for name, least, most in (("n_latents", 0, MAX_LATENTS), ("n_active", 1, MAX_ACTIVE)):
+            count = getattr(self, name)
+            if count is not None and not (isinstance(count, Integral) and least <= int(count) <= most):
+                raise ValueError(
+                    f"{name} must be None or a whole number from {least} to {most:,}, not {count!r}."
+                )
+            if count is not None and not (self.directions and self.refine):
+                raise ValueError(f"Without directions the latents are the neurons. Leave {name} out.")
 
     @classmethod
     def paper(cls, **options: Any) -> "GraphCommunities":
@@ -120,9 +137,13 @@ class GraphCommunities:
     def discover(self, activations: Activations) -> ConceptUnits:
         graph = self.learn_graph(activations)
         membership, scorer = self.divide(activations, graph.adjacency)
-        has_directions = self.directions and self.refine and scorer.n_units
-        codes = learned_dictionary(activations, scorer) if has_directions else None
-        return ConceptUnits.from_membership(membership, scorer, graph, codes)
+        if not (self.directions and self.refine and scorer.n_units):
+            neurons = Dictionary.of_membership(
+                membership, scorer.n_units, bool(activations.sample().min() < 0)
+            )
+            return ConceptUnits.from_membership(membership, scorer, graph, neurons)
+        learned = learn_dictionary(activations, scorer, membership, self.n_latents, self.n_active)
+        return ConceptUnits.from_membership(membership, scorer, graph, *learned)
 
     def divide(
         self, activations: Activations, adjacency: csr_array, parent: Scorer | None = None

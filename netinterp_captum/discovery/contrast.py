@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..base.roles import FIRST, ORDINARY
-from ..units.defined import Definition
+from ..dictionary.definition import Definition
 
 N_FOLDS, ROUNDS = 4, 3
 MAX_ROWS, MAX_ROLES = 2048, 8

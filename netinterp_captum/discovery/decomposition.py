@@ -11,10 +11,11 @@ from sklearn.base import clone
 from sklearn.decomposition import NMF, MiniBatchNMF
 from torch import Tensor
 
+from ..base.tensors import unit_length
 from ..units.collection import ConceptUnits
-from ..units.scores import Scorer, unit_length
+from ..units.scores import Scorer
 from .activations import Activations
-from .directions import fixed_dictionary
+from .sizing import fixed_dictionary
 
 
 def require_unit_count(n_units: Any) -> None:
@@ -43,8 +44,8 @@ def _units(loadings: np.ndarray, scorer: Scorer, activations: Activations) -> Co
     directions = _tensor(loadings)
     if scorer.link == "linear":
         directions *= torch.where((directions * scorer.weights).sum(1, keepdim=True) < 0, -1, 1)
-    codes = fixed_dictionary(activations, directions, from_zero=scorer.link == "nonnegative")
-    return ConceptUnits.from_membership(np.where(live, shares.argmax(axis=0), -1), scorer, None, codes)
+    fixed = fixed_dictionary(activations, scorer, directions, from_zero=scorer.link == "nonnegative")
+    return ConceptUnits.from_membership(np.where(live, shares.argmax(axis=0), -1), scorer, None, *fixed)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from ..base.roles import ORDINARY
-from ..units.autoencoder import Autoencoder, Encoder
+from ..base.tensors import in_full_precision, on_device_of
+from ..dictionary.autoencoder import Autoencoder, Encoder
 
 MAX_FIRINGS = 2**26
 MAX_ACTIVE = 1024
-N_TRIED = 8
+N_TRIED, BLOCK_ROWS = 8, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +36,9 @@ class _Chunk:
 
 def _require_rows_apart(autoencoder: Autoencoder, rows: Tensor) -> None:
     def totals(some: Tensor) -> Tensor:
-        active = next(autoencoder.active(some))[1]
-        return some.new_zeros(len(some)).index_add(0, active.rows, active.values)
+        return autoencoder.encode(some).values.sum(1)
 
-    together = totals(rows)[:N_TRIED]
+    together = totals(rows[:BLOCK_ROWS])[:N_TRIED]
     alone = torch.cat([totals(row) for row in rows[:N_TRIED].split(1)])
     # One row may differ through rounding, where a latent sits at its threshold.
     if (~torch.isclose(together, alone, rtol=0.02)).sum() > 2:
@@ -65,9 +65,12 @@ class Firings:
         if not self.count and not isinstance(self.autoencoder.encoder, Encoder):
             _require_rows_apart(self.autoencoder, rows)
         roles = np.full(len(rows), ORDINARY) if roles is None else roles
-        for place, active in self.autoencoder.active(rows):
-            owners, latents, values = (column.cpu().numpy() for column in active)
-            lengths = np.bincount(owners, minlength=len(keys[place]))
+        for start in range(0, len(rows), BLOCK_ROWS):
+            place = slice(start, start + BLOCK_ROWS)
+            with in_full_precision(rows):
+                codes = self.autoencoder.encode(rows[place])
+            latents, values = codes.indices.cpu().numpy(), codes.values.cpu().numpy()
+            lengths, latents, values = (values > 0).sum(1), latents[values > 0], values[values > 0]
             if not self.count and len(lengths) >= N_TRIED and np.median(lengths) > MAX_ACTIVE:
                 raise ValueError(
                     f"About {np.median(lengths):,.0f} latents fire on each row, and the limit is {MAX_ACTIVE:,}. Check "
@@ -123,14 +126,21 @@ class Firings:
         rows.sort_indices()
         return rows
 
-    def lookup(self) -> Callable[[np.ndarray], csr_array | None]:
-        """A function from keys to those rows' latents, or to None unless all of them are held."""
-        whole, rows = self._matrix()
+    def lookup(self) -> Callable[[Tensor, np.ndarray], tuple[Tensor, Tensor] | None]:
+        """A function from rows and their keys to the encoder's indices and values, or to None unless all are held."""
+        whole, matrix = self._matrix()
         order = whole.keys.argsort()
         held = whole.keys[order]
 
-        def find(keys: np.ndarray) -> csr_array | None:
+        def find(rows: Tensor, keys: np.ndarray) -> tuple[Tensor, Tensor] | None:
             places = held.searchsorted(keys).clip(max=len(held) - 1)
-            return rows[order[places]] if np.array_equal(held[places], keys) else None
+            if not np.array_equal(held[places], keys):
+                return None
+            fired = matrix[order[places]]
+            lengths = np.diff(fired.indptr)
+            is_filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
+            indices, values = np.zeros(is_filled.shape, np.int64), np.zeros(is_filled.shape, np.float32)
+            indices[is_filled], values[is_filled] = fired.indices, fired.data
+            return on_device_of(rows, indices), on_device_of(rows, values)
 
         return find

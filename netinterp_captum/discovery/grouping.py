@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..base.processes import Processes
 from ..base.roles import ORDINARY
+from ..dictionary.autoencoder import Autoencoder
+from ..dictionary.offsets import Sinks
 from ..graph import DependencyGraph, learn_sparse_graph
 from ..graph.lasso import paper_penalty
-from ..units.autoencoder import Autoencoder
-from ..units.families import Sinks
 from .activations import shared_graph
 
 FLOOR, SELDOM, FEW_TIES = 0.05, 100, 4
@@ -65,8 +65,6 @@ def find_sinks(rows: Tensor, roles: Tensor) -> tuple[Sinks, list[int]]:
 
 @torch.no_grad()
 def explained_variance(autoencoder: Autoencoder, rows: Tensor) -> float:
-    errors = (
-        rows[place] - autoencoder.offset(rows[place]) - autoencoder.part(rows[place], active)
-        for place, active in autoencoder.active(rows)
-    )
-    return float(1 - sum(error.square().sum() for error in errors) / (rows - rows.mean(0)).square().sum())
+    codes = autoencoder.encode(rows)
+    errors = rows - codes.offset - codes.scale * autoencoder.combine(codes.indices, codes.values)
+    return float(1 - errors.square().sum() / (rows - rows.mean(0)).square().sum())

@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..dictionary import Dictionary
+from ..dictionary.autoencoder import Autoencoder
 from ..graph import DependencyGraph
-from ..units.autoencoder import Autoencoder
 from ..units.collection import ConceptUnits
-from ..units.families import Families
 from ..units.scores import Scorer
-from ..units.sparse import SparseCodes
 from .activations import Activations, Discovery
 from .communities import GraphCommunities
 from .decomposition import require_unit_count
-from .directions import inner_dictionary
 from .grouping import attraction
 from .latents import Latents
 from .partition import among, count_units, exactly
+from .sizing import inner_dictionary
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +27,7 @@ class Inside:
 
     The result spans the same layer, with every other neuron at -1, and can be opened in turn. ``whole`` is the
     discovery that divided the layer, and ``scorer`` gives the opened unit's score. ``outer`` is the dictionary
-    that holds that ``unit``, if there is one.
+    that holds that ``unit``, if its latents were learned.
     """
 
     whole: GraphCommunities
@@ -36,7 +35,7 @@ class Inside:
     neurons: np.ndarray = field(repr=False)
     scorer: Scorer = field(repr=False)
     unit: int
-    outer: SparseCodes | None = field(repr=False)
+    outer: Dictionary | None = field(repr=False)
 
     @classmethod
     def of(
@@ -56,11 +55,10 @@ class Inside:
                 f"Unit {unit.index} has {len(unit.neurons)} neurons and {n_edges} edges among them, too few to "
                 "divide. Open a larger unit, or refit with a smaller n_units."
             )
-        assert isinstance(units.scorer, Scorer) and not isinstance(units.sparse_codes, Families)
+        assert isinstance(units.scorer, Scorer)
         count = max(2, round(len(unit.neurons) ** 0.5 / 2)) if n_units is None else n_units
-        return cls(
-            whole, count, unit.neurons, units.scorer.select([unit.index]), unit.index, units.sparse_codes
-        )
+        outer = None if units.directions is None else units.dictionary
+        return cls(whole, count, unit.neurons, units.scorer.select([unit.index]), unit.index, outer)
 
     def prepare(self, rows: Tensor) -> Tensor:
         return self.whole.prepare(rows)
@@ -72,12 +70,11 @@ class Inside:
         partition = "louvain" if self.whole.partition == "louvain" else "leiden"
         finer = replace(self.whole, n_units=self.n_units, resolution=None, partition=partition)
         membership, scorer = finer.divide(activations, inner, self.scorer)
-        codes = (
-            inner_dictionary(activations, scorer, self.outer, self.unit)
-            if self.outer and scorer.n_units
-            else None
-        )
-        return ConceptUnits.from_membership(membership, scorer, graph, codes)
+        if self.outer is None or not scorer.n_units:
+            neurons = Dictionary.of_membership(membership, scorer.n_units)
+            return ConceptUnits.from_membership(membership, scorer, graph, neurons)
+        learned = inner_dictionary(activations, scorer, self.outer, self.unit)
+        return ConceptUnits.from_membership(membership, scorer, graph, *learned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +90,7 @@ class InsideFamily:
         cls, units: ConceptUnits, index: int, discovery: Discovery, n_units: int | None = None
     ) -> "InsideFamily":
         whole, unit = outermost(discovery), units[index]
-        assert isinstance(whole, Latents) and unit.latents is not None
+        assert isinstance(whole, Latents)
         if len(unit.latents) == 1:
             raise ValueError(
                 f"Unit {unit.index} is the single latent {unit.latents[0]}. Open a family of several."
@@ -117,9 +114,9 @@ class InsideFamily:
 
     def divide(self, outer: ConceptUnits) -> ConceptUnits:
         """``outer`` are any units of the same autoencoder, for their graph and census."""
-        families, graph = outer.families, outer.graph
-        assert families is not None and graph is not None
-        totals = families.census.totals
+        census, graph = outer.census, outer.graph
+        assert census is not None and graph is not None
+        totals = census.totals
         membership, latents = np.full(len(totals), -1), self.latents[totals[self.latents] > 0]
         if self.n_units is None or self.n_units >= len(latents):
             membership[latents] = np.arange(len(latents))
@@ -128,7 +125,7 @@ class InsideFamily:
             membership[latents] = exactly(self.n_units, inner, self.whole.seed, min_size=1)
             if (count := count_units(membership)) < self.n_units:
                 warnings.warn(f"The graph divides into only {count} units, not {self.n_units}.", stacklevel=4)
-        return ConceptUnits.from_families(families.regrouped(membership), graph)
+        return ConceptUnits.from_families(outer.dictionary.coder, membership, census, graph)
 
 
 def outermost(discovery: Discovery) -> Discovery:

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.roles import FIRST, ORDINARY
-from ..units.offsets import Offsets
-from ..units.scores import unit_length
+from ..base.tensors import unit_length
+from ..dictionary.offsets import Offsets
 
 MAX_KINDS = 8
 MIN_ROWS, ROWS_OF_A_KIND, ORDINARY_ROWS = 8, 256, 2048

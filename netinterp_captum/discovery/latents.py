@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from ..base.errors import require_choice
 from ..base.files import PathLike
 from ..base.processes import ALONE, Processes
+from ..base.tensors import in_full_precision
+from ..dictionary.autoencoder import NORMALIZATIONS, Autoencoder, Encoder
 from ..graph import DependencyGraph
-from ..units.autoencoder import NORMALIZATIONS, Autoencoder, Encoder
+from ..units.census import Census
 from ..units.collection import ConceptUnits
-from ..units.families import Census, Families
 from .activations import Activations
 from .autoencoder_files import assemble, checked, read_autoencoder
 from .chance import beyond_chance
@@ -80,7 +81,7 @@ class Latents:
     strict: bool = True
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.encoder, Encoder) or callable(self.encoder)):
+        if not callable(self.encoder):
             raise TypeError("encoder must be a function or a module. For matrices, use Latents.from_weights.")
         decoder, bias = self.decoder, self.bias
         if isinstance(decoder, nn.Linear):
@@ -168,9 +169,11 @@ class Latents:
         """The latents ``(..., latents)`` of activations ``(..., neurons)``, as a dense tensor."""
         rows = torch.as_tensor(rows).float()
         flat = rows.reshape(-1, rows.shape[-1])
-        latents = flat.new_zeros(len(flat), self.autoencoder.n_latents)
-        for place, active in self.autoencoder.active(flat):
-            latents[place.start + active.rows, active.latents] = active.values
+        with in_full_precision(flat):
+            codes = self.autoencoder.encode(flat)
+        latents = flat.new_zeros(len(flat), self.autoencoder.n_latents).scatter_add_(
+            1, codes.indices, codes.values
+        )
         return latents.view(*rows.shape[:-1], self.autoencoder.n_latents)
 
     def decode(self, latents: Any, rows: Any = None) -> Tensor:
@@ -184,9 +187,10 @@ class Latents:
             raise ValueError(
                 "This autoencoder normalises each row, so decode needs the rows too: decode(latents, rows)."
             )
-        part = latents @ own.on(latents, "decoder")
+        part = latents @ own.decoder.to(latents)
         rows = part if rows is None else torch.as_tensor(rows).to(part)
-        return own.offset(rows) + own.frame(rows)[1] * part
+        centre, scale = own.frame(rows)
+        return centre + scale * (own.bias.to(part) + part)
 
     def prepare(self, rows: Tensor) -> Tensor:
         return rows
@@ -206,9 +210,7 @@ class Latents:
             firings, totals, rows.shape[0], self.min_firings, explained, np.flatnonzero(membership >= 0)
         )
         self._warn(census, activations)
-        return ConceptUnits.from_families(
-            Families(self.autoencoder, membership, int(membership.max()) + 1, sinks, census), graph
-        )
+        return ConceptUnits.from_families(self.autoencoder.with_sinks(sinks), membership, census, graph)
 
     def _group(self, rows: csr_array, processes: Processes = ALONE) -> tuple[np.ndarray, DependencyGraph]:
         """Each latent's family or -1, and the graph, from sparse ``(rows, latents)``, which are overwritten."""
@@ -252,9 +254,7 @@ class Latents:
     @cached_property
     def _checksum(self) -> int:
         own = self.encoder
-        parts = (
-            own.state_dict() if isinstance(own, nn.Module) else vars(own) if isinstance(own, Encoder) else {}
-        )
+        parts = own.state_dict() if isinstance(own, nn.Module) else {}
         total = zlib.crc32(repr((own.k, own.grouped)).encode()) if isinstance(own, Encoder) else 0
         for part in (self.decoder, self.bias, *parts.values()):
             if isinstance(part, Tensor):

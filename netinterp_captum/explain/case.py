@@ -21,9 +21,9 @@ from ..capture.reader import Reader
 from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.feed import Feed
+from ..dictionary import Dictionary
 from ..modalities import Features, Modality
 from ..units.collection import ConceptUnits
-from ..units.dictionary import Dictionary, without
 from .padding import unpadded
 
 
@@ -104,7 +104,7 @@ class Case:
 
         def run(keep: Tensor) -> tuple[Any, Batch]:
             def ablate(values: Tensor) -> Tensor:
-                return without(dictionary, values, ~keep.view(len(keep), *[1] * (values.ndim - 2), -1))
+                return dictionary.without(values, ~keep.view(len(keep), *[1] * (values.ndim - 2), -1))
 
             rows = self.batch.repeat(len(keep))
             self.meter.forward += len(keep)

@@ -10,7 +10,6 @@ from ..attribution.surrogates import require_few_players
 from ..base.errors import require_choice
 from ..base.tensors import at_least_float32
 from ..evaluation.faithfulness import MIN_JUDGED, deletion_order
-from ..units.dictionary import total_shares
 from .case import Case
 from .copies import Pass, averaged, pull
 from .fallback import FLAG, by_omission, has_gradient
@@ -50,16 +49,18 @@ def _finding(
 
 def _through_neurons(case: Case, n_units: int, n_steps: int, at_layer: bool) -> Finding:
     groups = case.fit.units.groups
-    shares = total_shares(groups, *case.layer_gradients())
+    shares = groups.total_shares(*case.layer_gradients())
     chosen = _leaders(shares, n_units)
     if at_layer and len(chosen):
         return _finding(case, shares, chosen, where_units_act(case, groups, chosen)[:-1])
-    return _finding(case, shares, chosen, through_units(case, groups, chosen, n_steps))
+    return _finding(
+        case, shares, chosen, through_units(case, [groups.select([unit]) for unit in chosen], n_steps)
+    )
 
 
 def _codes_on_a_grid(case: Case, n_units: int) -> Finding:
     dictionary = case.fit.units.dictionary
-    shares = total_shares(dictionary, *case.layer_gradients())
+    shares = dictionary.total_shares(*case.layer_gradients())
     chosen = _leaders(shares, n_units)
     maps = where_units_act(case, dictionary, chosen)
     return _finding(case, shares, chosen, maps[:-1], maps[-1])
@@ -69,12 +70,12 @@ def _without_input_gradient(case: Case, n_units: int) -> Finding:
     """What the units' parts lose when a feature goes, weighed by the gradient at the layer."""
     require_few_players(case.n_features)
     dictionary, (values, gradient) = case.fit.units.dictionary, case.layer_gradients()
-    shares, drops = total_shares(dictionary, values, gradient), []
+    shares, drops = dictionary.total_shares(values, gradient), []
     for keep in ~torch.eye(case.n_features, dtype=torch.bool):
         case.meter.forward += 1
         rows = case.tap.read(case.variants(keep[None]))[0].to(values)
         drops.append(
-            [*(shares - total_shares(dictionary, rows, gradient)), float(((values - rows) * gradient).sum())]
+            [*(shares - dictionary.total_shares(rows, gradient)), float(((values - rows) * gradient).sum())]
         )
     maps, chosen = np.reshape(drops, (case.n_features, len(shares) + 1)).T, _leaders(shares, n_units)
     return _finding(case, shares, chosen, maps[chosen], maps[-1], (FLAG,))
@@ -124,7 +125,7 @@ def by_concepts(
     on_a_grid = maps == "auto" and has_fine_grid(case)
     if not (has_gradient(case) or on_a_grid):
         return _without_input_gradient(case, n_units)
-    if case.fit.units.sparse_codes is None:
+    if case.fit.units.directions is None:
         return _through_neurons(case, n_units, n_steps, on_a_grid)
     if on_a_grid:
         return _codes_on_a_grid(case, n_units)

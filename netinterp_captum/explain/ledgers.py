@@ -2,14 +2,17 @@
 
 import html
 import warnings
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..attribution.ledger import Account, accounts
+from ..base.errors import require_choice
 from .case import Case
 
 N_SHOWN, N_PLACES = 6, 3
@@ -23,6 +26,27 @@ class Entry(NamedTuple):
     unit: int | None
     name: str
     where: str
+    latent: int | None = None
+    latent_name: str = ""
+
+
+def _joined(places: Sequence[str]) -> str:
+    return ("; " if any(", " in place for place in places) else ", ").join(places)
+
+
+@dataclass(frozen=True, eq=False)
+class _FiredLatents:
+    """``table`` has each latent's ``unit``, ``share`` and largest ``code``, largest absolute share first."""
+
+    table: pd.DataFrame
+    names: Mapping[int, str]
+    places: Mapping[int, tuple[str, ...]]
+    shared_units: frozenset[int]  # Those that have several latents.
+
+    def leader(self, unit: int, share: float) -> int | None:
+        """The unit's latent that pushes furthest the way the unit does. None if the unit is its only latent."""
+        shares = self.table.share[self.table.unit == unit]
+        return int((shares * np.sign(share)).idxmax()) if unit in self.shared_units else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +65,7 @@ class Ledger:
         position_shares: ``(*positions, units)``: the shares before they are summed over positions.
         names: Each unit's name.
         places: For each unit, the words or regions where it fired and added most.
+        latent_shares: What each latent that fired adds, by its index. A unit's share is the sum of its latents'.
     """
 
     example: Any
@@ -55,55 +80,108 @@ class Ledger:
     names: Sequence[str]
     places: Sequence[tuple[str, ...]]
     _heading: str = field(default="")
+    _latents: "_FiredLatents" = field(kw_only=True)
+
+    @property
+    def latent_shares(self) -> pd.Series:
+        return self._latents.table["share"].sort_index()
+
+    @property
+    def is_mostly_remainder(self) -> bool:
+        """Whether the remainder outweighs the units, both together and one by one."""
+        explained = max(abs(self.shares.sum()), np.abs(self.shares).max(initial=0))
+        return bool(abs(self.remainder) > explained + 1e-6 * abs(self.output))
 
     @property
     def adds_up(self) -> bool:
         size = np.abs(self.shares).sum() + abs(self.remainder)
         return bool(abs(self.delta) <= UNTRUSTED * size + 1e-5 * abs(self.output))
 
-    def to_dataframe(self) -> pd.DataFrame:
-        """The units that fired, largest absolute share first, with their largest code."""
+    def to_dataframe(self, *, of: str = "units") -> pd.DataFrame:
+        """The ``"units"`` or ``"latents"`` that fired, largest absolute share first, with their largest code."""
+        require_choice("of", of, ("units", "latents"))
+        if of == "latents":
+            table = self._latents.table.copy()
+            table.insert(0, "name", [self._latents.names[latent] for latent in table.index])
+            return table.assign(where=[_joined(self._latents.places[latent]) for latent in table.index])
         peaks = self.codes.max(tuple(range(self.codes.ndim - 1)), initial=0)
         columns = {
             "name": self.names,
             "share": self.shares,
             "code": peaks,
-            "where": (("; " if any(", " in x for x in each) else ", ").join(each) for each in self.places),
+            "where": map(_joined, self.places),
         }
         table = pd.DataFrame({name: list(values) for name, values in columns.items()}).rename_axis("unit")
         return table[peaks > 0].sort_values("share", key=abs, ascending=False, kind="stable")
 
     def entries(self) -> list[Entry]:
-        """The leading units, the others, the remainder, the base, any error, and last their sum, the output."""
+        """The leading units, the others, the remainder, the base, any error, and last their sum, the output.
+
+        A unit's entry names its leading latent, and says where that fired.
+        """
         table = self.to_dataframe()
-        lines = [
-            (row.share, int(unit), row["name"], row["where"]) for unit, row in table[:N_SHOWN].iterrows()
-        ]
-        rest: list[tuple[float, str, str]] = []
-        if n_others := len(table[N_SHOWN:]):
-            rest.append((table.share[N_SHOWN:].sum(), f"{n_others} other unit{'s' * (n_others > 1)}", ""))
-        rest += [
-            (self.remainder, "remainder", "(what no unit holds)"),
-            (self.base, "base", "(the layer at its offset)"),
-        ]
-        largest = max(abs(self.output), *(abs(line[0]) for line in (*lines, *rest)))  # type: ignore[arg-type]
+        leaders, others = table[:N_SHOWN], table[N_SHOWN:]
+        largest = max(
+            abs(self.output),
+            abs(self.base),
+            abs(self.remainder),
+            abs(others.share.sum()),
+            *abs(leaders.share),
+        )
         digits = max(0, 2 - int(np.floor(np.log10(largest)))) if 0 < largest < np.inf else 2
+
+        def entry(amount: float, name: str, where: str = "", unit: int | None = None) -> Entry:
+            return Entry(float(amount), f"{amount:+.{digits}f}", unit, name, where)
+
+        entries = []
+        for unit, row in leaders.iterrows():
+            line, latent = (
+                entry(row.share, row["name"], row["where"], int(unit)),
+                self._latents.leader(unit, row.share),
+            )
+            if latent is not None:
+                where = _joined(self._latents.places[latent])
+                line = line._replace(where=where, latent=latent, latent_name=self._latents.names[latent])
+            entries.append(line)
+        if len(others):
+            entries.append(
+                entry(others.share.sum(), f"{len(others)} other unit{'s' if len(others) > 1 else ''}")
+            )
+        entries.append(entry(self.remainder, "remainder", "(what no unit holds)"))
+        entries.append(entry(self.base, "base", "(the layer at its offset)"))
         if round(self.delta, digits):
-            rest.append(
-                (-self.delta, "integration error", "" if self.adds_up else "(too large to trust the shares)")
+            entries.append(
+                entry(
+                    -self.delta,
+                    "integration error",
+                    "" if self.adds_up else "(too large to trust the shares)",
+                )
             )
-        whole = [*lines, *((amount, None, *words) for amount, *words in [*rest, (self.output, "output", "")])]
-        return [Entry(float(amount), f"{amount:+.{digits}f}", *others) for amount, *others in whole]  # type: ignore[arg-type]
+        return [*entries, entry(self.output, "output")]
 
-    def _lines(self) -> list[tuple[str, str, str]]:
-        def title(each: Entry) -> str:
-            return (
-                each.name
-                if each.unit is None or each.name == f"unit {each.unit}"
-                else f"unit {each.unit}: {each.name}"
+    def _lines(self) -> list[tuple[str, ...]]:
+        """Amount, unit, latent and place. The latents' column is left out if it would be empty."""
+
+        def title(kind: str, number: int | None, name: str) -> str:
+            return name if number is None or name == f"{kind} {number}" else f"{kind} {number}: {name}"
+
+        lines = [
+            (
+                line.rounded,
+                title("unit", line.unit, line.name),
+                title("latent", line.latent, line.latent_name),
+                line.where,
             )
+            for line in self.entries()
+        ]
+        return [line if any(other[2] for other in lines) else (*line[:2], line[3]) for line in lines]
 
-        return [(each.rounded, title(each), each.where) for each in self.entries()]
+    @property
+    def caution(self) -> str:
+        """What a reader must know before the shares, if anything."""
+        if not self.is_mostly_remainder:
+            return ""
+        return "This output is mostly remainder: the units do not explain it. Fit on more examples like this one."
 
     @property
     def _title(self) -> str:
@@ -112,20 +190,24 @@ class Ledger:
 
     def __repr__(self) -> str:
         lines = self._lines()
-        left, middle = (max(len(line[column]) for line in lines) for column in (0, 1))
-        rows = (f"  {amount:>{left}}  {entry:<{middle}}  {where}".rstrip() for amount, entry, where in lines)
-        return "\n".join([self._title, *rows])
+        first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
+        rows = [
+            "  ".join(["", amount.rjust(first), *map(str.ljust, rest, others)]).rstrip()
+            for amount, *rest in lines
+        ]
+        return "\n".join(filter(None, [self._title, self.caution, *rows]))
 
     def _repr_html_(self) -> str:
-        row = (
-            '<tr><td style="text-align:right">{}</td>'
-            + '<td style="text-align:left;padding-left:1em">{}</td>' * 2
-            + "</tr>"
-        )
-        rows = "".join(row.format(*map(html.escape, line)) for line in self._lines())
+        def row(amount: str, *rest: str) -> str:
+            cells = "".join(
+                f'<td style="text-align:left;padding-left:1em">{html.escape(text)}</td>' for text in rest
+            )
+            return f'<tr><td style="text-align:right">{amount}</td>{cells}</tr>'
+
+        caution = f"<p>{self.caution}</p>" if self.caution else ""
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self._title)}</b></p>'
-            f'<table style="margin-left:0">{rows}</table></div>'
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self._title)}</b></p>{caution}'
+            f'<table style="margin-left:0">{"".join(row(*line) for line in self._lines())}</table></div>'
         )
 
 
@@ -149,24 +231,49 @@ def case_account(case: Case, n_steps: int = 50) -> Account:
     )[0]
 
 
-def _places(case: Case, codes: np.ndarray, shares: np.ndarray) -> list[tuple[str, ...]]:
-    grid, names = codes.shape[:-1], {}
+def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> dict[int, tuple[str, ...]]:
+    """For each unit or latent, the names of the positions where it added most."""
+    sizes = firings.groupby([by, "position"]).share.sum().abs().sort_values(ascending=False, kind="stable")
+    sizes = (
+        sizes[sizes >= WORTH_NAMING * sizes.groupby(level=by).transform("max")]
+        .groupby(level=by)
+        .head(N_PLACES)
+    )
+    places: dict[int, dict[str, None]] = defaultdict(dict)
+    for owner, position in sizes.index:
+        places[owner][name_of(position)] = None
+    return defaultdict(tuple, {owner: tuple(names) for owner, names in places.items()})
 
-    def leading(unit: int) -> tuple[str, ...]:
-        firing, sizes = np.flatnonzero(codes[..., unit]), np.abs(shares[..., unit]).ravel()
-        best = firing[np.argsort(-sizes[firing], kind="stable")[:N_PLACES]]
-        best = best[sizes[best] >= WORTH_NAMING * sizes.max()].tolist()
-        names.update(
-            {each: case.fit.modality.place(case.example, each, grid) for each in best if each not in names}
-        )
-        return tuple(dict.fromkeys(names[each] for each in best))
 
-    return [leading(unit) if grid else () for unit in range(codes.shape[-1])]
+def _firings(case: Case, account: Account) -> pd.DataFrame:
+    """One row for each position and latent of a unit that fired there."""
+    indices, values, shares = (
+        part[None].flatten(0, -2).cpu().numpy()
+        for part in (account.latents.indices, account.latents.values.double(), account.latent_shares.double())
+    )
+    units = case.fit.units.dictionary.latent_units.cpu().numpy()[indices]
+    fired = (values > 0) & (units >= 0)
+    columns = {"latent": indices, "unit": units, "share": shares, "code": values}
+    return pd.DataFrame(
+        {"position": fired.nonzero()[0]} | {name: cells[fired] for name, cells in columns.items()}
+    )
 
 
-def _ledger(case: Case, n_steps: int) -> Ledger:
-    account = case_account(case, n_steps)
+def _ledger(case: Case, n_steps: int, name_of_latent: Callable[[int], str]) -> Ledger:
+    account, units = case_account(case, n_steps), case.fit.units
     codes, shares = (each.cpu().double().numpy() for each in (account.codes, account.shares))
+    firings, grid = _firings(case, account), codes.shape[:-1]
+    name_of = cache(lambda position: case.fit.modality.place(case.example, position, grid))
+    unit_places, latent_places = (
+        _places(firings if grid else firings[:0], by, name_of) for by in ("unit", "latent")
+    )
+    table = firings.groupby("latent").agg({"unit": "first", "share": "sum", "code": "max"})
+    latents = _FiredLatents(
+        table.sort_values("share", key=abs, ascending=False, kind="stable"),
+        {latent: name_of_latent(latent) for latent in table.index.tolist()},
+        latent_places,
+        frozenset(unit.index for unit in units if len(unit.latents) > 1),
+    )
     return Ledger(
         example=case.example,
         target=case.target_in_words,
@@ -178,13 +285,14 @@ def _ledger(case: Case, n_steps: int) -> Ledger:
         codes=codes,
         position_shares=shares,
         names=[unit.name for unit in case.fit.units],
-        places=_places(case, codes, shares),
+        places=[unit_places[unit.index] for unit in units],
         _heading=case.fit.modality.outline(case.example, case.features).text,
+        _latents=latents,
     )
 
 
-def ledgers(cases: Iterable[Case], n_steps: int) -> Ledgers:
-    found = Ledgers(_ledger(case, n_steps) for case in cases)
+def ledgers(cases: Iterable[Case], n_steps: int, name_of_latent: Callable[[int], str]) -> Ledgers:
+    found = Ledgers(_ledger(case, n_steps, name_of_latent) for case in cases)
     if failed := [number for number, each in enumerate(found) if not each.adds_up]:
         warnings.warn(
             f"The ledger does not add up for {len(failed)} of {len(found)} examples, first for example {failed[0]}: "

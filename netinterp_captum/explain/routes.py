@@ -1,6 +1,6 @@
 """From units back to the input: what makes a unit fire, and what reaches the output through it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,21 +10,20 @@ from torch.nn.functional import interpolate
 
 from ..attribution.gradients import NoGradient, recording_gradients
 from ..attribution.surrogates import require_few_players
-from ..base.tensors import at_least_float32
-from ..capture.rows import Rows
+from ..base.rows import Rows
+from ..dictionary import Dictionary
 from ..modalities import Images
-from ..units.dictionary import Dictionary
 from .case import Case
 from .copies import pull
 from .fallback import has_gradient
 
 
-def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_steps: int) -> np.ndarray:
+def through_units(case: Case, units: Sequence[Dictionary], n_steps: int) -> np.ndarray:
     """``(units, features)``: what each feature adds to the target by way of each unit's part alone.
 
     The target's gradient is taken at the layer and goes on to the input only through the unit's part, so
     nothing arrives by a skip path or by other units. It is integrated along the straight path from the
-    blank input, by the midpoint rule.
+    blank input, by the midpoint rule. Each of ``units`` is a dictionary of one unit.
     """
     if n_steps < 1:
         raise ValueError(f"n_steps must be at least 1, not {n_steps}.")
@@ -34,7 +33,7 @@ def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_st
             'frozen parts. Use to="unit", or compare(..., methods="concepts"), which then remove features instead.'
         )
     if len(sides := case.sides()) > 1:
-        return np.concatenate([through_units(side, dictionary, units, n_steps) for side in sides], 1)
+        return np.concatenate([through_units(side, units, n_steps) for side in sides], 1)
     maps = np.zeros((len(units), case.n_features))
     with recording_gradients():
         start, end = case.ends()
@@ -45,9 +44,9 @@ def through_units(case: Case, dictionary: Dictionary, units: Sequence[int], n_st
                 break
             case.meter.backward += len(points)
             (at_layer,) = pull(target.sum(), values)
-            shares = dictionary.shares(at_least_float32(values), at_least_float32(at_layer))
             for scores, unit in zip(maps, units, strict=True):
-                if (signal := pull(shares[..., unit].sum(), values)[0]).any():
+                (signal,) = pull(unit.shares(values, at_layer).sum(), values)
+                if signal.any():
                     case.meter.backward += len(points)
                     (gradient,) = pull(values, points, signal)
                     scores += case.per_feature(gradient.sum(0) * (end - start)[0]) / n_steps
@@ -81,15 +80,16 @@ def has_fine_grid(case: Case) -> bool:
 
 
 @torch.no_grad()
-def into_units(case: Case) -> np.ndarray:
+def into_units(case: Case, scorer: Callable[[Tensor], Tensor], special: bool = False) -> np.ndarray:
     """``(units, features)``: the drop in each unit's score without each feature, where the unit peaks.
 
     Gradients would not do: a score that ignores the row's length is flat along the path from a zero input.
+    With ``special``, the peak may lie at a special token.
     """
     require_few_players(case.n_features)
-    reader, scorer = case.fit.reader, case.fit.units.transform
+    reader = case.fit.reader
     intact, own = case.tap.read(case.batch)
-    real = replace(reader, pool=None).rows(np.arange(1), case.batch, intact, own).mask
+    real = replace(reader, pool=None, special=special).rows(np.arange(1), case.batch, intact, own).mask
 
     def scores(values: Tensor) -> Tensor:
         """``(variants, real positions, units)``. A blanked word keeps its position."""

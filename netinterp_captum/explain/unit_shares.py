@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +13,7 @@ from ..attribution.targets import Readout
 from ..attribution.tasks import Margin
 from ..data.batch import Batch
 from ..data.feed import Feed
-from ..units.dictionary import Dictionary
-from ..units.neurons import SingleNeurons
+from ..dictionary import Dictionary
 from .case import Fitted
 from .readouts import PREDICTION, by_batch
 
@@ -32,11 +32,15 @@ def unit_shares(
 ) -> list[Tensor]:
     """The shares of ``LayerConceptGraph.attribute``, then the convergence deltas if the method has them."""
     tap = fit.reader.tap
-    dictionary: Dictionary = SingleNeurons(tap.width) if per == "neuron" else fit.units.groups
+    dictionary = (
+        Dictionary.of_membership(np.arange(tap.width), tap.width) if per == "neuron" else fit.units.groups
+    )
     if method == "code":
         dictionary, target = fit.units.dictionary, Margin() if target is None else target
     if method == "gradient" and baselines is not None:
-        warnings.warn('method="gradient" uses no baselines; "conductance" does.', stacklevel=4)
+        raise ValueError(
+            'method="gradient" uses no baselines. Leave them out, or choose method="conductance".'
+        )
 
     def measure(part: Feed, batch: Batch, readout: Readout) -> tuple[Tensor, ...]:
         run = Attribution(fit.reader, dictionary, readout, per != "example", batch_size, show_progress)

@@ -1,32 +1,37 @@
 """Leading from ranked activations back to the user's examples."""
 
+import sys
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
-from itertools import chain, repeat
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
 
+from ..base.classes import configured_names
 from ..base.processes import ALONE, Processes
+from ..base.rows import Rows
 from ..base.shuffling import shuffle_keys
 from ..capture.recording import Recording
-from ..capture.rows import Rows
+from ..capture.selection import children_of
 from ..data.columns import detached
+from ..dictionary import Codes, Dictionary
+from ..discovery.activations import Activations
 from ..discovery.firings import Firings
 from ..modalities.base import Modality
 from ..modalities.kinds import with_kind
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
+from ..units.latents import LatentExamples, TopHits, most_used_examples
 from ..units.prototypes import DEPTH, describe
 from ..units.top_examples import TopExamples
 from .labelling import tag_at, typed_labels
 
 N_ORDINARY = 1000
-CODED_TOGETHER = 8192
+EXAMPLE_BYTES = 2**28  # The most that copies of the latents' examples take.
 
 
 class ExampleCatalog:
@@ -37,7 +42,7 @@ class ExampleCatalog:
         self.labels = typed_labels(recording, modality, processes)
         self.examples = recording.feed.examples
         self._grid = recording.grid
-        self._example = lru_cache(None)(lambda index: detached(self.examples[index]))
+        self.example = lru_cache(None)(lambda index: detached(self.examples[index]))
 
     def holds(self, example: int) -> bool:
         indices = self.examples.indices
@@ -47,7 +52,7 @@ class ExampleCatalog:
         return self.modality.show(example, position if self._grid else None, self._grid)
 
     def prototype(self, score: float, example: int, position: int) -> Prototype:
-        item = self._example(example)
+        item = self.example(example)
         excerpt = with_kind(self._show(item, position), item, len(self._grid) == 1)
         return Prototype(example, score, item, position, self.label(example, position), excerpt)
 
@@ -76,42 +81,83 @@ class ExampleCatalog:
         return self.modality.fingerprint(self.examples[example])
 
 
-def _coded(units: ConceptUnits, stream: Iterable[Rows]) -> Iterator[tuple[Rows, Tensor]]:
-    """Codes are found on the CPU. Batches on a GPU go there together, so that it is seldom waited for."""
-    waiting: list[Rows] = []
-    for rows in chain(stream, [None]):
-        waiting += [] if rows is None else [rows]
-        sizes = [len(each.values) for each in waiting]
-        if waiting and (rows is None or rows.values.is_cpu or sum(sizes) >= CODED_TOGETHER):
-            codes = units.codes(torch.cat([each.values for each in waiting]))
-            yield from zip(waiting, codes.split(sizes), strict=True)
-            waiting = []
+def _coding(units: ConceptUnits, firings: Firings | None) -> Callable[[Rows], tuple[Rows, Codes]]:
+    """A function from rows to their scores and codes. An autoencoder's ``firings`` spare it a second encoding."""
+    find = None if firings is None or units.definitions else firings.lookup()
 
+    def code(rows: Rows) -> tuple[Rows, Codes]:
+        known = find and find(rows.values, shuffle_keys(*rows.keys()))
+        if firings is None or not known:
+            return rows.map(units.transform), units.dictionary.encode(rows.values)
+        codes = units.dictionary.coder.as_codes(rows.values, *known)  # type: ignore[operator]
+        return replace(rows, values=units.dictionary.by_unit(codes)), codes
 
-def _scoring(units: ConceptUnits, firings: Firings | None) -> Callable[[Rows], Rows]:
-    """Families' scores come from the ``firings`` of these same examples, where it can be helped, not the encoder."""
-    if firings is None or (families := units.families) is None or units.definitions:
-        return lambda rows: rows.map(units.transform)
-    find = firings.lookup()
-
-    def score(rows: Rows) -> Rows:
-        latents = find(shuffle_keys(*rows.keys()))
-        return rows.map(units.transform if latents is None else partial(families.sums, latents))
-
-    return score
+    return code
 
 
 def _top_examples(
-    units: ConceptUnits, stream: Iterable[Rows], score: Callable[[Rows], Rows], depth: int, firing: bool
+    units: ConceptUnits,
+    stream: Iterable[Rows],
+    depth: int,
+    order: Callable[[np.ndarray], np.ndarray],
+    firings: Firings | None = None,
+    latents: "_LatentCollector | None" = None,
 ) -> TopExamples:
-    """With ``firing``, an example counts only if the unit's code fires where its score peaks."""
-    found, scores_are_codes = TopExamples(depth), units.families is not None and not units.definitions
-    needs_codes = firing and not scores_are_codes and (units.sparse_codes or units.definitions)
-    for rows, codes in _coded(units, stream) if needs_codes else zip(stream, repeat(None)):
-        examples, scores, positions = score(rows).peaks()
-        fires = None if codes is None else replace(rows, values=codes).at(positions) > 0
-        found.add(examples, scores, positions, scores > 0 if firing and scores_are_codes else fires)
-    return found
+    """An example counts only if the unit's code fires where its score peaks. ``latents`` sees the same codes."""
+    top, code = TopExamples(depth), _coding(units, firings)
+    for rows in stream:
+        scores, codes = code(rows)
+        examples, peaks, positions = scores.peaks()
+        fires = replace(rows, values=units.dictionary.by_unit(codes)).at(positions) > 0
+        top.add(examples, order(examples), peaks, positions, fires)
+        if latents is not None:
+            latents.add(rows, codes)
+    return top
+
+
+def _n_bytes(example: Any) -> int:
+    if isinstance(example, Image.Image):
+        return example.width * example.height * len(example.getbands())
+    parts = children_of(example).values()
+    return sum(map(_n_bytes, parts)) if parts else getattr(example, "nbytes", None) or sys.getsizeof(example)
+
+
+class _LatentCollector:
+    """Gathers each latent's best examples, at special positions too, while the units' are being ranked."""
+
+    def __init__(self, dictionary: Dictionary) -> None:
+        self.dictionary, self.top = dictionary, TopHits(dictionary.n_latents)
+        self._batches: list[tuple[np.ndarray, tuple[int, ...], np.ndarray | None]] = []
+
+    def add(self, rows: Rows, codes: Codes) -> None:
+        self.top.add(rows, codes)
+        self._batches.append((rows.examples, rows.grid, rows.predictions))
+        if rows.others is not None and len(rows.others.values):
+            self.top.add(rows.others, self.dictionary.encode(rows.others.values))
+
+    def finish(self, catalog: ExampleCatalog, processes: Processes) -> LatentExamples:
+        hits = self.top.finish(processes)
+        wanted, grids, predictions = most_used_examples(hits), {}, {}
+        class_names, is_wanted = (
+            configured_names(catalog.recording.reader.tap.model.config),
+            set(wanted.tolist()),
+        )
+        for examples, grid, classes in self._batches:
+            for place, example in enumerate(examples.tolist()):
+                if example in is_wanted:
+                    grids[example] = grid
+                    if classes is not None and not isinstance(catalog.labels.get(example), str):
+                        predictions[example] = class_names.get(int(classes[place]), f"class {classes[place]}")
+        held, room = {}, EXAMPLE_BYTES / processes.size
+        for example in processes.paced(index for index in wanted.tolist() if index in grids and room > 0):
+            held[example] = catalog.example(example)
+            room -= _n_bytes(held[example])
+        labels = {index: catalog.labels.get(index) for index in grids if catalog.labels.kind != "tags"}
+
+        def merged(part: dict[int, Any]) -> dict[int, Any]:
+            return dict(ChainMap(*processes.exchange(part)))
+
+        return LatentExamples(hits, merged(held), merged(labels), merged(predictions), merged(grids))
 
 
 def _locator(
@@ -154,16 +200,30 @@ def with_prototypes(
     modality: Modality,
     among: np.ndarray | None = None,
     processes: Processes = ALONE,
-    firings: Firings | None = None,
+    activations: Activations | None = None,
 ) -> ConceptUnits:
-    """The units, described by the recording's examples or by those ``among`` them."""
+    """The units and their latents, described by the recording's examples or by those ``among`` them.
+
+    ``activations`` summarises the same examples.
+    """
     if not units:
         return units
-    score = _scoring(units, firings)
-    found = _top_examples(units, processes.paced(recording.replay(among)), score, DEPTH, firing=True)
-    units = describe(units, found, ExampleCatalog(recording, modality, processes), processes)
+    firings, latents = (
+        None if activations is None else activations.firings,
+        _LatentCollector(units.dictionary),
+    )
+    order = shuffle_keys if activations is None else activations.examples.order
+    top = _top_examples(units, processes.paced(recording.replay(among)), DEPTH, order, firings, latents)
+    catalog = ExampleCatalog(recording, modality, processes)
+    units = replace(
+        describe(units, top, catalog, processes), latent_examples=latents.finish(catalog, processes)
+    )
+    code = _coding(units, firings)
     locate = _locator(
-        recording, score, [sum(unit.quantiles.values(), unit.prototypes) for unit in units], processes
+        recording,
+        lambda rows: code(rows)[0] if firings else rows.map(units.transform),
+        [sum(unit.quantiles.values(), unit.prototypes) for unit in units],
+        processes,
     )
     located = (
         replace(
@@ -182,9 +242,15 @@ def best_examples(
     units: ConceptUnits, recording: Recording, modality: Modality, k: int, firing: bool
 ) -> list[list[Prototype]]:
     """Each unit's top ``k`` examples, exactly."""
-    score = _scoring(units, None)
-    top, _ = _top_examples(units, recording.replay(), score, k, firing).finish()
+    if firing:
+        ranked = _top_examples(units, recording.replay(), k, shuffle_keys)
+    else:
+        ranked = TopExamples(k)
+        for rows in recording.replay():
+            examples, peaks, positions = rows.map(units.transform).peaks()
+            ranked.add(examples, shuffle_keys(examples), peaks, positions)
+    top, _ = ranked.finish()
     catalog = ExampleCatalog(recording, modality)
     best = [[catalog.prototype(*hit) for hit in top.of(unit.index)] for unit in units]
-    locate = _locator(recording, score, best)
+    locate = _locator(recording, lambda rows: rows.map(units.transform), best)
     return [[locate(unit, each) for each in prototypes] for unit, prototypes in enumerate(best)]

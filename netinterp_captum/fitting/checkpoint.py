@@ -14,6 +14,8 @@ from safetensors.numpy import save
 from torch import Tensor
 
 from ..base.files import write_atomically
+from ..base.roles import ORDINARY
+from ..base.shuffling import examples_of
 from ..capture.reader import Reader, stream
 from ..capture.selection import children_of
 from ..data.columns import Columns
@@ -77,6 +79,17 @@ def evidence(readers: Sequence[Reader], feed: Feed) -> dict[str, np.ndarray]:
     )
 
 
+def _migrated(state: dict[str, np.ndarray], done: np.ndarray) -> dict[str, np.ndarray]:
+    """A checkpoint of release 0.1 knows its examples by their indices, which then stand for their contents."""
+    state["example_keys"] = np.stack([done, done]).astype(np.uint64)
+    for name in ("", "other_"):
+        if name + "tickets" in state:
+            state[name + "keys"] = keys = state.pop(name + "tickets")
+            state[name + "contents"] = examples_of(keys)
+            state.setdefault(name + "roles", np.full(len(keys), ORDINARY))
+    return state
+
+
 @dataclass(eq=False)
 class Checkpoint:
     """``identity`` describes the model, the layers and the data; ``seen`` is their :func:`evidence`.
@@ -121,9 +134,8 @@ class Checkpoint:
             )
         for layer, summary in enumerate(summaries):
             prefix = f"{layer}."
-            summary.absorb(
-                {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-            )
+            state = {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+            summary.absorb(_migrated(state, arrays["done"]) if "tickets" in state else state)
         self._done = [arrays["done"]]
         return self._done[0]
 

@@ -13,9 +13,10 @@ from ..capture.recording import Recording
 from ..capture.surgery import first_linear_input
 from ..data.columns import detached
 from ..data.feed import Feed
+from ..dictionary import Dictionary
+from ..dictionary.definition import Definition
 from ..discovery.contrast import Bag, learn_definition
 from ..units.collection import ConceptUnit, ConceptUnits
-from ..units.defined import Definition
 from ..units.scores import Scorer
 from .catalog import with_prototypes
 from .fit import Fit
@@ -27,7 +28,9 @@ MAX_BYTES = 2**30
 
 def _bags(reader: Reader, feed: Feed, what: str) -> list[Bag]:
     bags, size = {}, 0
-    for (rows, others), _ in stream([reader], feed.batches(), others=True):
+    for (rows,), _ in stream([replace(reader, predicts=False)], feed.batches(), recorded=True):
+        others = rows.others
+        assert others is not None
         if (size := size + rows.values.nbytes + others.values.nbytes) > MAX_BYTES:
             raise ValueError(
                 f"The {what}' activations take more than 1 GiB. A few hundred examples are plenty."
@@ -72,7 +75,8 @@ def _described(
     size = int(np.median([len(unit.neurons) for unit in fit.units] or [1]).clip(1, fit.tap.width))
     neurons = np.sort(definition.direction.abs().topk(size).indices.numpy())
     nothing = Scorer(torch.zeros(0, fit.tap.width), torch.zeros(0))
-    alone = ConceptUnits((ConceptUnit(0, neurons, ""),), fit.tap.width, nothing, definitions=(definition,))
+    empty = ConceptUnits((), nothing, Dictionary.of_neurons([], fit.tap.width))
+    alone = empty.with_definition(ConceptUnit(0, neurons, ""), definition)
     return with_prototypes(alone, recording, fit.modality, among)[0]
 
 
@@ -104,7 +108,7 @@ def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
         recording, among = _recording(replace(fit, recording=None), examples)
         unit = _described(fit, definition, recording, among)
     unit = replace(unit, index=len(fit.units), name=name, accuracy=accuracy)
-    units = replace(fit.units, units=(*fit.units, unit), definitions=(*fit.units.definitions, definition))
+    units = fit.units.with_definition(unit, definition)
     return replace(
         fit, units=with_promotions(units, fit.reader, fit.modality, recording.feed, first=unit.index)
     )

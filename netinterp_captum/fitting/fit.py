@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.shuffling import shuffle_keys
 from ..base.tensors import on_device_of, stack_padded
 from ..capture.layer import Layer
 from ..capture.model import checksum
@@ -25,8 +25,9 @@ from ..discovery.hierarchy import Inside, InsideFamily
 from ..modalities import Modality
 from ..units.collection import ConceptUnits
 from .catalog import with_prototypes
+from .latents import LatentSequence
 from .placement import require_place
-from .trials import Recovery
+from .recovery import Recovery
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,11 @@ class Fit:
     @property
     def tap(self) -> Tap:
         return self.reader.tap
+
+    @cached_property
+    def latents(self) -> LatentSequence:
+        feed = None if self.recording is None else self.recording.feed
+        return LatentSequence(self.units, self.reader, self.modality, feed)
 
     def feed(
         self,
@@ -90,6 +96,28 @@ class Fit:
 
     def codes(self, feed: Feed, per: str) -> Tensor:
         return self._read(replace(self.reader, pool=None, special=True), self.units.codes, feed, per)
+
+    def latent_codes(self, feed: Feed, per: str) -> Tensor:
+        """A sparse COO tensor: the largest code of each example, or the code at each position."""
+        dictionary, places, values, grids = self.units.dictionary, [], [], []
+        for (rows,), _ in stream([replace(self.reader, pool=None, special=True)], feed.batches()):
+            fired = dictionary.encode(rows.values).sparse(dictionary.n_latents)
+            cells = np.array(rows.mask.nonzero())
+            cells[0] = rows.examples[cells[0]]
+            at, latents = fired.indices()
+            places.append(
+                torch.cat([on_device_of(at, cells)[: 1 if per == "example" else None, at], latents[None]])
+            )
+            values.append(fired.values())
+            if per == "example":
+                pairs, owners = (places[-1][0] * dictionary.n_latents + latents).unique(return_inverse=True)
+                places[-1] = torch.stack([pairs // dictionary.n_latents, pairs % dictionary.n_latents])
+                values[-1] = values[-1].new_zeros(len(pairs)).scatter_reduce(0, owners, values[-1], "amax")
+            grids.append(() if per == "example" else rows.grid)
+        indices = torch.cat(places, 1)
+        indices[0] = torch.searchsorted(on_device_of(indices, np.sort(feed.examples.indices)), indices[0])
+        shape = len(feed.examples), *map(max, zip(*grids, strict=True)), dictionary.n_latents
+        return torch.sparse_coo_tensor(indices, torch.cat(values), shape, check_invariants=False).coalesce()
 
     def _read(self, reader: Reader, read: Callable[[Tensor], Tensor], feed: Feed, per: str) -> Tensor:
         parts, order = [], []
@@ -134,7 +162,7 @@ def _with_units(fit: Fit, discovery: Discovery, units: ConceptUnits) -> Fit:
         )
     among = kept if len(kept) < fit.n_examples else None
     units = with_a_graph(units, discovery, activations)
-    units = with_prototypes(units, recording, fit.modality, among, firings=activations.firings)
+    units = with_prototypes(units, recording, fit.modality, among, activations=activations)
     return replace(fit, discovery=discovery, units=units, recovery=None)
 
 
@@ -144,14 +172,14 @@ def rediscover(fit: Fit, discovery: Discovery) -> Fit:
     if not activations.serves(discovery):
         activations = activations.emptied(discovery)
         for rows in recording.kept:
-            activations.add(rows.values, shuffle_keys(*rows.keys()), rows.roles)
+            activations.add(replace(rows, others=None))
     return _with_units(replace(fit, activations=activations), discovery, activations.units(discovery))
 
 
 def opened(fit: Fit, unit: int, n_units: int | None) -> Fit:
     if fit.units.definition(unit):
         raise ValueError(f"Unit {unit} was defined, and is no community of the graph. Open a discovered one.")
-    if fit.units.families is not None:
+    if fit.units.census is not None:
         family = InsideFamily.of(fit.units, unit, fit.discovery, n_units)
         return _with_units(fit, family, family.divide(fit.units))
     activations, inside = fit.kept()[1], Inside.of(fit.units, unit, fit.discovery, n_units)

@@ -14,7 +14,6 @@ from torch import Tensor
 from ..base.failures import is_model_failure
 from ..base.files import PathLike
 from ..base.processes import ALONE, Processes, all_processes
-from ..base.shuffling import shuffle_keys
 from ..capture.choice import choose_layer
 from ..capture.layer import Layer
 from ..capture.model import Model
@@ -34,8 +33,8 @@ from .examination import Samples, attach, examine
 from .fit import Fit, checksums, with_a_graph
 from .labelling import with_task_of_labels
 from .placement import autoencoder_layer, require_place
-from .promotion import with_promotions
-from .trials import drawn_examples, measure_recovery, sample_gradients
+from .promotion import is_named_by_classes, with_promotions
+from .recovery import discover
 
 MEMORY_BUDGET = 2 * 2**30
 N_SAMPLES = 4
@@ -111,14 +110,15 @@ def _record(
     processes: Processes,
 ) -> None:
     feed = recordings[0].feed
-    todo = None if checkpoint is None else np.setdiff1d(feed.examples.indices, checkpoint.resume(summaries))
+    indices = feed.examples.indices
+    todo = feed.by_content(
+        indices if checkpoint is None else np.setdiff1d(indices, checkpoint.resume(summaries))
+    )
     readers = [each.reader for each in recordings]
-    for layers, labels in processes.paced(stream(readers, feed.batches(todo), others=True)):
-        pairs = zip(layers[: len(readers)], layers[len(readers) :], strict=True)
-        for (rows, others), recording, summary in zip(pairs, recordings, summaries, strict=True):
+    for layers, labels in processes.paced(stream(readers, feed.batches(todo), recorded=True)):
+        for rows, recording, summary in zip(layers, recordings, summaries, strict=True):
             recording.add(rows, labels)
-            summary.add(rows.values, shuffle_keys(*rows.keys()), rows.roles)
-            summary.add_others(others.values, shuffle_keys(*others.keys()), others.roles)
+            summary.add(rows)
         if checkpoint is not None:
             checkpoint.note(layers[0].examples, summaries)
     if checkpoint is not None:
@@ -224,28 +224,29 @@ def fit_all(
         if any(other != weights for other in processes.exchange(weights)):
             raise ValueError("The ranks' models have different weights. Load the same weights on every rank.")
 
+        if model.facts.task == "classes" and is_named_by_classes(
+            readers[0], modality, trial_batch.inputs[trial_batch.main][0]
+        ):
+            readers = tuple(replace(reader, predicts=True) for reader in readers)
         widths = [reader.tap.width for reader in readers]
         recordings = [
             Recording(each, feed, _budget(options, widths) * each.tap.width / sum(widths)) for each in readers
         ]
-        summaries = [Activations(discovery, processes) for _ in layers]
+        summaries = [Activations(discovery, processes, _budget(options, widths)) for _ in layers]
         sites = [replace(layer.site, layer=layer.label) for layer in layers]
         settings = (sites, weights, discovery, pool, mask is None)
         checkpoint = _checkpoint(options, processes, feed, bound, readers, settings)
         _record(recordings, summaries, checkpoint, processes)
 
         fits, n_examples = [], sum(processes.exchange(len(examples)))
-        for_gradients, for_checks = drawn_examples(feed, processes)
         for recording, summary, aligned, own_weights, reason in zip(
             recordings, summaries, modalities, weights, reasons, strict=True
         ):
             summary.merge_processes()
-            if summary.firings is None:  # An autoencoder learns nothing from them.
-                summary.gradients = sample_gradients(recording.reader, feed, for_gradients, processes)
-            units = with_a_graph(summary.units(discovery), discovery, summary)
-            units = with_prototypes(units, recording, aligned, processes=processes, firings=summary.firings)
+            units, recovery = discover(summary, recording.reader, feed, processes)
+            units = with_a_graph(units, discovery, summary)
+            units = with_prototypes(units, recording, aligned, processes=processes, activations=summary)
             units = with_promotions(units, recording.reader, aligned, feed, processes)
-            codes = units.sparse_codes
             fit = Fit(
                 recording.reader,
                 aligned,
@@ -255,7 +256,7 @@ def fit_all(
                 own_weights,
                 n_examples,
                 summary.n_rows,
-                measure_recovery(recording.reader, codes, feed, for_checks, processes) if codes else None,
+                recovery,
                 reason,
             )
             fits.append(fit if processes.size > 1 else replace(fit, recording=recording, activations=summary))

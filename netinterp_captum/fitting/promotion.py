@@ -1,7 +1,8 @@
-"""What each unit promotes: the outputs that fall when it is removed from its prototypes."""
+"""What a unit or a latent promotes: the outputs that fall when it is removed from its prototypes."""
 
-from collections import defaultdict
-from dataclasses import replace
+from collections import ChainMap, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,57 +13,100 @@ from ..base.classes import configured_names
 from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
 from ..base.tensors import at_least_float32
-from ..capture.outputs import output_tensor
+from ..capture.outputs import log_if_probabilities, output_tensor
 from ..capture.reader import Reader
+from ..capture.replay import Replayer
 from ..data.batch import Batch
 from ..data.feed import Feed
+from ..dictionary import Dictionary
 from ..modalities import Images, Modality, Text
 from ..units.collection import ConceptUnits
-from ..units.dictionary import Dictionary, without
 from ..units.excerpts import Prototype
 from ..units.naming import unique_names
+from .recovery import ONE_OUTPUT
 
 AT_A_POSITION = ("tags", "next_token", "sequence_to_sequence")
-WHOLE = ("classes", "labels", "score", "similarity", "regression")
 MIN_PROTOTYPES, MAX_PROTOTYPES, EXAMPLES_A_PROTOTYPE = 2, 5, 50
-MAX_UNITS = 256
-N_LISTED, ROWS = 5, 8
+LATENT_PROTOTYPES = 3
+N_LISTED, MOST_OUTPUTS = 5, 256
 WEAK, NEAR_THE_BEST = 0.05, 0.5  # of the strongest unit's effect, and of the unit's own
+NEGLIGIBLE = 1e-3  # of the largest output
+
+Place = tuple[int, Any]  # A unit, and the position of its prototype.
+
+
+@dataclass(frozen=True, eq=False)
+class _Drop:
+    """What a removal takes from those of an example's ``n_outputs`` that it moves most, and the outputs' ``size``."""
+
+    outputs: np.ndarray
+    amounts: np.ndarray
+    n_outputs: int
+    size: float
 
 
 @torch.no_grad()
-def _drops(reader: Reader, dictionary: Dictionary, batch: Batch, places: list[tuple[int, Any]]) -> Tensor:
-    """``(places, outputs)``: what each unit adds to one example's output, at its position if outputs have one."""
-    task = reader.tap.model.facts.task
-    removed = torch.tensor([-1, *(unit for unit, _ in places)])[:, None] == torch.arange(len(dictionary))
-    grids: list[torch.Size] = []
+def _drops(replayer: Replayer, dictionary: Dictionary, batch: Batch, places: list[Place]) -> list[_Drop]:
+    """What each unit adds to one example's outputs, at its position if outputs have one."""
+    task = replayer.tap.model.facts.task
+    output, values, _, run = replayer.start(batch)
+    intact, codes = output_tensor(output), dictionary.encode(values)
 
-    def edit(values: Tensor) -> Tensor:
-        grids.append(values.shape[1:-1])
-        return without(dictionary, values, removed.view(len(removed), *[1] * (values.ndim - 2), -1))
+    def read(outputs: Tensor, position: Any) -> Tensor:
+        if task in AT_A_POSITION:
+            at = position if values.shape[1:-1] == outputs.shape[1:2] and position is not None else -1
+            # Roots of probabilities: logits would favour tokens that never come, and probabilities the commonest.
+            return log_if_probabilities(at_least_float32(outputs[0, at]), intact[0, at]).softmax(-1).sqrt()
+        scores = at_least_float32(outputs).flatten()
+        return scores - scores.mean() if task == "classes" else scores
 
-    output = at_least_float32(output_tensor(reader.tap.run(batch.repeat(len(removed)), edit))).cpu()
-    if task in AT_A_POSITION:
-        is_aligned = grids[0] == output.shape[1:2]
-        at = [position if is_aligned and position is not None else -1 for _, position in places]
-        # Roots of probabilities: logits would favour tokens that never come, and probabilities only the commonest.
-        return output[0, at].softmax(-1).sqrt() - output[range(1, len(output)), at].softmax(-1).sqrt()
-    drops = (output[:1] - output[1:]).reshape(len(places), -1)
-    return drops - drops.mean(1, keepdim=True) if task == "classes" else drops
+    def drop(unit: int, position: Any) -> _Drop:
+        part = dictionary.part(codes, torch.arange(len(dictionary)) == unit)
+        before = read(intact, position)
+        amounts = (
+            before - read(output_tensor(run(lambda rows: (rows - part).to(rows))), position)
+        ).nan_to_num(0, 0, 0)
+        outputs = amounts.abs().topk(min(MOST_OUTPUTS, len(amounts))).indices
+        size = float(before.nan_to_num(0, 0, 0).abs().max())
+        return _Drop(outputs.cpu().numpy(), amounts[outputs].cpu().numpy(), len(amounts), size)
+
+    return [drop(*place) for place in places]
 
 
-def _output_names(reader: Reader, modality: Modality, indices: list[int], count: int) -> tuple[str, ...]:
+def _places_by_example(prototypes: Mapping[int, Sequence[Prototype]]) -> dict[int, list[Place]]:
+    places = defaultdict(list)
+    for unit, chosen in prototypes.items():
+        for prototype in chosen:
+            places[prototype.index].append((unit, prototype.position))
+    return places
+
+
+def _agreed(drops: Sequence[_Drop]) -> np.ndarray:
+    """The mean drop of each output. What most of the prototypes do not agree on counts as 0."""
+    rows = np.zeros((len(drops), drops[0].n_outputs))
+    for row, drop in zip(rows, drops, strict=True):
+        row[drop.outputs] = drop.amounts
+    mean = rows.mean(0)
+    return mean * (np.mean(rows * mean > 0, 0) > 0.5)
+
+
+def _promoted(mean: np.ndarray, least: float, reader: Reader, modality: Modality) -> tuple[str, ...]:
+    """The names of the outputs that fall most, and by more than ``least``."""
+    if len(mean) == 1:
+        return (f"a {'higher' if mean[0] > 0 else 'lower'} output",) if abs(mean[0]) > least else ()
+    falling = np.flatnonzero(mean > max(least, NEAR_THE_BEST * mean.max()))
+    best = falling[np.argsort(-mean[falling], kind="stable")[:N_LISTED]].tolist()
     task, names = reader.tap.model.facts.task, configured_names(reader.tap.model.config)
-    if isinstance(modality, Text) and task in AT_A_POSITION and count >= modality.tokenizer.vocab_size:
-        return tuple(modality.tokenizer.decode([index]) for index in indices)
+    if isinstance(modality, Text) and task in AT_A_POSITION and len(mean) >= modality.tokenizer.vocab_size:
+        return tuple(modality.tokenizer.decode([index]) for index in best)
     return tuple(
-        names.get(index, f"{'output' if task == 'regression' else 'class'} {index}") for index in indices
+        names.get(index, f"{'output' if task == 'regression' else 'class'} {index}") for index in best
     )
 
 
-def _is_named_by_classes(reader: Reader, modality: Modality, prototype: Prototype) -> bool:
+def is_named_by_classes(reader: Reader, modality: Modality, example: Any) -> bool:
     """Pictures have no words."""
-    is_picture = isinstance(modality, Images) or getattr(prototype.example, "ndim", 0) == 3
+    is_picture = isinstance(modality, Images) or getattr(example, "ndim", 0) == 3
     return is_picture and reader.tap.model.facts.task in ("classes", "labels")
 
 
@@ -74,43 +118,59 @@ def with_promotions(
     processes: Processes = ALONE,
     first: int = 0,
 ) -> ConceptUnits:
-    """For the units from ``first`` on, whose prototypes ``feed`` holds. An output counts if it falls on most."""
-    chosen = [unit for unit in units[first:][:MAX_UNITS] if unit.prototypes]
-    if not chosen or reader.tap.model.facts.task not in (*AT_A_POSITION, *WHOLE):
+    """For the units from ``first`` on, whose prototypes ``feed`` holds."""
+    chosen = [unit for unit in units[first:] if unit.prototypes]
+    if not chosen or reader.tap.model.facts.task not in (*AT_A_POSITION, *ONE_OUTPUT):
         return units
-    count = sum(processes.exchange(len(feed.examples))) // (EXAMPLES_A_PROTOTYPE * len(chosen))
-    wanted = defaultdict(list)
-    for unit in chosen:
-        for each in unit.prototypes[: np.clip(count, MIN_PROTOTYPES, MAX_PROTOTYPES)]:
-            wanted[each.index].append((unit.index, each.position))
-    own = []
-    for index in processes.paced(np.intersect1d(list(wanted), feed.examples.indices).tolist()):
+    affordable = sum(processes.exchange(len(feed.examples))) // (EXAMPLES_A_PROTOTYPE * len(chosen))
+    count = np.clip(affordable, MIN_PROTOTYPES, MAX_PROTOTYPES)
+    places = _places_by_example({unit.index: unit.prototypes[:count] for unit in chosen})
+    replayer, own = Replayer(reader.tap), {}
+    for index in processes.paced(np.intersect1d(list(places), feed.examples.indices).tolist()):
         batch = feed.encode(np.array([index]), [feed.examples[index]]).map(Tensor.detach)
-        for start in range(0, len(wanted[index]), ROWS):
-            places = wanted[index][start : start + ROWS]
-            with Attempt() as attempt:
-                drops = _drops(reader, units.dictionary, batch, places).nan_to_num(0, 0, 0)
-            if attempt.error is not None:  # A fit needs the model only as far as the layer.
-                continue
-            own += [(index, unit, row.numpy()) for (unit, _), row in zip(places, drops, strict=True)]
-    found = defaultdict(list)
-    for _, number, row in sorted((x for part in processes.exchange(own) for x in part), key=lambda x: x[:2]):
-        found[number].append(row)
-    # What most prototypes do not agree on counts as 0.
-    means = {
-        number: (mean := np.mean(rows, 0)) * (np.mean(np.array(rows) * mean > 0, 0) > 0.5)
-        for number, rows in found.items()
-    }
-    least = WEAK * max((abs(mean).max() for mean in means.values()), default=0)
+        with Attempt():  # A fit needs the model only as far as the layer.
+            own[index] = _drops(replayer, units.dictionary, batch, places[index])
+    drops = defaultdict(list)
+    for index, measured in sorted(ChainMap(*processes.exchange(own)).items()):
+        for (number, _), drop in zip(places[index], measured, strict=True):
+            drops[number].append(drop)
+    least = WEAK * max((abs(_agreed(some)).max() for some in drops.values()), default=0)
     described = list(units)
-    for number, mean in means.items():
-        best = np.argsort(-mean, kind="stable")[:N_LISTED]
-        best = best[mean[best] > max(least, NEAR_THE_BEST * mean.max())].tolist()
-        promoted = _output_names(reader, modality, best, len(mean))
-        if len(mean) == 1:
-            promoted = (f"a {'higher' if mean[0] > 0 else 'lower'} output",) * bool(abs(mean[0]) > least)
-        described[number] = replace(units[number], promotes=promoted)
-    if not first and _is_named_by_classes(reader, modality, chosen[0].prototypes[0]):
+    for number, some in drops.items():
+        described[number] = replace(units[number], promotes=_promoted(_agreed(some), least, reader, modality))
+    if not first and is_named_by_classes(reader, modality, chosen[0].prototypes[0].example):
         names = unique_names([unit.promotes for unit in described])
         described = [replace(unit, name=name) for unit, name in zip(described, names, strict=True)]
     return replace(units, units=tuple(described))
+
+
+def latent_promotions(
+    prototypes: Mapping[int, Sequence[Prototype]],
+    dictionary: Dictionary,
+    reader: Reader,
+    modality: Modality,
+    feed: Feed | None,
+) -> dict[int, tuple[str, ...]]:
+    """For the latents that have these ``prototypes``. ``feed`` holds the fitted data, if that is at hand."""
+    promotions: dict[int, tuple[str, ...]] = dict.fromkeys(prototypes, ())
+    if reader.tap.model.facts.task not in (*AT_A_POSITION, *ONE_OUTPUT):
+        return promotions
+    chosen = {latent: some[:LATENT_PROTOTYPES] for latent, some in prototypes.items()}
+    examples = {prototype.index: prototype.example for some in chosen.values() for prototype in some}
+    if any(example is None for example in examples.values()):
+        raise ValueError(
+            "What a latent promotes is measured on its prototypes, and this fit was saved without its examples. "
+            "Use steering_curve on examples of your own, or the unit's promotes."
+        )
+    replayer, latents, drops = Replayer(reader.tap), dictionary.per_latent(), defaultdict(list)
+    for index, places in _places_by_example(chosen).items():
+        extra = (
+            () if feed is None or index not in feed.examples.indices else feed.extra_for(np.array([index]))
+        )
+        batch = Batch.of(modality.encode([examples[index]]), extra).map(Tensor.detach)
+        for (latent, _), drop in zip(places, _drops(replayer, latents, batch, places), strict=True):
+            drops[latent].append(drop)
+    for latent, some in drops.items():
+        least = NEGLIGIBLE * max(drop.size for drop in some)
+        promotions[latent] = _promoted(_agreed(some), least, reader, modality)
+    return promotions

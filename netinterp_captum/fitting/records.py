@@ -8,24 +8,28 @@ from typing import Any
 import torch
 
 from ..base.labels import as_text
+from ..dictionary.autoencoder import Autoencoder, Encoder
+from ..dictionary.codes import Coder
+from ..dictionary.definition import Definition
+from ..dictionary.pursuit import PursuitCoder
 from ..discovery.activations import Discovery
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
 from ..discovery.hierarchy import Inside, InsideFamily, outermost
 from ..discovery.latents import Latents
 from ..graph import DependencyGraph
-from ..units.autoencoder import Encoder
 from ..units.collection import ConceptUnit
-from ..units.defined import Definition
 from ..units.excerpts import Prototype
+from ..units.latents import LatentExamples
 from ..units.scores import Scorer
-from ..units.sparse import SparseCodes
 from .packing import Packer, Unpackable
 from .stored import Evidence, StoredFit
 
 SETTINGS = {
-    GraphCommunities: "n_units alpha min_penalty rule standardize partition resolution refine seed directions",
+    GraphCommunities: "n_units alpha min_penalty rule standardize partition resolution refine seed directions "
+    "n_latents n_active",
     SVD: "n_units unit_rows graph",
+    Latents: "n_units alpha min_penalty min_firings seed place strict",
 }
 SCORER = "weights bias unit_rows link compress loss"
 
@@ -82,37 +86,39 @@ def _discovery(discovery: Discovery) -> dict[str, Any]:
     }
 
 
-def _sparse_codes(codes: SparseCodes | None) -> dict[str, Any] | None:
-    if codes is None:
-        return None
-    offsets = _named(codes.offsets, "means origins weights bias")
-    return _named(codes, "directions emphasis penalty min_length max_active n_hidden") | {"offsets": offsets}
+def _coder(coder: Coder) -> dict[str, Any]:
+    if isinstance(coder, PursuitCoder):
+        learned = coder.learned
+        return _named(coder, "emphasis min_length n_active neurons") | {
+            "kind": "pursuit",
+            "learned": learned.half() if torch.equal(learned.half().float(), learned) else learned,
+            "offsets": _named(coder.offsets, "means origins weights bias"),
+        }
+    if isinstance(coder, Autoencoder):
+        assert coder.offsets is not None
+        is_weights = isinstance(coder.encoder, Encoder)
+        return _named(coder, "decoder bias normalize") | {
+            "kind": "autoencoder",
+            "encoder": _named(coder.encoder, "weights bias shift threshold gain lift k grouped")
+            if is_weights
+            else None,
+            "means": coder.offsets.means,
+        }
+    return {"kind": "neurons", "signed": coder.signed}
+
+
+def _latent_examples(table: LatentExamples) -> dict[str, Any]:
+    return _named(table, "predictions grids names") | {
+        "hits": {name: table.hits[name] for name in ("latent", "code", "example", "position")},
+        "examples": list(table.examples),
+        "labels": {index: _label(label) for index, label in table.labels.items() if label is not None},
+    }
 
 
 def _inside(discovery: Discovery) -> dict[str, Any] | None:
-    if not isinstance(discovery, Inside):
-        return None
-    parts = {"scorer": _named(discovery.scorer, SCORER), "outer": _sparse_codes(discovery.outer)}
-    return _named(discovery, "n_units neurons unit") | parts
-
-
-def _families(fit: StoredFit) -> dict[str, Any] | None:
-    whole, families, graph = outermost(fit.discovery), fit.units.families, fit.units.graph
-    if families is None or graph is None or not isinstance(whole, Latents):
-        return None
-    is_weights = isinstance(whole.encoder, Encoder)
-    return _named(whole, "decoder bias normalize n_units alpha min_penalty min_firings seed") | {
-        "encoder": _named(whole.encoder, "weights bias shift threshold gain lift k grouped")
-        if is_weights
-        else None,
-        "membership": families.membership,
-        "means": families.offsets.means,
-        "census": _named(families.census, "firings totals n_rows explained grouped"),
-        "graph": _graph(graph),
-        "inside": _named(fit.discovery, "n_units latents")
-        if isinstance(fit.discovery, InsideFamily)
-        else None,
-    }
+    if isinstance(discovery, Inside):
+        return _named(discovery, "n_units neurons unit") | {"scorer": _named(discovery.scorer, SCORER)}
+    return _named(discovery, "n_units latents") if isinstance(discovery, InsideFamily) else None
 
 
 def _evidence(evidence: Evidence) -> dict[str, Any]:
@@ -123,12 +129,7 @@ def _evidence(evidence: Evidence) -> dict[str, Any]:
 
 
 def as_records(fit: StoredFit) -> dict[str, Any]:
-    units, codes = fit.units, fit.units.sparse_codes
-    scorer = (
-        Scorer(torch.zeros(0, units.n_neurons), torch.zeros(0))
-        if units.families is not None
-        else units.scorer
-    )
+    units = fit.units
     return {
         "settings": _named(
             fit, "n_calls ndim modality pool checksums n_examples n_rows reason remembered dtype"
@@ -143,13 +144,20 @@ def as_records(fit: StoredFit) -> dict[str, Any]:
             "probe": fit.trial_batch and _named(fit.trial_batch, "inputs extra"),
         },
         "n_neurons": units.n_neurons,
-        "scorer": _named(scorer, SCORER),
-        "codes": _sparse_codes(codes) if isinstance(codes, SparseCodes) else None,
-        "recovery": fit.recovery and _named(fit.recovery, "recovered active n_examples"),
-        "graph": _graph(units.graph) if units.graph and units.families is None else None,
-        "families": _families(fit),
+        "scorer": _named(units.scorer, SCORER) if isinstance(units.scorer, Scorer) else None,
+        "dictionary": {
+            "coder": _coder(units.dictionary.coder),
+            "latent_units": units.dictionary.latent_units,
+            "definitions": list(map(_definition, units.definitions)),
+        },
+        "directions": units.directions,
+        "census": units.census
+        and _named(units.census, "firings totals n_rows min_firings explained grouped"),
+        "recovery": fit.recovery
+        and _named(fit.recovery, "recovered active n_examples agreement is_held_out"),
+        "graph": units.graph and _graph(units.graph),
         "units": list(map(_unit, units)),
-        "definitions": list(map(_definition, units.definitions)),
+        "latents": _latent_examples(units.latent_examples),
         "evidence": _evidence(fit.evidence),
         "trial": _named(fit, "facts row_length"),
     }

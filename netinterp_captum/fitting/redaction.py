@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ..dictionary import Dictionary
+from ..dictionary.definition import Definition
 from ..modalities import Images, Modality
 from ..modalities.cropping import view_of
 from ..modalities.kinds import with_kind
@@ -15,12 +17,13 @@ from ..modalities.trimming import Trimmer, result_or_none
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import SLASH, placeholder_name
+from .latents import LatentSequence
 
 MIN_TEXTS = 3  # A word that stands in fewer of the prototypes could give one of them away.
 
 
 def map_prototypes(units: ConceptUnits, change: Callable[[Prototype], Prototype]) -> ConceptUnits:
-    """The units with every prototype changed. This is the only list of the places that hold prototypes."""
+    """The units with every prototype changed. The latents' are made from ``latent_examples`` when asked for."""
     changed = (
         replace(
             unit,
@@ -30,6 +33,11 @@ def map_prototypes(units: ConceptUnits, change: Callable[[Prototype], Prototype]
         for unit in units
     )
     return replace(units, units=tuple(changed))
+
+
+def _with_definitions(units: ConceptUnits, definitions: Sequence[Definition]) -> ConceptUnits:
+    old = units.dictionary
+    return replace(units, dictionary=Dictionary(old.coder, old.latent_units, len(old), definitions))
 
 
 def all_prototypes(units: ConceptUnits) -> list[Prototype]:
@@ -54,7 +62,7 @@ class Redactor:
     modality: Modality
     trimmer: Trimmer
     for_page: bool
-    _examples: dict[int, Any] = field(default_factory=dict)
+    _examples: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, modality: Modality, for_page: bool = False) -> "Redactor":
@@ -69,14 +77,22 @@ class Redactor:
             trials = [list(map(self.trimmer.trimmed, examples)) for examples in definition.trials]
             is_whole = all(example is not None for examples in trials for example in examples)
             definitions.append(replace(definition, trials=(trials[0], trials[1]) if is_whole else ((), ())))
-        return replace(units, definitions=tuple(definitions))
+        table = units.latent_examples
+        examples = {index: self._trimmed(index, example)[1] for index, example in table.examples.items()}
+        # Names that came from the whole examples are worked out again from what is left of them.
+        table = replace(table, examples=examples, names={} if examples else table.names)
+        return replace(_with_definitions(units, definitions), latent_examples=table)
+
+    def _trimmed(self, index: int, example: Any) -> tuple[Any, Any]:
+        """The example as it was first seen, and what is left of it."""
+        if index not in self._examples:
+            self._examples[index] = example, None if example is None else self.trimmer.trimmed(example)
+        return self._examples[index]
 
     def prototype(self, prototype: Prototype) -> Prototype:
         if prototype.example is None:
             return prototype
-        if prototype.index not in self._examples:
-            self._examples[prototype.index] = prototype.example, self.trimmer.trimmed(prototype.example)
-        original, example = self._examples[prototype.index]
+        original, example = self._trimmed(prototype.index, prototype.example)
         if example is original or (example is None and self.for_page):
             return prototype
         excerpt = None if example is None else result_or_none(self._excerpt, prototype, example)
@@ -121,7 +137,21 @@ def _without_rare_words(unit: ConceptUnit, n_texts: Mapping[str, int]) -> Concep
     return replace(unit, top_words=top_words, name=name)
 
 
-def without_examples(units: ConceptUnits) -> ConceptUnits:
+def _latent_names(latents: LatentSequence, modality: Modality) -> dict[int, str]:
+    """Without the terms that quote a word which stands in only a few texts."""
+    table = latents.units.latent_examples
+    names = {latent.index: latent.name for latent in latents if len(table.of(latent.index))}
+    shown = (modality.show(example, None, ()) for example in table.examples.values() if example is not None)
+    texts = {excerpt.text for excerpt in shown if excerpt.kind != "picture"} - {""}
+    n_texts = Counter(word for text in texts for word in _words(text))
+
+    def is_common(term: str) -> bool:
+        return not any(0 < n_texts[word] < MIN_TEXTS for word in _words(term))
+
+    return {latent: SLASH.join(filter(is_common, name.split(SLASH))) for latent, name in names.items()}
+
+
+def without_examples(units: ConceptUnits, modality: Modality, latents: LatentSequence) -> ConceptUnits:
     """Prototypes keep their index, score and position. Names keep the words that several texts share."""
     texts = {full.excerpt.text for full in all_prototypes(units) if full.excerpt.kind == "text"} - {""}
     if texts:
@@ -129,4 +159,7 @@ def without_examples(units: ConceptUnits) -> ConceptUnits:
         units = replace(units, units=tuple(_without_rare_words(unit, n_texts) for unit in units))
     units = map_prototypes(units, lambda full: Prototype(full.index, full.score, position=full.position))
     definitions = tuple(replace(definition, trials=((), ())) for definition in units.definitions)
-    return replace(units, definitions=definitions)
+    table = replace(
+        units.latent_examples, examples={}, labels={}, predictions={}, names=_latent_names(latents, modality)
+    )
+    return replace(_with_definitions(units, definitions), latent_examples=table)

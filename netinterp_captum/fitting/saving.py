@@ -1,6 +1,7 @@
 """A fit's settings on their way into a file, and checked against the model on their way out."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,14 +16,11 @@ from ..capture.model import Model
 from ..capture.site import Site
 from ..capture.tap import Tap
 from ..data.batch import Batch
-from ..discovery.hierarchy import InsideFamily, outermost
-from ..discovery.latents import Latents
 from ..modalities import Modality, Tabular
 from ..units.collection import ConceptUnits
 from .adaptation import readapted
 from .examination import attach, examine
 from .fit import Fit, checksums
-from .format3 import unsaved_encoder
 from .packing import Packer, Unpackable
 from .redaction import Redactor, all_prototypes, without_examples
 from .storage import read_fit, write_fit
@@ -76,7 +74,9 @@ def _redacted(fit: Fit) -> ConceptUnits:
 
 def save_fit(path: PathLike, fit: Fit, examples: bool) -> None:
     tap, site = fit.tap, fit.tap.layer.site
-    fit = dataclasses.replace(fit, units=_redacted(fit) if examples else without_examples(fit.units))
+    fit = dataclasses.replace(
+        fit, units=_redacted(fit) if examples else without_examples(fit.units, fit.modality, fit.latents)
+    )
     trial = _savable(fit.trial_batch) if examples and fit.trial_batch else None
     stand_in = (
         made_up_like(fit.trial_batch, tap.layer) if trial is None and fit.trial_batch is not None else None
@@ -134,26 +134,6 @@ def _tap(path: PathLike, layer: Layer, stored: StoredFit) -> Tap:
     return tap
 
 
-def _with_encoder(path: PathLike, stored: StoredFit, encoder: Callable[..., Any] | None) -> StoredFit:
-    whole, families = outermost(stored.discovery), stored.units.families
-    if not (isinstance(whole, Latents) and families is not None and whole.encoder is unsaved_encoder):
-        if encoder is not None:
-            raise ValueError(f"{path} was not fitted with an encoder of your own. Leave encoder= out.")
-        return stored
-    if encoder is None:
-        raise ValueError(
-            f"{path} was fitted with an encoder that is code, which no file can hold. Pass it as encoder=."
-        )
-    whole = dataclasses.replace(whole, encoder=encoder)
-    families = dataclasses.replace(families, autoencoder=whole.autoencoder)
-    inside = stored.discovery
-    return dataclasses.replace(
-        stored,
-        units=dataclasses.replace(stored.units, scorer=families, sparse_codes=families),
-        discovery=dataclasses.replace(inside, whole=whole) if isinstance(inside, InsideFamily) else whole,
-    )
-
-
 def load_fit(
     path: PathLike,
     model: Model,
@@ -163,7 +143,7 @@ def load_fit(
     encoder: Callable[..., Any] | None,
     strict: bool,
 ) -> Fit:
-    stored = _with_encoder(path, read_fit(path), encoder)
+    stored = read_fit(path, encoder)
     batch = stored.trial_batch or stored.evidence.batch
     modality = readapted(reminded(modality, stored.remembered), model, stored.remembered, batch)
     units = with_stand_ins(stored.units, stored.thumbnails)
@@ -191,6 +171,9 @@ def load_fit(
     tap = _tap(path, layer, stored)
 
     reader, modality = attach(tap, modality, sample or stored.trial_batch, mask, stored.pool)
+    weight = next(itertools.chain(*(module.parameters() for module in reversed(layer.lineage()))), None)
+    if weight is not None and not weight.is_meta:
+        units.dictionary.follow(weight)
     fit = Fit(
         reader,
         modality,

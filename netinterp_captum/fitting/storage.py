@@ -12,20 +12,15 @@ from safetensors.torch import save
 
 from ..base.failures import is_resource_failure
 from ..base.files import PathLike, write_atomically
-from . import format1, format2, format3, format4
+from .migrations import migrate
 from .packing import Packer, Unpackable
+from .reading import from_records, needs_encoder
 from .records import as_records
 from .redaction import all_prototypes
 from .stored import StoredFit
 
 FORMAT = "netinterp_captum"
 VERSION = 4
-READERS: dict[str, Callable[[Any, Any], StoredFit]] = {
-    "1": format1.read,
-    "2": format2.read,
-    "3": format3.read,
-    "4": format4.read,
-}
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor], version: str) -> str:
@@ -39,15 +34,15 @@ def _checksum(tensors: Mapping[str, torch.Tensor], version: str) -> str:
 
 def write_fit(path: PathLike, fit: StoredFit) -> None:
     packer = Packer()
-    examples: dict[int, Any] = {}  # Shared by all the units that they are prototypes of.
+    examples: dict[int, Any] = {}  # Shared by all the units and latents that they are prototypes of.
     lost: set[str] = set()
-    for prototype in all_prototypes(fit.units):
-        if prototype.index not in examples:
-            try:
-                examples[prototype.index] = packer.pack(prototype.example)
-            except Unpackable as error:
-                examples[prototype.index] = None
-                lost.add(str(error))
+    of_units = {prototype.index: prototype.example for prototype in all_prototypes(fit.units)}
+    for index, example in {**fit.units.latent_examples.examples, **of_units}.items():
+        try:
+            examples[index] = packer.pack(example)
+        except Unpackable as error:
+            examples[index] = None
+            lost.add(str(error))
     try:
         manifest = json.dumps({"fit": packer.pack(as_records(fit)), "examples": list(examples.items())})
     except Unpackable as error:
@@ -73,14 +68,14 @@ def _require_version(path: PathLike, metadata: Mapping[str, str]) -> None:
         raise ValueError(f"{path} holds several fits. Read it with load_layers.")
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not a fit written by LayerConceptGraph.save.")
-    if metadata.get("format_version") not in READERS:
+    if metadata.get("format_version") not in [str(version) for version in range(1, VERSION + 1)]:
         raise ValueError(
             f"{path} has format version {metadata.get('format_version')}, newer than version {VERSION}, which "
             "this release reads. Upgrade netinterp_captum; if that is the latest, the file is damaged."
         )
 
 
-def read_fit(path: PathLike) -> StoredFit:
+def read_fit(path: PathLike, encoder: Callable[..., Any] | None = None) -> StoredFit:
     try:
         with safe_open(path, "pt") as file:
             _require_version(path, metadata := file.metadata() or {})
@@ -92,8 +87,15 @@ def read_fit(path: PathLike) -> StoredFit:
                 f"{path} is damaged: its content does not match its checksum. Copy it again, or fit and save anew."
             )
         packer, manifest = Packer(tensors), json.loads(tensors["manifest"].numpy().tobytes())
-        read = READERS[metadata["format_version"]]
-        return read(packer.unpack(manifest["fit"]), dict(packer.unpack(manifest["examples"])))
+        content, examples = packer.unpack(manifest["fit"]), dict(packer.unpack(manifest["examples"]))
+        migrate(content, examples, int(metadata["format_version"]))
+        if encoder is None and needs_encoder(content):
+            raise ValueError(
+                f"{path} was fitted with an encoder that is code, which no file can hold. Pass it as encoder=."
+            )
+        if encoder is not None and not needs_encoder(content):
+            raise ValueError(f"{path} was not fitted with an encoder of your own. Leave encoder= out.")
+        return from_records(content, examples, encoder)
     except (
         SafetensorError,
         LookupError,

@@ -8,8 +8,8 @@ from ..capture.layout import Layout
 from ..data.batch import Batch
 from ..discovery.activations import Discovery
 from ..units.collection import ConceptUnits
+from .recovery import Recovery
 from .thumbnails import Thumbnail
-from .trials import Recovery
 from .weights import Fingerprint
 
 

@@ -29,6 +29,12 @@ def solve_sparse(
     vector_path: str,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
 def describe(by_column: _Lines) -> tuple[np.ndarray, np.ndarray]: ...
-def code(
-    gram: np.ndarray, projections: np.ndarray, penalties: np.ndarray, *, max_active: int, n_threads: int
+def pursue(
+    gram: np.ndarray,
+    projections: np.ndarray,
+    *,
+    max_active: int,
+    min_gain: float,
+    damping: float,
+    n_threads: int,
 ) -> np.ndarray: ...

@@ -167,18 +167,17 @@ def _run(
     return csr_array((values, indices, indptr), shape=(p, p)), residuals
 
 
-def nonnegative_lasso(
-    gram: np.ndarray, projections: np.ndarray, penalties: np.ndarray, max_active: int, n_threads: int
+def compiled_pursuit(
+    gram: np.ndarray, projections: np.ndarray, n_active: int, min_gain: float, damping: float, n_threads: int
 ) -> np.ndarray:
-    """For each row ``p`` of ``projections``, the ``c >= 0`` that minimises ``c @ gram @ c / 2 - p @ c + t * sum(c)``.
+    """For each row of ``projections``, up to ``n_active`` directions by the greedy steps of csrc/coder.hpp, or -1.
 
-    ``t`` is the row's penalty or, where that would let in more than ``max_active`` units, the penalty at which
-    one more is first about to enter. ``gram`` is that of directions of length 1. A row with NaN gets NaN.
-
-    >>> nonnegative_lasso(np.eye(3), np.array([[3.0, 2.0, -5.0]]), np.array([0.5]), 2, 1).tolist()
-    [[2.5, 1.5, 0.0]]
+    >>> compiled_pursuit(np.eye(3), np.array([[2.0, 3.0, -5.0]]), 3, 0.0, 0.0, 1).tolist()
+    [[1, 0, -1]]
     """
-    return _solver.code(gram, projections, penalties, max_active=max_active, n_threads=n_threads)
+    return _solver.pursue(
+        gram, projections, max_active=n_active, min_gain=min_gain, damping=damping, n_threads=n_threads
+    )
 
 
 def _as_matrix(correlation: ArrayLike) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The result of discovery: units, one by one and together."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
@@ -12,15 +12,15 @@ from scipy import sparse
 from torch import Tensor
 
 from ..base.labels import as_text
+from ..dictionary import Dictionary
+from ..dictionary.codes import Coder
+from ..dictionary.definition import Definition
 from ..graph import DependencyGraph
-from .defined import Definition, WithDefinition
-from .dictionary import Dictionary
+from .census import Census
 from .excerpts import Prototype
-from .families import Census, Families
+from .latents import LatentExamples
 from .naming import placeholder_name
-from .neurons import NeuronGroups
 from .scores import Scorer
-from .sparse import SparseCodes
 
 N_NEIGHBORS = 5
 
@@ -32,7 +32,8 @@ class ConceptUnit:
     Attributes:
         index: Its place among the units.
         neurons: Its neurons' indices, ascending. A family has none.
-        latents: For a family, its latents' indices in the autoencoder, ascending. Else None.
+        latents: Its latents' indices, ascending.
+        member_kind: What the graph's nodes are: ``"neuron"`` or, for an autoencoder's family, ``"latent"``.
         name: A short name that no other unit has, from its distinctive words, its classes or its labels.
         prototypes: Its best examples, best first, without near-duplicates.
         label_counts: The labels of its top 100 examples (of the top tenth, in data with fewer than 1,000).
@@ -59,19 +60,17 @@ class ConceptUnit:
     promotes: tuple[str, ...] = field(default=(), kw_only=True)
     correlation: float | None = field(default=None, kw_only=True)
     accuracy: float | None = field(default=None, kw_only=True)
-    latents: np.ndarray | None = field(default=None, kw_only=True)
+    latents: np.ndarray = field(default_factory=lambda: np.empty(0, int), kw_only=True)
+    member_kind: str = field(default="neuron", kw_only=True)
 
     def __post_init__(self) -> None:
-        self.members.setflags(write=False)
+        self.neurons.setflags(write=False)
+        self.latents.setflags(write=False)
 
     @property
     def members(self) -> np.ndarray:
         """Its latents if it is a family, and else its neurons."""
-        return self.neurons if self.latents is None else self.latents
-
-    @property
-    def member_kind(self) -> str:
-        return "neuron" if self.latents is None else "latent"
+        return self.neurons if self.member_kind == "neuron" else self.latents
 
     @property
     def label(self) -> Hashable:
@@ -89,32 +88,51 @@ class ConceptUnit:
         label += "" if self.correlation is None else f", correlation {self.correlation:+.2f}"
         label += "" if self.accuracy is None else f", held-out accuracy {self.accuracy:.2f}"
         label += f", promotes {', '.join(map(repr, self.promotes[:3]))}" * bool(self.promotes)
-        is_single = self.latents is not None and len(self.latents) == 1
+        is_single = self.member_kind == "latent" and len(self.latents) == 1
         size = f"latent {self.members[0]}" if is_single else f"{len(self.members)} {self.member_kind}s"
         return f"<Unit {self.index}: {self.name!r}, {size}{label}>"
 
 
 @dataclass(frozen=True, eq=False)
 class ConceptUnits(Sequence[ConceptUnit]):
-    """An immutable sequence of :class:`ConceptUnit`, largest first. Those with ``definitions`` come last.
+    """An immutable sequence of :class:`ConceptUnit`, largest first. Those that a user defined come last.
 
-    ``scorer`` and ``sparse_codes`` cover the discovered units only. An autoencoder's families serve as both.
+    Attributes:
+        scorer: The scores of the discovered units. Those of an autoencoder's families are their codes.
+        dictionary: The latents of all the units.
+        directions: ``(units, neurons)``: the mean of each unit's latents' directions, weighted by their use. Learned
+            ones have length 1, and a family's has the scale of its decoder. None where the latents are the neurons,
+            as in the paper's method.
+        census: For families, how many latents are ``dead``, ``rare``, ``alone`` or ``grouped``, and which.
     """
 
     units: tuple[ConceptUnit, ...]
-    n_neurons: int
-    scorer: Scorer | Families
+    scorer: Scorer | Dictionary
+    dictionary: Dictionary
+    _: KW_ONLY
     graph: DependencyGraph | None = None
-    sparse_codes: SparseCodes | Families | None = None
-    definitions: tuple[Definition, ...] = field(default=(), kw_only=True)
+    directions: Tensor | None = None
+    census: Census | None = None
+    latent_examples: LatentExamples = field(default_factory=LatentExamples)
+
+    def __post_init__(self) -> None:
+        latent_units = self.dictionary.latent_units.cpu().numpy()
+        order = latent_units.argsort(kind="stable")
+        members = np.split(order, latent_units[order].searchsorted(np.arange(len(self))))[1:]
+        units = (
+            unit if np.array_equal(unit.latents, latents) else replace(unit, latents=latents)
+            for unit, latents in zip(self.units, members, strict=True)
+        )
+        object.__setattr__(self, "units", tuple(units))
 
     @classmethod
     def from_membership(
         cls,
         membership: np.ndarray,
         scorer: Scorer,
-        graph: DependencyGraph | None = None,
-        sparse_codes: SparseCodes | None = None,
+        graph: DependencyGraph | None,
+        dictionary: Dictionary,
+        directions: Tensor | None = None,
     ) -> "ConceptUnits":
         """Number the scorer's units by size. ``membership`` gives each neuron's unit, or -1."""
         groups = [np.flatnonzero(membership == unit) for unit in range(scorer.n_units)]
@@ -122,24 +140,27 @@ class ConceptUnits(Sequence[ConceptUnit]):
         units = tuple(
             ConceptUnit(rank, groups[unit], placeholder_name(rank)) for rank, unit in enumerate(order)
         )
-        found = cls(
-            units, len(membership), scorer.select(order), None, sparse_codes and sparse_codes.select(order)
-        )
+        directions = None if directions is None else directions[order]
+        found = cls(units, scorer.select(order), dictionary.select(order), directions=directions)
         return found if graph is None else found.with_graph(graph)
 
     @classmethod
-    def from_families(cls, families: Families, graph: DependencyGraph) -> "ConceptUnits":
+    def from_families(
+        cls, coder: Coder, membership: np.ndarray, census: Census, graph: DependencyGraph
+    ) -> "ConceptUnits":
         """Number the families by size, and then by how often they fire. ``graph`` is that of the latents."""
-        groups, firings = families.members(), families.census.firings
-        order = sorted(
-            range(len(groups)), key=lambda i: (-len(groups[i]), -firings[groups[i]].sum(), groups[i][0])
-        )
+        members = np.flatnonzero(membership >= 0)
+        _, firsts, sizes = np.unique(membership[members], return_index=True, return_counts=True)
+        order = np.lexsort(
+            (firsts, -np.bincount(membership[members], census.firings[members]), -sizes)
+        ).tolist()
+        dictionary = Dictionary(coder, membership, len(order)).select(order)
         units = tuple(
-            ConceptUnit(rank, np.empty(0, int), placeholder_name(rank), latents=groups[unit])
-            for rank, unit in enumerate(order)
+            ConceptUnit(rank, np.empty(0, int), placeholder_name(rank), member_kind="latent")
+            for rank in range(len(order))
         )
-        families = families.select(order)
-        return cls(units, families.autoencoder.width, families, None, families).with_graph(graph)
+        directions = dictionary.mean_directions(torch.from_numpy(census.totals))
+        return cls(units, dictionary, dictionary, directions=directions, census=census).with_graph(graph)
 
     def with_graph(self, graph: DependencyGraph) -> "ConceptUnits":
         """These units as the communities of ``graph``, with their neighbours in it."""
@@ -181,73 +202,58 @@ class ConceptUnits(Sequence[ConceptUnit]):
         return len(self.units)
 
     @property
+    def n_neurons(self) -> int:
+        return self.dictionary.coder.width
+
+    @property
+    def definitions(self) -> tuple[Definition, ...]:
+        return self.dictionary.definitions
+
+    @property
     def discovered(self) -> tuple[ConceptUnit, ...]:
         return self.units[: len(self) - len(self.definitions)]
 
     @property
-    def families(self) -> Families | None:
-        return self.scorer if isinstance(self.scorer, Families) else None
-
-    @property
-    def census(self) -> Census | None:
-        """For families, how many latents are ``dead``, ``rare``, ``alone`` or ``grouped``, and which. Else None."""
-        return None if self.families is None else self.families.census
-
-    @property
     def member_kind(self) -> str:
         """What the graph's nodes are."""
-        return "neuron" if self.families is None else "latent"
+        return "neuron" if self.census is None else "latent"
 
     @property
     def membership(self) -> np.ndarray:
         """Each neuron's discovered unit, or -1. For families, each latent's."""
-        membership = np.full(self.n_neurons if self.families is None else len(self.families.membership), -1)
+        membership = np.full(self.n_neurons if self.census is None else len(self.census.firings), -1)
         for unit in self.discovered:
             membership[unit.members] = unit.index
         return membership
 
     @cached_property
     def groups(self) -> Dictionary:
-        """The dictionary in which each unit's part is its members: its neurons, or what its latents decode to."""
-        return self._neurons(self) if self.families is None else self.dictionary
-
-    def _neurons(self, units: Sequence[ConceptUnit]) -> NeuronGroups:
-        return NeuronGroups.of([unit.neurons for unit in units], self.n_neurons)
+        """The dictionary in which each unit's part is its members in the graph: its neurons, or a family's latents."""
+        if self.census is not None:
+            return self.dictionary
+        return Dictionary.of_neurons([unit.neurons for unit in self], self.n_neurons)
 
     def random_groups(self, rng: np.random.Generator) -> Dictionary:
         """As :attr:`groups`, with members drawn at random."""
-        if self.families is None:
-            return self._neurons(self).shuffled(rng)
-        return replace(self, sparse_codes=self.families.shuffled(rng)).dictionary
+        if self.census is not None:
+            return self.dictionary.shuffled(rng)
+        others = rng.permutation(self.n_neurons).argsort()
+        return Dictionary.of_neurons([others[unit.neurons] for unit in self], self.n_neurons)
 
     def require_neurons(self, what: str) -> None:
-        if self.families is not None:
+        if self.census is not None:
             raise TypeError(
                 f"{what} works on groups of neurons, and these units are families of latents. Use explain, "
-                'attribute(method="code") or intervene(remove=...).'
+                "attribute or intervene(remove=...)."
             )
 
-    @property
-    def dictionary(self) -> Dictionary:
-        """The units as parts of the layer: codes times directions or, without directions, their neurons."""
-        found: Dictionary | None = self.sparse_codes
-        if found is None:
-            whole = self.groups
-            assert isinstance(whole, NeuronGroups)
-            found = NeuronGroups(whole.members[: len(self.discovered)])
-        return reduce(WithDefinition, self.definitions, found)
-
-    @property
-    def directions(self) -> Tensor | None:
-        """``(units, neurons)``, each of length 1: a unit adds its code times its direction to a row.
-
-        None for the paper's method, with ``directions=False``, and in a file of format 1. A family's is the
-        mean of its decoder rows, weighted by their use and at their own scale, so it gives the part only on average.
-        """
-        if self.sparse_codes is None:
-            return None
-        found = self.sparse_codes.directions[: len(self.discovered)]
-        return torch.cat([found, *(each.direction[None] for each in self.definitions)])
+    def with_definition(self, unit: ConceptUnit, definition: Definition) -> "ConceptUnits":
+        """With one more unit, which is the one latent of ``definition``."""
+        directions = (
+            None if self.directions is None else torch.cat([self.directions, definition.direction[None]])
+        )
+        dictionary = self.dictionary.with_definition(definition)
+        return replace(self, units=(*self.units, unit), dictionary=dictionary, directions=directions)
 
     def definition(self, unit: int) -> Definition | None:
         place = self[unit].index - len(self.discovered)
@@ -266,7 +272,7 @@ class ConceptUnits(Sequence[ConceptUnit]):
         return self._read(self._scores, activations)
 
     def codes(self, activations: Any) -> Any:
-        """As :meth:`transform`, the codes. Without directions, a code is the length of the unit's neurons."""
+        """As :meth:`transform`, the codes. A unit's is the sum of its latents'."""
         return self._read(self.dictionary.codes, activations)
 
     def _read(self, read: Callable[[Tensor], Tensor], activations: Any) -> Any:
@@ -302,6 +308,7 @@ class ConceptUnits(Sequence[ConceptUnit]):
                 unit.members.tolist() * (unit.member_kind == self.member_kind)
             ),
             "promotes": lambda unit: list(unit.promotes),
+            "n_latents": lambda unit: len(unit.latents),
         }
         if any(unit.correlation is not None for unit in self):
             columns["correlation"] = lambda unit: unit.correlation
@@ -312,7 +319,9 @@ class ConceptUnits(Sequence[ConceptUnit]):
     def extent(self) -> str:
         """What the units divide, in words."""
         if self.census is None:
-            return f"over {self.n_neurons} neurons"
+            has_more = self.directions is not None and self.dictionary.n_latents > len(self)
+            latents = f"with {self.dictionary.n_latents:,} latents " if has_more else ""
+            return f"{latents}over {self.n_neurons} neurons"
         held = int((self.membership >= 0).sum())
         return f"over {f'{held:,} of ' * (held != len(self.census.grouped))}{self.census}"
 

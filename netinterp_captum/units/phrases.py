@@ -39,6 +39,30 @@ def _commonest(windows: Sequence[Window], shape: tuple[int, ...]) -> tuple[tuple
     return max(phrases.items(), key=lambda item: item[1], default=((), 0))
 
 
+def peak_terms(peaks: Sequence[Excerpt]) -> list[str]:
+    """The words at a latent's few peaks, commonest first, or the phrase that most of them share."""
+    windows = [_window(peak) for peak in peaks]
+    counts = Counter(window[0] for window in windows)
+    most = max(MIN_SEEN, 0.6 * len(windows))
+    if max(counts.values()) >= most:
+        word = counts.most_common(1)[0][0]
+        for shape in SHAPES[:2]:
+            phrase, count = _commonest(windows, shape)
+            if count >= most:
+                return [" ".join(phrase)]
+        if not any(map(str.isalnum, word)) or word in ENGLISH_STOP_WORDS:  # Alone it would name many latents.
+            pairs = Counter(
+                f"{window[-1]} {word}" for window in windows if window[0] == word and -1 in window
+            )
+            return [pair for pair, _ in pairs.most_common()] or [word]
+    else:
+        for places, form in NEIGHBOURS.items():
+            phrase, count = _commonest(windows, places)
+            if count >= most and phrase[0] not in ENGLISH_STOP_WORDS and any(map(str.isalnum, phrase[0])):
+                return [form.format(" ".join(phrase)), *(word for word, _ in counts.most_common())]
+    return [word for word, _ in counts.most_common()]
+
+
 class Usage:
     """Ordinary texts, and each unit's highest score in them, ``(texts, units)``."""
 

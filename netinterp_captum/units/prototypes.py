@@ -89,11 +89,11 @@ def describe(
         )
         return [answers[hit] for hit in hits]
 
-    top, sample = found.finish(processes)
+    top, aligned = found.finish(processes)
+    sample = aligned.best(len(aligned.scores))
     fingerprint = functools.cache(catalog.fingerprint)
     n_counted = min(N_COUNTED, max(N_PROTOTYPES, found.n_examples // 10))
 
-    aligned = sample.take(sample.examples.argsort(dim=0))
     likeness, has_counts = _correlations(aligned, catalog.labels), catalog.labels.kind != "values"
 
     @functools.cache
@@ -121,7 +121,7 @@ def describe(
             terms = usage().terms(unit.index, peaks) if words else []
         starts = {quantile: int((1 - quantile) * len(spread)) for quantile in QUANTILES}
         # Most examples hold nothing of a family, and those show nothing about it.
-        lower = spread if unit.latents is None else [hit for hit in spread if hit[0] > 0]
+        lower = spread if unit.member_kind == "neuron" else [hit for hit in spread if hit[0] > 0]
         counts = dict(Counter(label for label in labels if label is not None).most_common())
         shown = [each.label for each in prototypes if each.label is not None and has_counts]
         whole = replace(

@@ -7,19 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base.tensors import in_full_precision
+from ..base.tensors import in_full_precision, unit_length
 
 CODING_STEPS = 100
 FLOOR = 1e-7
 CACHED_VALUES = 2**19
-
-
-def unit_length(rows: Tensor) -> Tensor:
-    """Rows scaled to length 1, without overflow. A row of zeros stays zero, with a finite gradient."""
-    peak = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).detach()
-    scaled = rows / torch.where(peak > 0, peak, 1.0)
-    length = torch.linalg.vector_norm(scaled, dim=-1, keepdim=True).clamp(min=1)
-    return scaled / length if scaled.requires_grad else scaled.div_(length)
 
 
 def compressed(rows: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..base.processes import ALONE, Processes
-from ..base.shuffling import shuffle_keys
 from ..base.tensors import on_device_of
 
 SAMPLE_SIZE, MIN_SAMPLE_SIZE = 4096, 256
@@ -79,12 +78,19 @@ class TopExamples:
         self._sample: list[tuple[np.ndarray, Hits]] = []
 
     def add(
-        self, examples: np.ndarray, scores: Tensor, positions: Tensor, firing: Tensor | None = None
+        self,
+        examples: np.ndarray,
+        keys: np.ndarray,
+        scores: Tensor,
+        positions: Tensor,
+        firing: Tensor | None = None,
     ) -> None:
-        """All but ``examples`` are ``(examples, units)``. A hit that is not ``firing`` stays out of the top."""
+        """The tensors are ``(examples, units)``. A hit that is not ``firing`` stays out of the top.
+
+        The examples with the lowest ``keys`` form the sample.
+        """
         owners = on_device_of(scores, examples)[:, None].expand_as(scores)
         self._size = min(SAMPLE_SIZE, max(MIN_SAMPLE_SIZE, CELLS // max(1, scores.shape[1])))
-        keys = shuffle_keys(examples)
         entering = np.flatnonzero(keys <= self._bar)
         self._sample.append((keys[entering], Hits(scores, owners, positions).rows(entering)))
         self._top.append(
@@ -104,7 +110,7 @@ class TopExamples:
             self._bar = keys[kept[-1]] if len(kept) == self._size else self._bar
 
     def finish(self, processes: Processes = ALONE) -> tuple[Hits, Hits]:
-        """The top hits and the sample over all processes, each sorted best first."""
+        """Over all processes: the top hits, best first, and the sample, with one example a row in key order."""
         if self.n_examples:
             self._merge()
         own = [hits.cpu() for hits in self._top], [(keys, hits.cpu()) for keys, hits in self._sample]
@@ -116,4 +122,4 @@ class TopExamples:
         if self.n_examples == 0:
             raise ValueError("No example has a real position. Pass examples that are not empty.")
         self._merge()
-        return self._top[0], self._sample[0][1].best(SAMPLE_SIZE)
+        return self._top[0], self._sample[0][1]

@@ -22,7 +22,6 @@ class Effects:
     counts: np.ndarray
     has_classes: bool
     examples: str
-    by_codes: bool
 
     @classmethod
     def named(cls, found: MeanEffects, legend: Legend, target: Any, on_prototypes: bool) -> "Effects":
@@ -34,7 +33,6 @@ class Effects:
             np.array([found.counts[each] for each in found.means]),
             found.has_classes,
             f"{counted(found.n_examples, 'example')} {source}",
-            found.by_codes,
         )
 
     @property
@@ -68,11 +66,7 @@ class Effects:
 
     @property
     def method(self) -> str:
-        what = (
-            "The unit's share in the ledger of"
-            if self.by_codes
-            else "Gradient times activation, where it fires, for"
-        )
+        what = "The unit's share in the ledger of"
         if not self.has_classes:
             return f"{what} {self.outputs[0]}, averaged over {self.examples}."
         return f"{what} a class's score, averaged over the predictions of that class in {self.examples}."

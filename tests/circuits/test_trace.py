@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from netinterp_captum.units.offsets import Offsets
+from netinterp_captum.units.sparse import SparseCodes
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Site, Tag, Text, Token, fit_layers, trace
-from netinterp_captum.units.offsets import Offsets
-from netinterp_captum.units.sparse import SparseCodes
 from tests.circuits.planted import (
     BY_NEURONS,
     CONCEPTS,

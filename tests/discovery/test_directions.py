@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from netinterp_captum.units.dictionary import reconstruction
 from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import KMeans
 from sklearn.decomposition import NMF, FastICA
@@ -18,7 +19,6 @@ from netinterp_captum import (
     find_units,
 )
 from netinterp_captum.discovery.emphasis import find_emphasis, strongest_rows
-from netinterp_captum.units.dictionary import reconstruction
 
 
 def planted(n_parts, width, seed=0, n_rows=6000):

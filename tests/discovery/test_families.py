@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from netinterp_captum.units.dictionary import without
 from scipy.sparse import csr_array
 
 from netinterp_captum import find_units
@@ -10,7 +11,6 @@ from netinterp_captum.discovery import firings
 from netinterp_captum.discovery.latents import Latents
 from netinterp_captum.evaluation.stability import membership_agreement
 from netinterp_captum.units import autoencoder, top_examples
-from netinterp_captum.units.dictionary import without
 
 
 def planted(sizes, n_outside=0, at_once=4, n_stray=1, n_firings=20):

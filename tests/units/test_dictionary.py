@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from netinterp_captum.units.dictionary import without
 from netinterp_captum.units.neurons import NeuronGroups, SingleNeurons
 from netinterp_captum.units.offsets import Offsets

@@ -49,7 +49,9 @@ def _from_gradients(case: Case, stages: Sequence[Stage], gradients: Sequence[Ten
             continue
         slope = at_least_float32(gradient).reshape(rows.shape).where(stage.live, 0)
         units.append(dictionary.shares(rows, slope).cpu().numpy())
-        remainders.append(float(((rows - dictionary.offset(rows)) * slope).sum()) - float(units[-1].sum()))
+        remainders.append(
+            float(((rows - dictionary.encode(rows).offset) * slope).sum()) - float(units[-1].sum())
+        )
     if at_input is None:
         return Estimates(np.full(case.n_features, np.nan), units, remainders)
     blank, intact = case.ends()

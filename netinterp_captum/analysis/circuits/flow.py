@@ -13,15 +13,14 @@ from torch import Tensor
 
 from ...attributor import LayerConceptGraph
 from ...base.errors import require_choice
+from ...base.rows import Rows
 from ...base.tensors import at_least_float32
 from ...capture.reader import stream
-from ...capture.rows import Rows
 from ...capture.tap import run_edited
 from ...data.batch import Batch
 from ...data.feed import Feed
 from ...fitting.fit import Fit
 from ...graph import Moments, learn_graph, require_width
-from ...units.dictionary import without
 from .exports import as_digraph
 from .stages import fits_of, layer_name, running_order
 
@@ -69,7 +68,7 @@ class Flow:
         found, dictionary = {}, self._fits[source.layer].units.dictionary
 
         def remove(values: Tensor) -> Tensor:
-            return without(dictionary, values, torch.arange(len(dictionary)) == source.unit)
+            return dictionary.without(values, torch.arange(len(dictionary)) == source.unit)
 
         def read(layer: int, values: Tensor) -> Tensor:
             rows = Rows.gather(intact[layer].examples, at_least_float32(values), intact[layer].mask)

@@ -13,7 +13,6 @@ from ...base.tensors import at_least_float32
 from ...capture.tap import run_edited
 from ...data.batch import Batch
 from ...explain.case import Case
-from ...units.dictionary import reconstruction, without
 from .stages import Node, Stage
 
 # From a stage's depth and its rows (variants, cells, neurons) to the rows that the model goes on with.
@@ -69,9 +68,9 @@ class Bench:
         for number, cut in enumerate(cuts):
             gone = stage.marks(node for node in cut.nodes if node.depth == depth) ^ cut.others
             if depth in cut.remainders:
-                rows[number] = reconstruction(stage.dictionary, rows[number], ~gone)
+                rows[number] = stage.dictionary.reconstruction(rows[number], ~gone)
             elif (cells := gone.any(1)).any():
-                rows[number, cells] = without(stage.dictionary, rows[number, cells], gone[cells])
+                rows[number, cells] = stage.dictionary.without(rows[number, cells], gone[cells])
         return rows
 
     def _codes(self, nodes: Sequence[Node], depth: int, rows: Tensor) -> np.ndarray:
@@ -113,7 +112,7 @@ class Bench:
                 if hold:
                     cells = (held := stage.marks(nodes)).any(1)
                     rows = rows.clone()
-                    rows[:, cells] = without(stage.dictionary, rows[:, cells], held[cells], stage.rows[cells])
+                    rows[:, cells] = stage.dictionary.without(rows[:, cells], held[cells], stage.rows[cells])
             return self._cut(cuts, depth, rows)
 
         drops[:, -1] = self.case.output - self._run(batch, change)[0]

@@ -14,8 +14,8 @@ from ...base.roles import PADDING
 from ...base.tensors import at_least_float32
 from ...capture.tap import Tap, read_all, run_edited
 from ...data.batch import Batch
+from ...dictionary import Dictionary
 from ...fitting.fit import Fit
-from ...units.dictionary import Dictionary
 
 
 class Node(NamedTuple):

@@ -1,15 +1,13 @@
-"""Units that a user defined, and the dictionary that holds them beside the discovered ones."""
+"""A concept that a user defined: one latent, whose code is a linear reading of the row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..base.tensors import in_full_precision
-from .dictionary import Dictionary
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,33 +42,3 @@ class Definition:
 
     def code(self, rows: Tensor) -> Tensor:
         return (reading := self.reading(rows)).where(reading > self.threshold, 0)
-
-
-@dataclass(frozen=True, eq=False)
-class WithDefinition:
-    """The last unit takes its part of a row first. The ``others`` code what is left, so nothing counts twice."""
-
-    others: Dictionary
-    last: Definition
-
-    def __len__(self) -> int:
-        return len(self.others) + 1
-
-    def _own(self, rows: Tensor) -> Tensor:
-        return self.last.code(rows) * self.last.direction.to(rows)
-
-    def codes(self, rows: Tensor) -> Tensor:
-        return torch.cat([self.others.codes(rows - self._own(rows)), self.last.code(rows)], -1)
-
-    def offset(self, rows: Tensor) -> Tensor:
-        return self.others.offset(rows - self._own(rows))
-
-    def part(self, rows: Tensor, weights: Tensor) -> Tensor:
-        own, weights = self._own(rows), weights.expand(*weights.shape[:-1], len(self))
-        return self.others.part(rows - own, weights[..., :-1]) + own * weights[..., -1:]
-
-    def shares(self, rows: Tensor, gradient: Tensor) -> Tensor:
-        own = self._own(rows)
-        return torch.cat(
-            [self.others.shares(rows - own, gradient), (own * gradient).sum(-1, keepdim=True)], -1
-        )

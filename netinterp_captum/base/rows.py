@@ -1,13 +1,14 @@
 """The activations of some examples at their real positions, one row each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.tensors import on_device_of
+from .shuffling import content_hashes
+from .tensors import on_device_of
 
 POOLS = ("mean", "max", "first", "last")
 
@@ -18,12 +19,27 @@ class Rows:
 
     ``mask`` is ``(examples, *positions)``. It stays on the CPU, so that indexing never waits for a device.
     ``roles`` has each row's role, where a modality gives them.
+
+    Attributes:
+        others: The same examples' positions that have codes but no scores, such as special tokens.
+        contents: ``(examples,)``: a hash of each example's inputs.
+        predictions: ``(examples,)``: the predicted classes, where the model ran to its end.
     """
 
     examples: np.ndarray
     mask: np.ndarray
     values: Tensor
     roles: np.ndarray | None = None
+    _: KW_ONLY
+    others: "Rows | None" = None
+    contents: np.ndarray | None = None
+    predictions: np.ndarray | None = None
+
+    @classmethod
+    def one_each(cls, examples: np.ndarray, values: Tensor) -> "Rows":
+        """For rows that are examples of their own."""
+        contents = content_hashes([values.cpu().contiguous().numpy()])
+        return cls(examples, np.ones(len(examples), bool), values, contents=contents)
 
     @classmethod
     def gather(
@@ -41,12 +57,22 @@ class Rows:
         owners, positions = self.mask.reshape(len(self.mask), -1).nonzero()
         return self.examples[owners], positions
 
+    def ordinals(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's example's place in the batch, and its own place among that example's real rows."""
+        owners = self.mask.reshape(len(self.mask), -1).nonzero()[0]
+        return owners, np.arange(len(owners)) - owners.searchsorted(owners)
+
     def only(self, examples: np.ndarray) -> "Rows":
         kept = np.isin(self.examples, examples)
         own = np.flatnonzero(np.isin(self.keys()[0], examples))
-        values = self.values[on_device_of(self.values, own)]
         return Rows(
-            self.examples[kept], self.mask[kept], values, None if self.roles is None else self.roles[own]
+            self.examples[kept],
+            self.mask[kept],
+            self.values[on_device_of(self.values, own)],
+            None if self.roles is None else self.roles[own],
+            others=self.others and self.others.only(examples),
+            contents=None if self.contents is None else self.contents[kept],
+            predictions=None if self.predictions is None else self.predictions[kept],
         )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":

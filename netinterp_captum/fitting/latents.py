@@ -1,0 +1,182 @@
+"""A fit's latents as users see them. Names and prototypes are worked out when they are first asked for."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from ..capture.reader import Reader
+from ..data.feed import Feed
+from ..modalities import Modality
+from ..modalities.kinds import with_kind
+from ..units.collection import ConceptUnits
+from ..units.excerpts import Excerpt, Prototype
+from ..units.latents import latent_name
+from .promotion import latent_promotions
+
+N_PROTOTYPES, N_ORDINARY = 10, 1000
+
+
+@dataclass(frozen=True, repr=False)
+class Latent:
+    """One direction of the dictionary. It is more specific than its unit, and repeats less well from fit to fit.
+
+    Attributes:
+        index: Its place among the fit's latents.
+    """
+
+    index: int
+    _latents: "LatentSequence"
+
+    @property
+    def unit(self) -> int | None:
+        """Its unit's index. None if it has none, in which case its part of the layer counts as remainder."""
+        unit = int(self._latents.units.dictionary.latent_units[self.index])
+        return unit if unit >= 0 else None
+
+    @property
+    def direction(self) -> Tensor:
+        """``(neurons,)``: what it adds to a row for each 1 of its code."""
+        return self._latents.units.dictionary.directions([self.index])[0]
+
+    @property
+    def name(self) -> str:
+        """From the words at its peaks, or from what its best examples share. Else ``"latent 7"``."""
+        return self._latents.name(self.index)
+
+    @property
+    def prototypes(self) -> tuple[Prototype, ...]:
+        """Up to ten examples, best first. Each ``score`` is the latent's code at the ``position`` where it peaks."""
+        return self._latents.prototypes(self.index)
+
+    @property
+    def promotes(self) -> tuple[str, ...]:
+        """The classes or tokens that fall when it is removed from its best prototypes. The model runs to tell."""
+        return self._latents.promotes([self.index])[0]
+
+    def __repr__(self) -> str:
+        return f"<Latent {self.index}: {self.name!r}, in {'no unit' if self.unit is None else f'unit {self.unit}'}>"
+
+
+class LatentSequence(Sequence[Latent]):
+    """All of a fit's latents, as ``concepts.latents`` gives them. ``feed`` holds the fitted data, if it is at hand."""
+
+    def __init__(self, units: ConceptUnits, reader: Reader, modality: Modality, feed: Feed | None) -> None:
+        self.units, self._reader, self._modality, self._feed = units, reader, modality, feed
+        self._table = units.latent_examples
+        self._promotes: dict[int, tuple[str, ...]] = {}
+
+    def __len__(self) -> int:
+        return self.units.dictionary.n_latents
+
+    @overload
+    def __getitem__(self, index: int) -> Latent: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Latent]: ...
+    def __getitem__(self, index: int | slice) -> Latent | list[Latent]:
+        if isinstance(index, slice):
+            return [Latent(number, self) for number in range(len(self))[index]]
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no latent {index}: this fit has {len(self)}, numbered from 0.")
+        return Latent(operator.index(index) % len(self), self)
+
+    @property
+    def directions(self) -> Tensor:
+        """``(latents, neurons)``, in the layer's own scale: a latent adds its code times its direction to a row."""
+        return self.units.dictionary.directions()
+
+    @cached_property
+    def largest_codes(self) -> np.ndarray:
+        """``(latents,)``: each one's largest code on the fitted data."""
+        largest = np.zeros(len(self))
+        np.maximum.at(largest, self._table.hits["latent"], self._table.hits["code"])
+        return largest
+
+    def _sole_unit(self, latent: int) -> int | None:
+        """The unit that has no other latent, if there is one."""
+        unit = self[latent].unit
+        return unit if unit is not None and len(self.units[unit].latents) == 1 else None
+
+    def _show(self, example: int, position: int) -> Excerpt:
+        grid = self._table.grids[example]
+        return self._modality.show(self._table.examples[example], position if grid else None, grid)
+
+    def prototypes(self, latent: int) -> tuple[Prototype, ...]:
+        table, prototypes = self._table, []
+        hits = table.of(latent).tolist()
+        if (
+            not hits and (unit := self._sole_unit(latent)) is not None
+        ):  # Files before format 4 have only the units'.
+            return self.units[unit].prototypes
+        shown = [hit for hit in hits if hit[2] in table.examples] if table.examples else hits
+        for _, code, example, position in shown[:N_PROTOTYPES]:
+            grid = table.grids[example]
+            place = tuple(map(int, np.unravel_index(position, grid))) if len(grid) > 1 else position
+            prototype = Prototype(example, code, None, place if grid else None, table.labels.get(example))
+            if table.examples.get(example) is not None:
+                item = table.examples[example]
+                excerpt = with_kind(self._show(example, position), item, len(grid) == 1)
+                prototype = replace(prototype, example=item, excerpt=excerpt)
+            prototypes.append(prototype)
+        return tuple(prototypes)
+
+    @cached_property
+    def _ordinary(self) -> tuple[Any, Counter[str], int]:
+        """The modality's reader of words, how many of some examples hold each word, and how many those are."""
+        examples = [example for example in self._table.examples.values() if example is not None]
+        examples = examples[:: 1 + len(examples) // N_ORDINARY]
+        read = self._modality.word_reader(examples) if examples else None
+        read = read or (lambda _: ())
+        return read, Counter(word for example in examples for word in set(read(example))), len(examples)
+
+    def name(self, latent: int) -> str:
+        table, unit = self._table, self._sole_unit(latent)
+        if unit is not None:
+            return self.units[unit].name
+        if latent not in table.names:
+            hits = table.of(latent)
+            held = [hit[2:] for hit in hits.tolist() if table.examples.get(hit[2]) is not None]
+            table.names[latent] = latent_name(
+                [self._show(*place) for place in held],
+                lambda: [self._ordinary[0](table.examples[example]) for example, _ in held],
+                lambda word: (self._ordinary[1][word] + 1) / (self._ordinary[2] + 1),
+                [
+                    table.predictions.get(example, table.labels.get(example))
+                    for example in hits["example"].tolist()
+                ],
+            )
+        return table.names[latent] or f"latent {latent}"
+
+    def promotes(self, latents: Iterable[int | Latent] | None = None) -> list[tuple[str, ...]]:
+        """What each of these latents, or all, promotes. Asking for many at once shares the model's passes."""
+        chosen = [
+            each.index if isinstance(each, Latent) else self[each].index
+            for each in (self if latents is None else latents)
+        ]
+        missing = {latent: self.prototypes(latent) for latent in chosen if latent not in self._promotes}
+        if missing:
+            self._promotes |= latent_promotions(
+                missing, self.units.dictionary, self._reader, self._modality, self._feed
+            )
+        return [self._promotes[latent] for latent in chosen]
+
+    def to_dataframe(self) -> pd.DataFrame:
+        """One row a latent: its ``name``, its ``unit``, and its ``largest_code`` on the fitted data."""
+        columns = {
+            "name": [latent.name for latent in self],
+            "unit": pd.array([latent.unit for latent in self], "Int64"),
+            "largest_code": self.largest_codes,
+        }
+        return pd.DataFrame(columns, pd.RangeIndex(len(self), name="latent"))
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self):,} latents in {len(self.units)} units", *map(repr, self[:10])]
+        if len(self) > 10:
+            lines.append(f"… and {len(self) - 10:,} more")
+        return "\n  ".join(lines)
