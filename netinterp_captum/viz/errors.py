@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..analysis.diagnosis import Diagnosis, Mistake
-from ..fitting.redaction import Redactor
-from ..modalities import Modality
-from ..units.excerpts import Prototype
 from .labels import Legend, shorten
 from .pictures import Picture, fitted, picture_of
 
@@ -22,23 +19,21 @@ class ShownMistake:
     verdict: str
 
     @classmethod
-    def of(cls, mistake: Mistake, legend: Legend, redactor: Redactor) -> "ShownMistake":
-        given = redactor.prototype(Prototype(mistake.index, 0.0, mistake.example, excerpt=mistake.excerpt))
-        image = picture_of(given.example) if "picture" in (given.excerpt.kind or "") else None
+    def of(cls, mistake: Mistake, legend: Legend) -> "ShownMistake":
+        image = picture_of(mistake.example) if "picture" in (mistake.excerpt.kind or "") else None
         label, said = (shorten(legend.name(each), 40) for each in (mistake.label, mistake.prediction))
-        text = given.excerpt.text or ", ".join(map("=".join, given.excerpt.fields))
+        text = mistake.excerpt.text or ", ".join(map("=".join, mistake.excerpt.fields))
         verdict = "" if mistake.label is None else f"{label}, taken for {said}"
         return cls(
             mistake.index, shorten(text, MAX_TEXT), None if image is None else Picture(fitted(image)), verdict
         )
 
 
-def errors_context(found: Diagnosis, legend: Legend, modality: Modality) -> dict[str, Any]:
-    """What errors.html needs."""
-    redactor = Redactor.of(modality, for_page=True)
+def errors_context(found: Diagnosis, legend: Legend) -> dict[str, Any]:
+    """What errors.html needs. A page that gets shared takes the result of ``redacted_diagnosis``."""
 
     def shown(mistakes: Sequence[Mistake]) -> list[ShownMistake]:
-        return [ShownMistake.of(mistake, legend, redactor) for mistake in mistakes]
+        return [ShownMistake.of(mistake, legend) for mistake in mistakes]
 
     rows = found.slices.to_dict("records")
     return {
