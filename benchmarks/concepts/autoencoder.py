@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from netinterp_captum.units.scores import unit_length
+from netinterp_captum.base.tensors import unit_length
 
 RATE = 0.1
 

@@ -12,7 +12,7 @@ from sklearn.decomposition import NMF, PCA, FastICA
 from sklearn.pipeline import make_pipeline
 
 from netinterp_captum import SVD, Decomposition, GraphCommunities
-from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.base.rows import Rows
 from netinterp_captum.discovery import communities, signals
 from netinterp_captum.discovery.activations import Activations
 from netinterp_captum.discovery.refinement import Subspace, compete, sharpen
@@ -33,7 +33,7 @@ class Trial:
         if self._activations is None or not self._activations.serves(discovery):
             self._activations = Activations(discovery)
             for index in np.array_split(np.arange(len(self.rows)), len(self.rows) // 512):
-                self._activations.add(torch.from_numpy(self.rows[index]).float(), shuffle_keys(index))
+                self._activations.add(Rows.one_each(index, torch.from_numpy(self.rows[index]).float()))
         return self._activations
 
     def run(self, discovery):
@@ -65,11 +65,15 @@ def default(trial):
     return fit
 
 
-def default_codes(trial):
-    """The same units, read by their codes. These rows come with no gradients, so nothing is emphasised."""
-    discovery = GraphCommunities(seed=trial.seed)
+def default_codes(trial, n_latents=None):
+    """The same units, read by their codes. With no model, the dictionary grows to rebuild the rows themselves."""
+    discovery = GraphCommunities(seed=trial.seed, n_latents=n_latents)
     units = trial.activations(discovery).units(discovery)
-    return units.membership, units.sparse_codes.codes
+    return units.membership, units.dictionary
+
+
+def one_direction_codes(trial):
+    return default_codes(trial, n_latents=0)
 
 
 def unrefined(trial):
@@ -146,7 +150,8 @@ def paper(trial):
 METHODS = {
     method.__name__: method
     for method in (
-        *(default, default_codes, unrefined, unsharpened, ward, random_groups, refined_random_groups),
+        *(default, default_codes, one_direction_codes, unrefined, unsharpened),
+        *(ward, random_groups, refined_random_groups),
         *(sharpened_kmeans, kmeans, svd, ica, nmf, autoencoder, paper),
     )
 }
