@@ -7,7 +7,7 @@ beside single neurons that are chosen in the same way. ``speed`` needs an idle m
 import argparse
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +23,8 @@ from netinterp_captum.analysis.circuits.estimates import estimate
 from netinterp_captum.analysis.circuits.removals import Bench, Cut
 from netinterp_captum.analysis.circuits.stages import fits_of, stages_of
 from netinterp_captum.attribution.tasks import Margin
+from netinterp_captum.dictionary import Dictionary
+from netinterp_captum.dictionary.neurons import NeuronCoder
 from netinterp_captum.explain.case import cases
 from tutorials.corpora import load_images, load_table
 
@@ -65,7 +67,7 @@ def held_out(count, fewest=8, most=22):
 @torch.no_grad()
 def by_plain_hooks(model, tokenizer, fits, text, circuit):
     """Each node's effect and each edge's weight, from one call of the model a node."""
-    encoded = tokenizer(text, return_tensors="pt")
+    encoded, directions = tokenizer(text, return_tensors="pt"), [fit.latents.directions for fit in fits]
 
     def run(node=None):
         ids, codes = encoded["input_ids"].clone(), {}
@@ -74,11 +76,13 @@ def by_plain_hooks(model, tokenizer, fits, text, circuit):
 
         def hook(layer, module, args, output):
             rows, units = (output[0] if isinstance(output, tuple) else output).clone(), fits[layer].units
-            codes[layer] = own = units.codes(rows[0])
+            codes[layer], fired = units.codes(rows[0]), units.dictionary.encode(rows[0])
+            latents = fired.sparse(len(directions[layer])).to_dense()
             if node is not None and node.kind == "unit" and node.layer == layer:
-                rows[0, node.position] -= own[node.position, node.unit] * units.directions[node.unit]
+                members = units[node.unit].latents.tolist()
+                rows[0, node.position] -= latents[node.position, members] @ directions[layer][members]
             if node is not None and node.kind == "remainder" and node.layer == layer:
-                rows[0] = units.dictionary.offset(rows[0]) + own @ units.directions
+                rows[0] = fired.offset + latents @ directions[layer]
             return (rows, *output[1:]) if isinstance(output, tuple) else rows
 
         with ExitStack() as hooks:
@@ -99,26 +103,21 @@ def by_plain_hooks(model, tokenizer, fits, text, circuit):
     return circuit.nodes[:-1].assign(truth=pd.Series(effects)), circuit.edges.assign(truth=weights)
 
 
-@dataclass(frozen=True)
-class CentredNeurons:
+class CentredNeurons(NeuronCoder):
     """Each neuron's distance from the units' own offset, so that both kinds of node have one baseline."""
 
-    units: object
+    def __init__(self, coder):
+        super().__init__(np.arange(coder.width), coder.width)
+        self.offsets = coder.offsets
 
-    def __len__(self):
-        return self.units.directions.shape[1]
+    def encode(self, rows):
+        offset = self.offsets.origin_of(rows)
+        return replace(super().encode(rows - offset), offset=offset)
 
-    def offset(self, rows):
-        return self.units.offset(rows)
 
-    def codes(self, rows):
-        return (rows - self.offset(rows)).abs()
-
-    def part(self, rows, weights):
-        return (rows - self.offset(rows)) * weights
-
-    def shares(self, rows, gradient):
-        return (rows - self.offset(rows)) * gradient
+def with_neurons_as_units(stage):
+    coder = CentredNeurons(stage.dictionary.coder)
+    return replace(stage, dictionary=Dictionary(coder, np.tile(np.arange(coder.width), 2), coder.width))
 
 
 @torch.no_grad()
@@ -126,10 +125,10 @@ def top_neurons(fits, text, count, per):
     """The test of ``count`` neurons, which are estimated, measured and chosen just as units are."""
     fits = fits_of(fits)
     (case,) = cases(fits[0], fits[0].feed([text], None, 16), Margin())
-    stages = [replace(s, dictionary=CentredNeurons(s.dictionary)) for s in stages_of(fits, text, case.batch)]
+    stages = [with_neurons_as_units(stage) for stage in stages_of(fits, text, case.batch)]
     bench, (balanced, plain) = Bench(case, stages, tqdm(disable=True)), estimate(case, stages)
     firing = [node for depth, stage in enumerate(stages) for node in stage.firing(depth, per)]
-    measured = selection.candidate_units(stages, firing, balanced, plain, count)
+    measured = selection.candidate_units(firing, balanced, plain, count)
     effects = dict(zip(measured, bench.drops(measured, [])[:, -1], strict=True))
     chosen = selection.shown_units(bench, effects, balanced, count, 0)
     (alone, rest, base), (same, *_) = bench.outputs([Cut(chosen, True), Cut(chosen), Cut([], True)])

@@ -49,17 +49,23 @@ def resnet():
     return fitted("resnet", model, "resnet.encoder.stages.3", images, pictures[::3]), pictures[1::33][:30]
 
 
+def top_logit(output, _):
+    return output.logits.amax(1)
+
+
 def ablation(name, concepts, examples):
     """The predicted logit's drop without the top three groups."""
 
     def run(key):
-        curves = unit_deletion(concepts, [examples[key[0]]], n_deleted=3, n_random=3, seed=key[0])
+        curves = unit_deletion(
+            concepts, [examples[key[0]]], on="neurons", n_deleted=3, n_random=3, seed=key[0]
+        )
         return curves[curves.deleted == 3].groupby("grouping")["drop"].mean().to_dict()
 
     def unranked(key):
         """The drop without as many neurons as the top three units hold, drawn at random."""
         example, rng = [examples[key[0]]], np.random.default_rng(key[0])
-        shares = concepts.attribute(example, target=lambda output, _: output.logits.amax(1))[0]
+        shares = concepts.attribute(example, target=top_logit, method="gradient")[0]
         size = sum(len(concepts.units[unit].neurons) for unit in shares.topk(3).indices)
         groups = [rng.permutation(concepts.units.n_neurons)[:size] for _ in range(3)]
         return concepts.ablation_effects(example, groups).mean().item()
@@ -80,7 +86,7 @@ def resnet_ablation():
 
     for start in range(0, len(pictures), 16):
         batch = pictures[start : start + 16]
-        shares = concepts.attribute(batch, target=lambda output, _: output.logits.amax(1), per="neuron")
+        shares = concepts.attribute(batch, target=top_logit, method="gradient", per="neuron")
         for cells in shares.sum((2, 3)).numpy():
             own = by_group(cells, membership)
             size = np.isin(membership, np.argsort(own)[-3:]).sum()

@@ -57,7 +57,7 @@ def vocabulary(n_words):
 
 def calls(concepts, data, candidates, scale):
     return {
-        "attribute": lambda: concepts.attribute(data, target=0),
+        "attribute, by gradient": lambda: concepts.attribute(data, target=0, method="gradient"),
         "explain": lambda: concepts.explain(data[: 30 * scale]),
         "compare": lambda: nc.compare(concepts, data[:scale]),
         "LIME alone": lambda: nc.compare(concepts, data[:scale], methods="lime"),

@@ -24,13 +24,10 @@ STRENGTHS = (0.2, 0.3, 0.4, 0.5, 0.6)
 
 
 def with_direction(concepts, unit, direction):
-    """The same fit, but that one unit points another way."""
-    fit, codes = concepts.fitted, concepts.units.sparse_codes
-    directions = codes.directions.clone()
+    """The same fit, but that one unit is steered along another direction."""
+    fit, directions = concepts.fitted, concepts.units.directions.clone()
     directions[unit] = direction / direction.norm()
-    return concepts._holding(
-        replace(fit, units=replace(fit.units, sparse_codes=replace(codes, directions=directions)))
-    )
+    return concepts._holding(replace(fit, units=replace(fit.units, directions=directions)))
 
 
 @torch.no_grad()
