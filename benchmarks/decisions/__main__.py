@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from netinterp_captum import LayerConceptGraph
+from netinterp_captum import LayerConceptGraph, Token
 
 from . import measures
 from .sites import SUBJECTS, PlainHooks
@@ -18,9 +18,9 @@ parser.add_argument("parts", nargs="+", choices=("fit", "recovered", "ledgers", 
 parser.add_argument(
     "--read", type=int, default=0, help="also print so many ledgers, and twice as many latents"
 )
+parser.add_argument("--n-ledgers", type=int, default=24)
 parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "netinterp" / "decisions")
 arguments = parser.parse_args()
-N_LEDGERS = 24
 
 
 def show(part, figures):
@@ -70,7 +70,7 @@ if "autoencoder" in arguments.parts:
         raise SystemExit("The autoencoder has more training to do. Run this again.")
     show("autoencoder", figures)
 if "ledgers" in arguments.parts:
-    examples = subject.test[:N_LEDGERS]
+    examples = subject.test[: arguments.n_ledgers]
     if subject.model.can_generate():  # Prompts that end at a word chosen at random.
         lengths = np.random.default_rng(0).integers(8, 20, len(examples))
         examples = [" ".join(text.split()[:length]) for text, length in zip(examples, lengths, strict=True)]
@@ -79,6 +79,8 @@ if "ledgers" in arguments.parts:
         "ledgers",
         measures.ledger_figures(ledgers) | {"left after removal": measures.left_after_removal(concepts)},
     )
+    if subject.model.can_generate():
+        show("ledgers of the log-probability", measures.ledger_figures(concepts.explain(examples, Token())))
     print(*ledgers[: arguments.read], sep="\n\n")
     for index in np.random.default_rng(0).choice(len(concepts.latents), 2 * arguments.read).tolist():
         latent = concepts.latents[index]
