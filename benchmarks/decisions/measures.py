@@ -2,14 +2,13 @@
 
 import itertools
 import time
-from collections import Counter
 from unittest import mock
 
 import numpy as np
 import torch
 
-from netinterp_captum import GraphCommunities, LayerConceptGraph, intervene
-from netinterp_captum.discovery import communities
+from netinterp_captum import GraphCommunities, LayerConceptGraph, attributor, intervene
+from netinterp_captum.discovery import communities, sizing
 from netinterp_captum.discovery.learning import TrainingRows
 from netinterp_captum.evaluation.stability import unit_stability
 from netinterp_captum.fitting import catalog
@@ -23,26 +22,35 @@ STABILITY_ROWS = 10_000
 
 
 def timed_fit(subject):
-    """The fit, and its seconds: in all, learning the dictionary with its held-out checks, and finding prototypes."""
-    seconds = Counter()
+    """The fit, and its seconds.
+
+    ``learning`` covers the whole dictionary, with its gradients and held-out checks. ``growing`` is the part of that
+    which a fit with one direction a unit does not pay. ``coding`` is the pass that codes all the rows for prototypes.
+    """
+    starts, ends = {}, {}
 
     def timed(module, name, stage):
         function = getattr(module, name)
 
         def run(*args, **kwargs):
-            started = time.perf_counter()
+            starts.setdefault(stage, time.perf_counter())
             result = function(*args, **kwargs)
-            seconds[stage] += time.perf_counter() - started
+            ends[stage] = time.perf_counter()
             return result
 
         return mock.patch.object(module, name, run)
 
-    started = time.perf_counter()
-    with timed(communities, "learn_dictionary", "learning"), timed(catalog, "_top_examples", "coding"):
+    with (
+        timed(attributor, "fit_all", "fit"),
+        timed(communities, "learn_dictionary", "learning"),
+        timed(sizing, "_many_a_unit", "growing"),
+        timed(catalog, "_top_examples", "coding"),
+    ):
         concepts = LayerConceptGraph(subject.model, subject.layer, modality=subject.modality).fit(
             subject.train
         )
-    return concepts, dict(seconds, fit=time.perf_counter() - started)
+    ends["growing"] = ends["learning"]
+    return concepts, {stage: ends[stage] - started for stage, started in starts.items()}
 
 
 @torch.inference_mode()
@@ -69,7 +77,11 @@ def our_recovery(concepts, hooks, at_mean):
     codes = concepts.units.dictionary.encode(hooks.rows)
     rebuilt = codes.offset + codes.sparse(len(concepts.latents)) @ concepts.latents.directions
     figures = {"latents": len(concepts.latents), "active": float((codes.values > 0).sum(1).float().mean())}
-    return figures | recovered(hooks, rebuilt, at_mean) | {"printed": concepts.recovery.recovered}
+    return (
+        figures
+        | recovered(hooks, rebuilt, at_mean)
+        | {"printed": concepts.recovery.recovered, "printed by KL": concepts.recovery.by_kl}
+    )
 
 
 def training_rows(concepts):

@@ -59,14 +59,19 @@ class Decision:
         values = self._read(output)
         return (values * self.intact.sign() if self.kind == "values" else self._margins(values)).sum()
 
+    def divergence(self, output: Any) -> float:
+        """The total KL divergence from the intact distributions. NaN unless the output holds class scores."""
+        if self.kind == "values":
+            return math.nan
+        both = self.intact, self._read(output)
+        ours, theirs = (log_if_probabilities(scores, self.intact).log_softmax(-1) for scores in both)
+        return float(torch.where(ours.isfinite(), ours.exp() * (ours - theirs), 0).sum())
+
     def error(self, output: Any) -> float:
         """The total squared error of the margins or the values, or the distributions' total KL divergence."""
-        values = self._read(output)
         if self.kind == "distributions":
-            ours, theirs = (
-                log_if_probabilities(scores, self.intact).log_softmax(-1) for scores in (self.intact, values)
-            )
-            return float(torch.where(ours.isfinite(), ours.exp() * (ours - theirs), 0).sum())
+            return self.divergence(output)
+        values = self._read(output)
         if self.kind == "margin":
             return float((self._margins(values) - self._margins(self.intact)).square().sum())
         return float((values - self.intact).square().sum())

@@ -15,7 +15,8 @@ from ..units.scores import Scorer
 from .activations import Activations
 from .learning import ROWS_FOR_STATISTICS, Learned, TrainingRows, learn_directions, sums_by_latent
 
-MOST_LEARNED, GROWTH = 4096, 4
+MOST_LEARNED, MEDIUM, GROWTH = 4096, 1024, 4
+ROWS_THAT_PAY = 40  # Rows of data for each latent of a dictionary above the medium size.
 FEWEST_ROWS, ROWS_A_LATENT, MIN_ROWS = 8, 32, 8192  # Rows for each latent: at least, and at most; and in all.
 USUAL_ACTIVE, UNITS_ACTIVE = 16, 10
 UNIT_ROUNDS, LATENT_ROUNDS = (1, 1, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10), (1, 8, 8)
@@ -147,8 +148,8 @@ def learn_dictionary(
     # The Gram matrix and the normal equations are each latents by latents.
     affordable = math.isqrt(int(activations.memory_budget) // 16) - len(rows.neurons)
     largest = min(MOST_LEARNED, len(rows) // FEWEST_ROWS, affordable)
-    if len(rows.neurons):
-        largest = min(largest, MOST_LEARNED // GROWTH)
+    # Learning and coding cost in proportion to the size, so the large sizes are for data whose pass is long too.
+    largest = min(largest, max(MEDIUM, 0 if len(rows.neurons) else activations.n_rows // ROWS_THAT_PAY))
     while recovered < COMPLETE and size < largest:
         size *= GROWTH**2 if recovered < POOR else GROWTH
         size = largest if 2 * size > largest else size

@@ -87,7 +87,7 @@ def _from_3(fit: Record, examples: Mapping[int, Any]) -> None:
     if settings["inside"]:
         settings["inside"].pop("outer", None)
     if fit["recovery"]:
-        fit["recovery"] |= {"agreement": float("nan"), "is_held_out": False}
+        fit["recovery"] |= {"agreement": float("nan"), "by_kl": float("nan"), "is_held_out": False}
     latent_units = np.r_[latent_units, np.arange(n_units, len(fit["units"]))]
     fit["dictionary"] = {"coder": coder, "latent_units": latent_units, "definitions": definitions}
     fit |= {"directions": directions, "latents": None, "trial": {"facts": {}, "row_length": None}}

@@ -54,6 +54,7 @@ class Recovery:
         active: The mean number of latents that fire at a position.
         agreement: The share of the predictions that stay the same with the layer rebuilt. NaN where the output is
             an amount or a vector.
+        by_kl: As ``recovered``, with the KL divergence of all the classes in the place of the margin's error.
         is_held_out: False in a file of format 2 or 3, whose figures were measured on fitted examples.
     """
 
@@ -61,10 +62,13 @@ class Recovery:
     active: float
     n_examples: int
     agreement: float = math.nan
+    by_kl: float = math.nan
     is_held_out: bool = True
 
     def __str__(self) -> str:
         recovered = "not measurable" if math.isnan(self.recovered) else f"{self.recovered:.2f}"
+        if abs(self.by_kl - self.recovered) > 0.03:
+            recovered += f" of the margin ({self.by_kl:.2f} by KL)"
         source = "held-out" if self.is_held_out else "fitted"
         kept = "" if math.isnan(self.agreement) else f" and kept {self.agreement:.0%} of the predictions"
         return (
@@ -121,12 +125,14 @@ class _Trial:
     run: Callable[[Edit], Any]
     decision: Decision | None
 
-    def outcome(self, live_rows: Tensor) -> tuple[float, float, float]:
-        """With these rows in the layer: the error, the predictions that are kept, and the number of predictions."""
+    def outcome(self, live_rows: Tensor) -> tuple[float, ...]:
+        """With these rows in the layer: the error, the divergence, the predictions that are kept, and their number."""
         if self.decision is None:
-            return math.nan, math.nan, 1
+            return math.nan, math.nan, math.nan, 1
         output = self.run(lambda values: self.rows.index_put((self.live,), live_rows).to(values))
-        return self.decision.error(output), *self.decision.agreement(output)
+        error = self.decision.error(output)
+        divergence = error if self.decision.kind == "distributions" else self.decision.divergence(output)
+        return error, divergence, *self.decision.agreement(output)
 
 
 class HeldOut:
@@ -145,7 +151,7 @@ class HeldOut:
         self._batch_size = (
             int(np.clip(BATCH_ROWS / rows_an_example, 1, feed.batch_size)) if has_one_output else 1
         )
-        self._at_mean: float | None = None
+        self._at_mean: list[float] | None = None
 
     @cached_property
     def _trials(self) -> list[_Trial]:
@@ -165,7 +171,7 @@ class HeldOut:
             np.sum([totals for part in self._processes.exchange(own) for totals in part], axis=0).tolist()
         )
 
-    def _error_at_mean(self, offsets: Offsets) -> float:
+    def _errors_at_mean(self, offsets: Offsets) -> list[float]:
         if self._at_mean is None:
             self._at_mean = self._totals(
                 lambda trial: trial.outcome(offsets.mean_of(trial.rows[trial.live]))
@@ -184,12 +190,11 @@ class HeldOut:
             n_active = dictionary.by_unit(codes, (codes.values > 0).float()).sum()
             return *trial.outcome(rebuilt), float(n_active), len(rebuilt)
 
-        error, n_kept, n_predictions, n_active, n_rows = self._totals(totals)
-        at_mean = self._error_at_mean(dictionary.coder.offsets)
-        recovered = 1 - error / at_mean if at_mean > 0 else math.nan
-        return Recovery(
-            recovered, n_active / max(1, n_rows), len(self._examples), n_kept / max(1, n_predictions)
-        )
+        *errors, n_kept, n_predictions, n_active, n_rows = self._totals(totals)
+        pairs = zip(errors, self._errors_at_mean(dictionary.coder.offsets), strict=True)
+        recovered, by_kl = (1 - error / at_mean if at_mean > 0 else math.nan for error, at_mean in pairs)
+        agreement = n_kept / max(1, n_predictions)
+        return Recovery(recovered, n_active / max(1, n_rows), len(self._examples), agreement, by_kl)
 
 
 def discover(

@@ -105,10 +105,10 @@ def _shared_words(documents: Sequence[Iterable[str]], share_of: Callable[[str], 
 
 
 def _leading_labels(labels: Sequence[Hashable]) -> list[str]:
-    """One or two labels, if they cover most of the examples."""
+    """One or two labels, if they cover most of the examples. Two do that more easily by chance."""
     leaders = Counter(label for label in labels if label is not None).most_common(2)
-    for count in (1, 2):
-        if 3 * sum(size for _, size in leaders[:count]) >= 2 * len(labels) > 0:
+    for count, share in ((1, 2 / 3), (2, 0.9)):
+        if sum(size for _, size in leaders[:count]) >= share * len(labels) > 0:
             return [as_text(label) for label, _ in leaders[:count]]
     return []
 
@@ -129,4 +129,8 @@ def latent_name(
     terms = _shared_words(documents(), share_of)
     if terms and any(peak.token_spans for peak in peaks):
         return f"texts with {SLASH.join(terms[:3])}"
-    return SLASH.join(terms[:3] or _leading_labels(labels))
+    if terms:
+        return SLASH.join(terms[:3])
+    # The name says where the latent fires, which need not be what it promotes: it may mark a breed's usual background.
+    leaders = _leading_labels(labels)
+    return f"mostly on {SLASH.join(leaders)}" if leaders else ""
