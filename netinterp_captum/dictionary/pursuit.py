@@ -128,7 +128,8 @@ class PursuitCoder(Coder):
         return products.div_(self.lengths)
 
     def _code_block(self, deviations: Tensor) -> tuple[Tensor, Tensor]:
-        size = weighted_length(deviations.detach(), self.emphasis).clamp(min=self.min_length)
+        relative = deviations.detach() / self.min_length  # Its square is finite at any scale of the layer.
+        size = self.min_length * weighted_length(relative, self.emphasis).clamp(min=1)
         scaled = deviations / size
         with torch.no_grad():
             projections = self._projections(scaled)

@@ -48,6 +48,7 @@ class GraphCommunities:
         directions: If false, no directions are learned, and a unit's latents are its neurons.
         n_latents: How many latents the units have in all. By default the dictionary grows while it recovers more of
             the output on held-out examples. Each unit has at least one, so 0 gives one direction a unit.
+            No more are learned than the data has rows.
         n_active: The most latents that fire on a row. By default 16, or 32 where 16 recover too little, and fewer
             on narrow layers.
 
@@ -92,7 +93,8 @@ class GraphCommunities:
             raise ValueError(f"seed must be between 0 and 2**32 - 1, got {self.seed}.")
         for name, least, most in (("n_latents", 0, MAX_LATENTS), ("n_active", 1, MAX_ACTIVE)):
             count = getattr(self, name)
-            if count is not None and not (isinstance(count, Integral) and least <= int(count) <= most):
+            is_whole = isinstance(count, Integral) and not isinstance(count, bool)
+            if count is not None and not (is_whole and least <= int(count) <= most):
                 raise ValueError(
                     f"{name} must be None or a whole number from {least} to {most:,}, not {count!r}."
                 )

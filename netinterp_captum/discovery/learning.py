@@ -95,10 +95,13 @@ class TrainingRows:
             if like is None
             else like.emphasis.cpu()
         )
-        lengths = weighted_length(rows, emphasis)
+        peak = float(rows[:BLOCK_ROWS].abs().max()) or 1.0  # Dividing by it keeps squares finite.
+        lengths = peak * torch.cat(
+            [weighted_length(block / peak, emphasis) for block in rows.split(BLOCK_ROWS)]
+        )
         min_length = SHORT_ROW * float(lengths[lengths > 0].median()) if lengths.any() else 1.0
         if is_sparse:
-            lengths = lengths.square().mean().sqrt().expand_as(lengths)
+            lengths = peak * (lengths / peak).square().mean().sqrt().expand_as(lengths)
         return cls(
             rows,
             1 / lengths.clamp(min=min_length),

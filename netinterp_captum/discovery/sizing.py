@@ -1,6 +1,7 @@
 """The dictionary for a set of units: it starts at one direction a unit, and grows while that pays on held-out rows."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from .learning import ROWS_FOR_STATISTICS, Learned, TrainingRows, learn_directio
 MOST_LEARNED, MEDIUM, GROWTH = 4096, 1024, 4
 ROWS_THAT_PAY = 40  # Rows of data for each latent of a dictionary above the medium size.
 FEWEST_ROWS, ROWS_A_LATENT, MIN_ROWS = 8, 32, 8192  # Rows for each latent: at least, and at most; and in all.
+LEAST_BUDGET = 2**24  # bytes. A fit that keeps no activations may still have a thousand latents.
 USUAL_ACTIVE, UNITS_ACTIVE = 16, 10
 UNIT_ROUNDS, LATENT_ROUNDS = (1, 1, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10), (1, 8, 8)
 FEW_UNITS, WORTH_MOVING = 32, 0.75
@@ -146,10 +148,13 @@ def learn_dictionary(
     judge, best = _judge(activations), _one_a_unit(rows, n_active)
     recovered, size = judge(best.dictionary), n_units
     # The Gram matrix and the normal equations are each latents by latents.
-    affordable = math.isqrt(int(activations.memory_budget) // 16) - len(rows.neurons)
+    budget = min(max(activations.memory_budget, LEAST_BUDGET), sys.maxsize)
+    affordable = math.isqrt(int(budget) // 16) - len(rows.neurons)
     largest = min(MOST_LEARNED, len(rows) // FEWEST_ROWS, affordable)
     # Learning and coding cost in proportion to the size, so the large sizes are for data whose pass is long too.
     largest = min(largest, max(MEDIUM, 0 if len(rows.neurons) else activations.n_rows // ROWS_THAT_PAY))
+    if len(rows.neurons):  # They need no rows to learn from, so they are tried however few those are.
+        largest = max(largest, min(affordable, n_units + 1))
     while recovered < COMPLETE and size < largest:
         size *= GROWTH**2 if recovered < POOR else GROWTH
         size = largest if 2 * size > largest else size
