@@ -25,8 +25,9 @@ def test_the_work_on_each_batch_never_reads_from_the_device(network, monkeypatch
         rows = Rows.gather(
             examples, torch.empty(100, 3, 24, device="meta"), np.tile([True, True, False], (100, 1))
         )
-        summary.add(rows.values, shuffle_keys(*rows.keys()))
-        ranking.add(*rows.map(units.transform).peaks())
+        summary.add(rows)
+        present, *peaks = rows.map(units.transform).peaks()
+        ranking.add(present, shuffle_keys(present), *peaks)
     assert summary.moments.count == 10_000 and summary.sample(5).is_meta
 
 

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from netinterp_captum import LayerConceptGraph, intervene
+from tests.parts import unit_parts
 
 
 def test_ablating_and_amplifying_scale_the_units_neurons(concepts, network):
@@ -63,11 +64,13 @@ def test_bad_units_and_amounts_are_named(options, error, message, concepts):
 def test_remove_subtracts_parts_and_only_keeps_them(network):
     model, inputs, _ = network
     concepts = LayerConceptGraph(model, "1").fit(inputs)
-    hidden, parts = model[:2](inputs), concepts.codes(inputs)[..., None] * concepts.units.directions
+    hidden, parts = model[:2](inputs), unit_parts(concepts, inputs)
     with intervene(concepts, remove=[0, 2]):
         torch.testing.assert_close(model(inputs), model[2:](hidden - parts[:, [0, 2]].sum(1)))
     with intervene(concepts, only=1):
-        torch.testing.assert_close(model[:2](inputs), concepts.units.dictionary.offset(hidden) + parts[:, 1])
+        torch.testing.assert_close(
+            model[:2](inputs), concepts.units.dictionary.encode(hidden).offset + parts[:, 1]
+        )
     with intervene(concepts, only=[]):
         assert model(inputs)[0, 0].item() == pytest.approx(concepts.explain(inputs[:1], 0)[0].base, abs=1e-6)
 

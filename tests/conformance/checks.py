@@ -146,7 +146,7 @@ def check(architecture, model):
         close(value - effects[number, 0], ablated, "ablation", 1e-3)
     close(by_code[:1], [concepts.explain(some[:1])[0].shares], "shares in a batch", 0.05)
     (ledger,) = concepts.explain(some[2:], first_cell)
-    base = first_cell(oracle.run(lambda rows: units.dictionary.offset(rows.detach()))[0]).item()
+    base = first_cell(oracle.run(lambda rows: units.dictionary.encode(rows.detach()).offset)[0]).item()
     close([ledger.output, ledger.base], [first_cell(oracle.intact).item(), base], "the ledger's ends", 1e-3)
     close(
         ledger.base + ledger.shares.sum() + ledger.remainder - ledger.delta, ledger.output, "the ledger's sum"

@@ -18,6 +18,7 @@ from netinterp_captum.capture.layer import Layer
 from netinterp_captum.capture.model import Model
 from netinterp_captum.capture.places import find_place
 from netinterp_captum.data.batch import Batch
+from netinterp_captum.dictionary import Dictionary
 from netinterp_captum.discovery.latents import Latents
 from tests.conftest import unavailable
 
@@ -59,8 +60,7 @@ def test_encoding_and_decoding_equal_the_library_s_own(written, source, count):
         assert 0 < (found > 0).float().mean() < 0.7, path.name
         pairs = {"latents": found, "decoded": latents.decode(found, rows)}
         # A fit takes the sparse route, so that must agree too.
-        ((_, active),) = latents.autoencoder.active(rows)
-        sparse = latents.autoencoder.offset(rows) + latents.autoencoder.part(rows, active)
+        sparse = Dictionary(latents.autoencoder, [0] * found.shape[-1], 1).reconstruction(rows)
         for name, value in [*pairs.items(), ("decoded", sparse)]:
             torch.testing.assert_close(
                 value, expected[name], atol=5e-5, rtol=2e-5, msg=f"{path.name}: {name}"

@@ -12,7 +12,7 @@ from sklearn.linear_model import Lasso
 from sklearn.metrics import adjusted_rand_score
 
 from netinterp_captum import SVD, GraphCommunities, find_units
-from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.base.rows import Rows
 from netinterp_captum.discovery.activations import Activations
 from netinterp_captum.discovery.hierarchy import Inside
 from netinterp_captum.evaluation.probing import probe_units
@@ -160,8 +160,11 @@ def test_independent_neurons_give_a_warning_and_a_usable_empty_result(discovery,
 @pytest.mark.parametrize("width", [48, 256])
 def test_the_scale_of_the_activations_does_not_matter(width, scale):
     rows, _ = superposed(1000, width, 8)
-    expected = find_units(rows).transform(rows)
-    assert unit_stability(expected, find_units(rows * scale).transform(rows * scale)).min() > 0.99
+    plain, scaled = (find_units(rows * factor, GraphCommunities(n_latents=0)) for factor in (1, scale))
+    assert (
+        unit_stability(plain.transform(rows), find_units(rows * scale).transform(rows * scale)).min() > 0.99
+    )
+    assert unit_stability(plain.codes(rows), scaled.codes(rows * scale) / scale).min() > 0.9
 
 
 @pytest.mark.parametrize("n_rows", [30, 60])
@@ -207,7 +210,7 @@ def test_bad_settings_are_refused_before_any_work(options):
 
 def summarised(rows, discovery):
     activations = Activations(discovery)
-    activations.add(torch.tensor(rows, dtype=torch.float32), shuffle_keys(np.arange(len(rows))))
+    activations.add(Rows.one_each(np.arange(len(rows)), torch.tensor(rows, dtype=torch.float32)))
     return activations, activations.units(discovery)
 
 

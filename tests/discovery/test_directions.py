@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from netinterp_captum.units.dictionary import reconstruction
 from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import KMeans
 from sklearn.decomposition import NMF, FastICA
@@ -33,7 +32,7 @@ def planted(n_parts, width, seed=0, n_rows=6000):
 
 
 def explained(units, rows):
-    left = rows - reconstruction(units.dictionary, rows)
+    left = rows - units.dictionary.reconstruction(rows)
     return float(1 - left.square().sum() / (rows - rows.mean(0)).square().sum())
 
 
@@ -70,11 +69,11 @@ def test_decompositions_have_codes(discovery):
 
 
 @pytest.mark.parametrize("discovery", [GraphCommunities.paper(), GraphCommunities(directions=False)])
-def test_without_directions_a_code_is_the_length_of_the_neurons(discovery):
-    rows = planted(8, 48)[0]
+def test_without_directions_a_code_is_the_sum_of_the_neurons_sizes(discovery):
+    rows = planted(8, 48)[0] - 3
     units = find_units(rows, discovery)
     assert units.directions is None
-    torch.testing.assert_close(units.codes(rows)[:, 0], rows[:, units[0].neurons.tolist()].norm(dim=1))
+    torch.testing.assert_close(units.codes(rows)[:, 0], rows[:, units[0].neurons.tolist()].abs().sum(1))
 
 
 def test_an_opened_unit_is_made_of_the_parts_that_it_joined():
@@ -102,7 +101,7 @@ def test_a_special_position_has_its_own_offset_and_no_unit_marks_it():
     concepts = LayerConceptGraph(
         nn.Sequential(nn.Identity()), Site("0", neuron_axis=-1), modality=WithMarker()
     ).fit(sequences)
-    offsets = concepts.units.dictionary.offset(sequences[0])
+    offsets = concepts.units.dictionary.encode(sequences[0]).offset
     assert (offsets[0] - offsets[1] - marker).norm() < 0.05 * marker.norm()
     assert concepts.codes(sequences, per="position")[:, 0].mean(0).max() < 1
 

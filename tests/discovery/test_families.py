@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from netinterp_captum.units.dictionary import without
 from scipy.sparse import csr_array
 
 from netinterp_captum import find_units
+from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.dictionary import autoencoder
 from netinterp_captum.discovery import firings
 from netinterp_captum.discovery.latents import Latents
 from netinterp_captum.evaluation.stability import membership_agreement
-from netinterp_captum.units import autoencoder, top_examples
+from netinterp_captum.units import top_examples
 
 
 def planted(sizes, n_outside=0, at_once=4, n_stray=1, n_firings=20):
@@ -82,7 +83,7 @@ def test_an_autoencoder_of_another_layer_is_refused():
 
 @pytest.mark.parametrize("normalize", [None, "center", "length", "layer_norm"])
 def test_families_as_a_dictionary(monkeypatch, normalize):
-    monkeypatch.setattr(autoencoder, "CELLS", 32 * 9)
+    monkeypatch.setattr(autoencoder, "BLOCK_CELLS", 16 * 9)
     torch.manual_seed(0)
     fitted = planted([8] * 4, n_firings=40)[0]
     latents = Latents.from_weights(
@@ -102,21 +103,23 @@ def test_families_as_a_dictionary(monkeypatch, normalize):
     )
     assert len(units) == 4
     torch.testing.assert_close(families.codes(rows), dense @ masks.float().T)
-    torch.testing.assert_close(families.offset(rows), latents.decode(0 * dense, rows))
+    torch.testing.assert_close(families.encode(rows).offset, latents.decode(0 * dense, rows))
     torch.testing.assert_close(families.shares(rows, gradient), (parts * gradient[..., None, :]).sum(-1))
     removed = torch.rand(4, 1, 4)
-    torch.testing.assert_close(without(families, rows, removed), rows - (parts * removed[..., None]).sum(-2))
+    torch.testing.assert_close(families.without(rows, removed), rows - (parts * removed[..., None]).sum(-2))
     point = rows[0, :2].double().requires_grad_()
-    assert torch.autograd.gradcheck(lambda x: families.part(x, removed[0]), point, fast_mode=True)
+    assert torch.autograd.gradcheck(
+        lambda x: families.part(families.encode(x), removed[0]), point, fast_mode=True
+    )
     if normalize is None:  # On the fitted rows, codes times directions add up to the parts.
-        whole = families.part(torch.from_numpy(fitted), torch.ones(4)).mean(0)
+        whole = families.part(families.encode(torch.from_numpy(fitted)), torch.ones(4)).mean(0)
         torch.testing.assert_close(torch.from_numpy(units.codes(fitted)).mean(0) @ units.directions, whole)
 
 
 def test_too_many_firings_leave_the_same_rows_in_any_order(monkeypatch):
     monkeypatch.setattr(firings, "MAX_FIRINGS", 2000)
     rows = torch.from_numpy(planted([8] * 4, n_firings=200)[0])
-    keys, own = top_examples.shuffle_keys(np.arange(len(rows))), identity(32).autoencoder
+    keys, own = shuffle_keys(np.arange(len(rows))), identity(32).autoencoder
     whole, first, second = (firings.Firings(own) for _ in range(3))
     whole.add(rows, keys, None)
     for log, part in [(first, np.arange(900, len(rows))), (second, np.arange(900)[::-1].copy())]:
@@ -136,11 +139,9 @@ def test_ranking_many_silent_units_equals_sorting(monkeypatch):
     ).float()
     ranking = top_examples.TopExamples(50)
     for part in np.array_split(rng.permutation(3000), 31):
-        ranking.add(part, scores[part], scores[part].long() % 7, scores[part] > 0)
+        ranking.add(part, shuffle_keys(part), scores[part], scores[part].long() % 7, scores[part] > 0)
     top, sample = ranking.finish()
     for unit, column in enumerate(scores.T):
         best = [i for i in column.argsort(descending=True, stable=True)[:50].tolist() if column[i]]
         assert top.of(unit) == [(column[i], i, column[i] % 7) for i in best]
-    assert set(sample.examples[:, 0].tolist()) == set(
-        top_examples.shuffle_keys(np.arange(3000)).argsort()[:300]
-    )
+    assert set(sample.examples[:, 0].tolist()) == set(shuffle_keys(np.arange(3000)).argsort()[:300])

@@ -18,6 +18,7 @@ from netinterp_captum import (
     unit_deletion,
     unit_importance,
 )
+from tests.parts import owners, unit_parts
 from tests.zoo import CASES, Net, build
 
 
@@ -31,7 +32,7 @@ def linear_head():
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(4, 24), nn.ReLU(), nn.Linear(24, 3)), torch.randn(300, 4)
     concepts = LayerConceptGraph(model, "1").fit(inputs)
-    shares = concepts.codes(inputs[:5]) * (concepts.units.directions @ model[2].weight[1].detach())
+    shares = unit_parts(concepts, inputs[:5]) @ model[2].weight[1].detach()
     return concepts, inputs[:5], shares
 
 
@@ -50,15 +51,16 @@ def test_under_a_linear_head_every_measure_is_code_times_direction_times_weight(
 
 def test_shares_are_integrated_gradients_over_the_codes(coded, network):
     model, inputs = network[0], network[1][:6]
-    rows, codes, directions = model[:2](inputs).detach(), coded.codes(inputs), coded.units.directions
-    offset = coded.units.dictionary.offset(rows)[0]
+    rows, codes = model[:2](inputs).detach(), coded.codes(inputs, of="latents").to_dense()
+    offset, directions = coded.units.dictionary.encode(rows).offset[0], coded.latents.directions
     shares, rest = IntegratedGradients(lambda c, r: model[2:](offset + c @ directions + r)).attribute(
         (codes, rows - offset - codes @ directions), target=2, n_steps=200
     )
     for ledger, own, remainder, output in zip(
         coded.explain(inputs, 2), shares, rest.sum(1), model(inputs)[:, 2].tolist(), strict=True
     ):
-        np.testing.assert_allclose(ledger.shares, own.detach(), atol=1e-4)
+        np.testing.assert_allclose(ledger.shares, own.detach().float() @ owners(coded), atol=1e-4)
+        np.testing.assert_allclose(ledger.latent_shares, own.detach()[own != 0], atol=1e-4)
         expected = [output, model[2:](offset)[2].item(), remainder.item(), 0]
         assert [ledger.output, ledger.base, ledger.remainder, ledger.delta] == pytest.approx(
             expected, abs=1e-4
@@ -131,7 +133,7 @@ def test_recovered_is_the_share_of_the_margins_variation_that_survives(coded, ne
     ]
     found = evaluate(coded, inputs, resamples=0).attrs
     assert found["recovered"] == pytest.approx(float(1 - errors[0] / errors[1]), abs=1e-3)
-    assert found["active"] == pytest.approx(float((coded.codes(inputs) > 0).sum(1).float().mean()))
+    assert found["active"] == pytest.approx(len(coded.codes(inputs, of="latents").values()) / len(inputs))
     assert f"recovered {coded.recovery.recovered:.2f}" in repr(coded)
 
 
@@ -139,7 +141,20 @@ def test_units_that_miss_the_decision_say_so():
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(30, 64), nn.Linear(64, 200)), torch.randn(2000, 30)
     with pytest.warns(UserWarning, match="recover only"):
-        LayerConceptGraph(model, "0", discovery=GraphCommunities(2)).fit(inputs)
+        LayerConceptGraph(model, "0", discovery=GraphCommunities(2, n_latents=0)).fit(inputs)
+
+
+def test_a_ledger_that_is_mostly_remainder_says_so_first():
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(5, 24), nn.Linear(24, 1)), torch.randn(400, 5)
+    unseen = torch.eye(5)[4]
+    concepts = LayerConceptGraph(model, "0").fit(inputs * (1 - unseen))
+    with torch.no_grad():  # The output now reads what no fitted example held, and so no latent does.
+        model[1].weight += 10 * torch.linalg.pinv(model[0].weight)[4]
+    usual, strange = concepts.explain(torch.stack([inputs[0] * (1 - unseen), inputs[0] + 5 * unseen]), 0)
+    assert strange.remainder > 0.9 * (strange.output - strange.base)
+    assert "mostly remainder" in repr(strange).splitlines()[1] and "mostly remainder" in strange._repr_html_()
+    assert "mostly remainder" not in repr(usual) + usual._repr_html_()
 
 
 def test_on_distilbert_the_deciding_word_leads_the_ledger(pretrained, data_dir):

@@ -7,6 +7,7 @@ from captum import attr
 from torch import nn
 
 from netinterp_captum import LayerConceptGraph, Text, compare, unit_features
+from tests.parts import unit_parts
 from tests.zoo import Net
 
 
@@ -18,12 +19,13 @@ def fit(run, n_inputs=8):
 
 def test_a_units_scores_are_the_features_part_in_its_code_times_what_the_code_is_worth():
     concepts, model, inputs = fit(lambda m, x: m.head(m.first(x)))
-    row, worth = inputs[:1], (concepts.units.directions @ model.head.weight[1]).detach()
+    row, worth = inputs[:1], model.head.weight[1].detach()
     result = compare(concepts, row, 1, methods=[("concepts", {"n_samples": 1}), "balanced"])[0]
-    slopes = (concepts.codes(row + 1e-3 * row[0].diag()) - concepts.codes(row - 1e-3 * row[0].diag())) / 2e-3
+    ahead, behind = (unit_parts(concepts, row + size * row[0].diag()) @ worth for size in (1e-3, -1e-3))
+    slopes = (ahead - behind) / 2e-3
     assert sorted(unit.index for unit in result.units) == concepts.codes(row)[0].nonzero()[:, 0].tolist()
     for unit in result.units:
-        np.testing.assert_allclose(unit.scores, slopes[:, unit.index] * worth[unit.index], atol=2e-3)
+        np.testing.assert_allclose(unit.scores, slopes[:, unit.index], atol=2e-3)
         assert unit.contribution == pytest.approx(concepts.explain(row, 1)[0].shares[unit.index], abs=1e-5)
     table = result.by_unit()
     np.testing.assert_allclose(table.drop(columns="remainder").sum(axis=1), result.scores["concepts"])

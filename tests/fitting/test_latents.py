@@ -1,264 +1,234 @@
-"""A fit of an autoencoder's families, through the whole interface, against plain hooks."""
+"""Learned latents through the whole interface, on a model in which every word has a direction of its own."""
 
-import copy
 import random
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from matplotlib import pyplot
+from PIL import Image
 from torch import nn
 
 import netinterp_captum as nc
-from netinterp_captum import GraphCommunities, Latents, LayerConceptGraph, Text, intervene, viz
-from netinterp_captum.analysis.diagnosis import diagnose
-from netinterp_captum.analysis.erasure import erase
+from netinterp_captum import GraphCommunities, LayerConceptGraph, Text, intervene
+from tests.parts import owners
 from tests.words import word_tokenizer
 
 TOPICS = [topic.split() for topic in ("cat dog pony fish", "rice soup cake milk", "sun moon star comet")]
 WORDS = [word for topic in TOPICS for word in topic]
-SINK = 200.0
+SECRET = "zanzibar"
+TOKENIZER = word_tokenizer([*WORDS, SECRET])
+DRAW = random.Random(0)
+TEXTS = [" ".join(DRAW.choices(WORDS, k=3 + i % 4)) for i in range(200)] + [f"cat {SECRET} moon"]
+SOME = ["sun cat dog rice", "soup milk", "dog fish pony"]
 
 
-class Topics(nn.Module):
-    """A word is a mix of its topic's 8 of 24 directions. As in GPT-2, the first position is far from the others."""
+class Words(nn.Module):
+    """A word's row is its topic's direction and its own, at a size that depends on the words before it."""
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.atoms = torch.linalg.qr(torch.randn(32, 32)).Q
-        mixes = torch.block_diag(
-            *[(torch.rand(4, 8).argsort(1) < 6) * (1 + torch.rand(4, 8)) for _ in TOPICS]
-        )
-        self.embedding = nn.Embedding.from_pretrained(
-            torch.cat([torch.zeros(2, 32), mixes @ self.atoms[:24]])
-        )
-        self.stream, self.head = nn.Identity(), nn.Sequential(nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, 3))
+        own = nn.functional.normalize(torch.randn(13, 36))
+        topics = (torch.arange(36) // 12 == torch.arange(13)[:, None] // 4) * 0.4
+        rows = topics + own
+        rows[:12] -= rows[:12].mean(0)
+        self.embedding = nn.Embedding.from_pretrained(torch.cat([torch.zeros(2, 36), rows]))
+        self.stream, self.head = nn.Identity(), nn.Linear(36, 12, bias=False).requires_grad_(False)
+        self.head.weight.copy_(nn.functional.normalize(own[:12] - own[:12].mean(0)))
 
     def forward(self, input_ids, attention_mask):
-        rows = self.embedding(input_ids)
-        rows = self.stream(rows + SINK * (torch.arange(rows.shape[1]) == 0)[:, None] * self.atoms[24])
+        sizes = 1 + input_ids.cumsum(1) % 17 / 17
+        rows = self.stream(self.embedding(input_ids) * sizes[..., None])
         return (self.head(rows) * attention_mask[..., None]).sum(1)
 
 
-MODEL, TOKENIZER = Topics().eval(), word_tokenizer(WORDS)
-LATENTS = Latents.from_weights(MODEL.atoms[:30].T, MODEL.atoms[:30], threshold=0.5)
-DRAW = random.Random(0)
-TEXTS = [" ".join(DRAW.choices(TOPICS[i % 3] * 3 + WORDS, k=4 + i % 4)) for i in range(150)]
-LABELS = [i % 3 for i in range(150)]
-SOME = ["sun cat dog rice", "cat soup cake moon milk", "dog fish pony"]
+MODEL = Words().eval()
 
 
-def fit(discovery=LATENTS, **options):
-    return LayerConceptGraph(MODEL, "stream", modality=Text(TOKENIZER), discovery=discovery).fit(
-        TEXTS, LABELS, **options
-    )
+def run(texts=SOME, model=MODEL):
+    return model(**TOKENIZER(texts, padding=True, return_tensors="pt", return_token_type_ids=False)).detach()
 
 
-def run(texts=SOME):
-    return MODEL(**TOKENIZER(texts, padding=True, return_tensors="pt", return_token_type_ids=False)).detach()
-
-
-@contextmanager
-def scaled(latents, factor):
-    def hook(_, __, rows):
-        atoms = MODEL.atoms[list(latents)]
-        return torch.cat([rows[:, :1], rows[:, 1:] + (factor - 1) * rows[:, 1:] @ atoms.T @ atoms], 1)
-
-    with MODEL.stream.register_forward_hook(hook):
-        yield
-
-
-def assert_same(one, other):
-    assert [(u.name, u.members.tolist(), [p.index for p in u.prototypes]) for u in one.units] == [
-        (u.name, u.members.tolist(), [p.index for p in u.prototypes]) for u in other.units
-    ]
-    assert one.units.extent == other.units.extent and not (one.graph.adjacency != other.graph.adjacency).nnz
-    torch.testing.assert_close(one.codes(SOME, per="position"), other.codes(SOME, per="position"))
-    torch.testing.assert_close(one.units.directions, other.units.directions)
+def reloaded(concepts, path, **options):
+    concepts.save(path, **options)
+    return LayerConceptGraph.load(path, concepts.forward_func, modality=concepts.modality)
 
 
 @pytest.fixture(scope="module")
-def families():
-    return fit()
+def fitted():
+    discovery = GraphCommunities(3, n_latents=60, n_active=1)
+    return LayerConceptGraph(MODEL, "stream", modality=Text(TOKENIZER), discovery=discovery).fit(TEXTS)
 
 
-def test_families_are_the_topics(families):
-    assert sorted(unit.latents.tolist() for unit in families.units) == np.arange(24).reshape(3, 8).tolist()
-    for unit in families.units:
-        assert set(unit.top_words) <= set(TOPICS[unit.latents[0] // 8]) and not len(unit.neurons)
-        assert all(
-            each.position > 0 and each.score == each.profile[each.position] for each in unit.prototypes
+@pytest.fixture(scope="module", params=["live", "loaded"])
+def concepts(request, fitted, tmp_path_factory):
+    return fitted if request.param == "live" else reloaded(fitted, tmp_path_factory.mktemp("fit") / "fit")
+
+
+def latent_of(concepts, word):
+    return concepts.latents[int(concepts.codes([word], of="latents").to_dense().argmax())]
+
+
+def test_codes_by_position_and_by_example(fitted):
+    texts = TEXTS[:30]
+    codes = fitted.codes(texts, per="position", of="latents", batch_size=7).to_dense()
+    assert codes.shape == (30, 6, 60) and not codes[0, 3:].any()
+    torch.testing.assert_close(codes @ owners(fitted), fitted.codes(texts, per="position"))
+    torch.testing.assert_close(fitted.codes(texts, of="latents", batch_size=7).to_dense(), codes.amax(1))
+    with pytest.raises(ValueError, match="of must be"):
+        fitted.codes(texts, of="neurons")
+
+
+def test_prototypes_are_the_examples_with_the_largest_codes(concepts):
+    codes = concepts.codes(TEXTS, per="position", of="latents").to_dense()
+    for latent in concepts.latents:
+        column, prototypes = codes[..., latent.index], latent.prototypes
+        scores = [prototype.score for prototype in prototypes]
+        assert scores == sorted(scores, reverse=True) and len({best.index for best in prototypes}) == len(
+            scores
         )
-        assert families.prototypes(TEXTS, 1)[unit.index][0].score == pytest.approx(unit.prototypes[0].score)
-    assert "30 latents (24 in families, 0 alone, 0 rare, 6 dead)" in repr(families)
-    assert families.recovery.recovered > 0.9
+        assert max(scores, default=0) == pytest.approx(float(column.max()), rel=1e-4) and len(scores) <= 10
+        for prototype in prototypes:
+            assert prototype.score == pytest.approx(
+                float(column[prototype.index, prototype.position]), rel=1e-4
+            )
+            assert prototype.example == TEXTS[prototype.index]
+            assert prototype.excerpt.word == prototype.example.split()[prototype.position]
 
 
-def test_codes_and_scores_are_sums_of_latents(families):
-    latents = LATENTS.encode(MODEL.embedding(TOKENIZER(SOME, padding=True, return_tensors="pt").input_ids))
-    expected = torch.stack([latents[..., unit.latents.tolist()].sum(-1) for unit in families.units], -1)
-    expected[:, 0] = 0
-    torch.testing.assert_close(families.codes(SOME, per="position"), expected)
-    torch.testing.assert_close(families.transform(SOME), expected.amax(1))
-
-
-@pytest.mark.parametrize(
-    ("options", "factor"), [({"remove": [1]}, 0), ({"ablate": [1]}, 0), ({"amplify": {1: 3}}, 3)]
-)
-def test_interventions_equal_a_hook(families, options, factor):
-    with scaled(families.units[1].latents, factor):
-        expected = run()
-    with intervene(families, **options):
-        torch.testing.assert_close(run(), expected, atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(run(), expected, atol=0.01)
-
-
-def test_steering_wakes_a_family(families):
-    food = families.search("soup")[0]
-    assert food.latents[0] == 8 and families.codes(SOME[2:])[0, food.index] == 0
-    with intervene(families, steer={food.index: 1.0}):
-        assert families.codes(SOME[2:])[0, food.index] > 0
-
-
-def test_explanations(families):
-    ledgers, silent = families.explain(SOME, 0), families.codes(SOME) == 0
-    assert all(each.adds_up for each in ledgers) and silent.any()
-    for method in ("code", "gradient", "ablation"):
-        shares = families.attribute(SOME, target=0, method=method)
-        assert shares[silent].abs().max() < 1e-5 < shares[~silent].abs().min()
-    with scaled(families.units[0].latents, 0):
-        without = run()
-    torch.testing.assert_close(shares[:, 0], (run() - without)[:, 0], atol=1e-4, rtol=1e-4)
-    assert nc.compare(families, SOME[:1], methods=["concepts"])[0].units
-    assert nc.class_importance(families, TEXTS[:30]).abs().to_numpy().max() > 0
-    assert set(nc.unit_deletion(families, SOME[:1], n_random=1).grouping) == {"units", "random"}
-    assert nc.unit_features(families, SOME[1:2], [families.search("soup")[0].index])[0].to_numpy()[0] == 0
-
-
-def test_what_needs_neurons_is_refused(families):
-    for call in (
-        families.layer_mask,
-        lambda: families.neuron_selector(0),
-        lambda: families.attribute(SOME, target=0, method="conductance"),
-    ):
-        with pytest.raises(TypeError, match="families of latents"):
-            call()
-    with pytest.raises(ValueError, match="belongs to one layer"):
-        LayerConceptGraph(MODEL, modality=Text(TOKENIZER), discovery=LATENTS).fit(TEXTS)
-    with pytest.raises(ValueError, match="width of 32 neurons, but this layer has 16"):
-        LayerConceptGraph(MODEL, "head.0", modality=Text(TOKENIZER), discovery=LATENTS).fit(TEXTS)
-
-
-def test_open_goes_down_to_single_latents(families):
-    halves = families.open(0, 2)
-    assert len(halves.units) == 2
-    for parent, inner in [(families, families.open(0)), (halves, halves.open(0))]:
-        assert sorted(int(*unit.latents) for unit in inner.units) == parent.units[0].latents.tolist()
-        torch.testing.assert_close(
-            inner.codes(SOME, per="position").sum(-1), parent.codes(SOME, per="position")[..., 0]
-        )
-    torch.testing.assert_close(
-        inner.units.directions, MODEL.atoms[[int(*unit.latents) for unit in inner.units]]
-    )
-    assert (
-        all(unit.prototypes for unit in inner.units)
-        and nc.evaluate(inner, resamples=1).stability.min() > 0.99
-    )
-    with pytest.raises(ValueError, match="single latent"):
-        inner.open(0)
-
-
-def test_refit_both_ways(families):
-    neurons = families.refit(GraphCommunities.paper())
-    assert neurons.units.census is None and len(neurons.units.membership) == 32
-    assert_same(neurons.refit(LATENTS), families)
-    fewer = Latents.from_weights(MODEL.atoms[:16].T, MODEL.atoms[:16], threshold=0.5)
-    assert len(families.refit(fewer).units) == 2
-
-
-def test_an_interrupted_fit_resumes(families, tmp_path):
-    calls = []
-
-    def interrupt(_, args):
-        calls.append(len(args[0]) == 16)
-        if sum(calls) > 4:
-            raise KeyboardInterrupt
-
-    with MODEL.stream.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        fit(checkpoint=tmp_path / "state", checkpoint_every=0, batch_size=16)
-    with pytest.raises(ValueError, match="not a checkpoint of this fit"):
-        fit(
-            Latents.from_weights(MODEL.atoms[:30].T, MODEL.atoms[:30], threshold=0.6),
-            checkpoint=tmp_path / "state",
-        )
-    assert_same(fit(checkpoint=tmp_path / "state", batch_size=7, memory_budget=20_000), families)
-
-
-def test_saving(families, tmp_path):
-    defined = families.define(
-        "cats", [f"sun {word} cat" for word in WORDS[1:]], [f"sun {word} dog" for word in WORDS[1:]]
-    )
-    for original in (families, families.open(1), defined):
-        original.save(tmp_path / "fit")
-        loaded = LayerConceptGraph.load(tmp_path / "fit", MODEL, modality=Text(TOKENIZER))
-        assert_same(loaded, original)
-        np.testing.assert_allclose(loaded.explain(SOME)[0].shares, original.explain(SOME)[0].shares)
-    assert defined.units[-1].latents is None and defined.codes(["sun cat"])[0, -1] > 0
-    assert nc.evaluate(defined, resamples=0, ablate=SOME, n_random=2).ablation_rank.isna().tolist() == [
-        0,
-        0,
-        0,
-        1,
+def test_a_word_s_latent_is_named_for_it_promotes_its_class_and_is_found(concepts):
+    latents = [latent_of(concepts, word) for word in WORDS]
+    assert [latent.name for latent in latents] == WORDS
+    assert [promoted[0] for promoted in concepts.latents.promotes(latents)] == [
+        f"class {i}" for i in range(12)
     ]
-    assert_same(loaded.fit(TEXTS, LABELS), families)
+    assert latents[3].promotes[0] == "class 3"
+    assert concepts.search("soup", 3, of="latents")[0].name == "soup"
+    assert {latent.name for latent in concepts.search(["cat", "moon"], 20, of="latents")[:2]} <= {
+        "cat",
+        "moon",
+    }
 
 
-def test_an_encoder_of_one_s_own_is_passed_again(families, tmp_path):
-    def encoder(rows):
-        return nn.functional.threshold(rows @ MODEL.atoms[:30].T, 0.5, 0)
-
-    fit(Latents(encoder, MODEL.atoms[:30])).save(tmp_path / "fit")
-    with pytest.raises(ValueError, match="Pass it as encoder="):
-        LayerConceptGraph.load(tmp_path / "fit", MODEL, modality=Text(TOKENIZER))
-    loaded = LayerConceptGraph.load(tmp_path / "fit", MODEL, modality=Text(TOKENIZER), encoder=encoder)
-    torch.testing.assert_close(loaded.codes(SOME), families.codes(SOME))
+def test_a_ledger_names_each_unit_s_leading_latent_and_its_place(concepts):
+    (ledger,) = concepts.explain(["sun cat soup"], WORDS.index("cat"))
+    line = repr(ledger).splitlines()[1]
+    assert f"latent {ledger.latent_shares.idxmax()}: cat" in line and line.endswith("  cat")
+    by_unit = ledger.latent_shares.groupby(lambda latent: concepts.latents[latent].unit).sum()
+    np.testing.assert_allclose(by_unit, ledger.shares[by_unit.index], atol=1e-5)
 
 
-def test_evaluate(families, monkeypatch):
-    table = nc.evaluate(families, ablate=SOME, target=0, n_random=3)
-    assert table["size"].tolist() == [8] * 3 and table.stability.min() > 0.9 and table.attrs["probing"] > 0.5
-    drops = families.attribute(SOME, target=0, method="ablation").abs().mean(0)
-    np.testing.assert_allclose(table.ablation_effect, drops, atol=1e-5)
-    monkeypatch.setattr("netinterp_captum.analysis.quality.MAX_CELLS", 1500)
-    with pytest.warns(UserWarning, match=r"compared on \d+ of the 150 examples"):
-        assert nc.evaluate(families, resamples=1).stability.min() > 0.9
+@pytest.mark.parametrize("examples", [True, False])
+def test_saving_twice_loses_nothing(fitted, examples, tmp_path):
+    first = reloaded(fitted, tmp_path / "first", examples=examples)
+    second = reloaded(first, tmp_path / "second")
+    assert first.latents.to_dataframe().equals(second.latents.to_dataframe())
+    assert (SECRET.encode() in (tmp_path / "second").read_bytes()) == examples
 
 
-def test_diagnose_and_erase(families):
-    sky = families.search("moon")[0].index
-    errors = [bool(set(text.split()[1:]) & set(TOPICS[2])) for text in TEXTS]
-    assert diagnose(families, TEXTS, errors=errors).slices.units[0] == (sky,)
-    before = copy.deepcopy(MODEL.state_dict())
-    assert erase(families, [sky], TEXTS).erasure["left"] < 0.5
-    torch.testing.assert_close(MODEL.state_dict(), before)
+def test_without_examples_latents_keep_their_places_and_common_names_and_leak_nothing(fitted, tmp_path):
+    assert SECRET in latent_of(fitted, SECRET).name
+    loaded = reloaded(fitted, tmp_path / "fit", examples=False)
+    content = (tmp_path / "fit").read_bytes()
+    assert SECRET.encode() not in content and not any(text.encode() in content for text in TEXTS)
+    latent, original = latent_of(loaded, "soup"), latent_of(fitted, "soup")
+    assert latent.name == "soup" and all(
+        best.example is None and not best.excerpt.text for best in latent.prototypes
+    )
+    places = ([(best.index, best.position, best.score) for best in x.prototypes] for x in (latent, original))
+    assert next(places) == next(places)
+    with pytest.raises(ValueError, match="saved without its examples"):
+        loaded.latents.promotes([latent])
+    assert "soup" in repr(loaded.explain(SOME[1:2], WORDS.index("soup"))[0]).splitlines()[1]
 
 
-def test_a_circuit_s_effects_are_real_removals(families):
-    later = LayerConceptGraph(MODEL, "head.1", modality=Text(TOKENIZER)).fit(TEXTS)
-    circuit = nc.trace([families, later], "sun cat rice", 0)
-    own = circuit.nodes.query("kind == 'unit' and layer == 0")
-    assert len(own) == 2 and circuit.edges.source.isin(own.index).any()
-    for node in own.itertuples():  # Each family fires at one position only.
-        with scaled(families.units[int(node.unit)].latents, 0):
-            without = run(["sun cat rice"])
-        assert node.effect == pytest.approx(float((run(["sun cat rice"]) - without)[0, 0]), abs=1e-3)
+def test_a_file_holds_only_the_fields_of_a_latent_s_example_that_the_model_read(tmp_path):
+    records = [{"text": text, "owner": f"private {index}"} for index, text in enumerate(TEXTS)]
+    concepts = LayerConceptGraph(MODEL, "stream", modality=Text(TOKENIZER)).fit(records)
+    loaded = reloaded(concepts, tmp_path / "fit")
+    assert b"private" not in (tmp_path / "fit").read_bytes()
+    best = latent_of(loaded, "soup").prototypes[0]
+    assert best.excerpt.text == TEXTS[best.index]
 
 
-def test_report_and_plots(families, tmp_path):
-    page = nc.write_report(families, tmp_path / "report.html").read_text()
-    assert "24 of 30 latents" in page and "6 dead" in page and "8 latents" in page and "0 neurons" not in page
-    assert "among 30 latents in 3 units" in viz.plot_adjacency(families).get_title("left")
-    assert "3 units" in viz.plot_graph(families).get_title("left")
-    pyplot.close("all")
+@pytest.mark.parametrize(("option", "factor"), [("remove", 0), ("ablate", 0), ("amplify", 3)])
+def test_an_intervention_on_a_latent_scales_its_part(fitted, option, factor):
+    latent = latent_of(fitted, "dog")
+    codes = fitted.codes(SOME, per="position", of="latents").to_dense()[..., latent.index, None]
+    with MODEL.stream.register_forward_hook(
+        lambda _, __, rows: rows + (factor - 1) * codes * latent.direction
+    ):
+        expected = run()
+    with intervene(fitted, **{option: {latent: factor} if factor else latent}):
+        torch.testing.assert_close(run(), expected)
+    assert (run() - expected).abs().max() > 0.5
+
+
+def test_latents_and_units_may_be_mixed(fitted):
+    latent, unit = latent_of(fitted, "dog"), latent_of(fitted, "rice").unit
+    members = [fitted.latents[index] for index in fitted.units[unit].latents]
+    for option in ("remove", "only"):
+        with intervene(fitted, **{option: [latent, *members]}):
+            expected = run()
+        with intervene(fitted, **{option: [unit, latent, members[0]]}):
+            torch.testing.assert_close(run(), expected)
+
+
+def test_steering_with_a_latent_raises_its_class(fitted):
+    latent = latent_of(fitted, "comet")
+    with intervene(fitted, steer={latent: 2.0}):
+        steered = run()
+    curve = nc.steering_curve(fitted, latent, SOME, strengths=[2.0])
+    assert curve.attrs["target"] == [11] and steered.argmax(1).tolist() == [11] * 3
+    assert curve.effect[2.0] == pytest.approx(float(steered.softmax(1)[:, 11].mean()), abs=1e-4)
+
+
+def test_unit_features_trace_a_latent_to_its_word(fitted):
+    latent = latent_of(fitted, "dog")
+    for options in ({}, {"to": "output", "target": 1}):
+        (table,) = nc.unit_features(fitted, ["dog sun rice"], [latent, 0], **options)
+        assert table.columns.tolist() == [f"latent {latent.index}", 0] and table.iloc[:, 0].idxmax() == "dog"
+
+
+def test_erasing_a_latent_makes_its_word_unreadable_and_leaves_the_others(fitted):
+    erased = nc.erase(fitted, [latent_of(fitted, "dog")], TEXTS)
+    before, after = (run(WORDS, model) for model in (MODEL, erased))
+    assert before.argmax(1).tolist() == list(range(12))
+    assert (after.argmax(1) != before.argmax(1)).nonzero().tolist() == [[1]]
+
+
+def test_a_latent_of_another_fit_is_refused(fitted):
+    other = fitted.refit(GraphCommunities(3, n_latents=0))
+    for latent in (fitted.latents[1], fitted.latents[-1]):
+        with pytest.raises(ValueError, match="another fit"), intervene(other, remove=latent):
+            pass
+    with pytest.raises(IndexError, match="no latent 60"):
+        fitted.latents[60]
+
+
+def test_a_picture_s_latent_has_a_place_and_the_name_of_its_class(tmp_path):
+    """Each picture is black but for one patch, whose colour is its class."""
+    torch.manual_seed(0)
+    colours = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255]])
+    pixels = np.zeros((90, 3, 3, 3), np.uint8)
+    for index, picture in enumerate(pixels):
+        picture[index // 3 % 3, index // 9 % 3] = colours[index % 3] * (1 - index / 200)
+    model = nn.Sequential(
+        nn.Conv2d(3, 24, 1, bias=False),
+        nn.Tanh(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(24, 3, bias=False),
+    )
+    model[4].weight.data = torch.linalg.pinv(model[0].weight.detach().flatten(1))
+    modality = nc.Images(lambda picture: torch.tensor(np.array(picture)).permute(2, 0, 1) / 255, regions=3)
+    pictures = [Image.fromarray(picture) for picture in pixels]
+    live = LayerConceptGraph(model, "1", modality=modality, discovery=GraphCommunities(2, n_latents=12)).fit(
+        pictures
+    )
+    for concepts in (live, reloaded(live, tmp_path / "fit")):
+        latent = concepts.search(pictures[1], 1, of="latents")[0]
+        best = latent.prototypes[0]
+        assert latent.name == latent.promotes[0] == "class 1" and best.index % 3 == 1
+        assert best.position == (best.index // 3 % 3, best.index // 9 % 3) and best.excerpt.box is not None
+        assert np.array_equal(best.example, pixels[best.index])

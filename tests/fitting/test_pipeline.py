@@ -38,6 +38,8 @@ def counting(module):
 def test_one_pass_serves_all_layers_and_stops_at_the_last(monkeypatch):
     # What units promote takes a few prototypes through the whole model, and fewer where units share them.
     monkeypatch.setattr(pipeline, "with_promotions", lambda units, *_: units)
+    # So does the measure of recovery, with the held-out examples.
+    monkeypatch.setattr(pipeline, "discover", lambda summary, *_: (summary.units(summary.discovery), None))
     case = build("residual-call0")
     sites, inputs = ["first", Site("relu", call=0), "second"], case.inputs[0]
     alone = [LayerConceptGraph(case.model, site).fit(inputs) for site in sites]

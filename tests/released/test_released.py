@@ -7,11 +7,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import netinterp_captum as nc
 from netinterp_captum.cli.arguments import parser
+from tests.parts import unit_parts
 from tests.released.problems import PROBLEMS, description, results
 
+N_STEPS = 100
 FOLDER = Path(__file__).parent
 MANUAL = [line for line in (FOLDER / "manual.txt").read_text().splitlines() if line and line[0] != "#"]
 COMMANDS = [line for line in MANUAL if line.startswith("netinterp ")]
@@ -33,6 +37,42 @@ def assert_close(found, expected, where):
     else:
         wanted = pytest.approx(expected, rel=1e-3, abs=1e-4) if isinstance(expected, float) else expected
         assert found == wanted, where
+
+
+def assert_directions_are_the_file_s(concepts, path):
+    directions = concepts.units.directions
+    if path.parent.name == "version1" or path.stem == "paper":
+        assert directions is None
+    else:
+        stored = (tensor[: len(directions)] for tensor in load_file(path).values() if tensor.ndim == 2)
+        assert any(torch.equal(tensor, directions) for tensor in stored)
+        assert torch.equal(
+            concepts.latents.directions[[unit.latents[0] for unit in concepts.units]], directions
+        )
+
+
+def assert_ledgers_fit_the_model(concepts, problem):
+    """Each share is the unit's part times the mean gradient on the way from the offset, by a plain hook."""
+    example, layer = problem.data[:1], problem.model.get_submodule(problem.layer)
+    batch, parts = concepts.encode(example), unit_parts(concepts, example)
+    axis, points = 1 if isinstance(problem.modality, nc.Images) else -1, []
+
+    def on_the_way(_, __, output):
+        rows = output.detach().movedim(axis, -1)
+        alphas = (torch.arange(N_STEPS) + 0.5).view(-1, *[1] * (rows.ndim - 1)) / N_STEPS
+        points.append(
+            torch.lerp(concepts.units.dictionary.encode(rows[:1]).offset, rows, alphas).requires_grad_()
+        )
+        return points[0].movedim(-1, axis)
+
+    copies = batch.take(torch.zeros(N_STEPS, dtype=torch.long))
+    with layer.register_forward_hook(on_the_way):
+        outputs = problem.model(*copies.args, **copies.kwargs)[:, 1]
+    gradient = torch.autograd.grad(outputs.sum(), points)[0].mean(0)
+    shares = (parts * gradient[..., None, :]).sum(-1).flatten(0, -2).sum(0)
+    (ledger,) = concepts.explain(example, target=1)
+    assert ledger.shares == pytest.approx(shares.numpy(), abs=0.01 * float(shares.abs().sum()))
+    assert ledger.adds_up
 
 
 @pytest.mark.parametrize("line", [line for line in MANUAL if line not in COMMANDS])
@@ -80,11 +120,23 @@ def test_results_have_their_documented_attributes():
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_saved_fit_gives_what_it_gave(release, name, tmp_path):
-    """Also once it has been saved again, in today's format."""
-    problem, path = PROBLEMS[name](), release / f"{name}.safetensors"
+    """Also once it has been saved again, in today's format.
+
+    Before format 4 another coder found the codes. Those ledgers keep their output and base, and must fit the model.
+    """
+    problem, path, expected = PROBLEMS[name](), release / f"{name}.safetensors", recorded(release, name)
+    keeps_codes = int(release.name.removeprefix("version")) >= 4
+    if not keeps_codes:
+        del expected["codes"], expected["shares"]
+        expected["ledgers"] = [entries[:2] for entries in expected["ledgers"]]
     for _ in range(2):
         concepts = nc.LayerConceptGraph.load(path, problem.model, modality=problem.modality)
-        assert_close(description(concepts) | results(concepts, problem), recorded(release, name), name)
+        actual = description(concepts) | results(concepts, problem)
+        if not keeps_codes:
+            actual["ledgers"] = [entries[:2] for entries in actual["ledgers"]]
+            assert_directions_are_the_file_s(concepts, release / f"{name}.safetensors")
+            assert_ledgers_fit_the_model(concepts, problem)
+        assert_close(actual, expected, name)
         concepts.save(path := tmp_path / "again")
     assert "<html" in nc.write_report(concepts, tmp_path / "report.html").read_text(encoding="utf-8")
 

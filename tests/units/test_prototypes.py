@@ -21,7 +21,7 @@ def test_streamed_ranking_equals_sorting(seed):
     scores = torch.from_numpy(rng.integers(0, 500, (9000, 3)).astype(np.float32))
     ranking = TopExamples(50)
     for part in np.array_split(rng.permutation(9000), 31):
-        ranking.add(part, scores[part], scores[part].long() % 7)
+        ranking.add(part, shuffle_keys(part), scores[part], scores[part].long() % 7)
     top, spread = ranking.finish()
     assert torch.equal(top.examples, scores.argsort(dim=0, descending=True, stable=True)[:50])
     assert torch.equal(top.positions, top.scores.long() % 7)
