@@ -126,7 +126,9 @@ def test_a_quiet_unit_does_not_count_for_the_class_that_it_opposes():
     concepts = LayerConceptGraph(model, "1", discovery=GraphCommunities.paper()).fit(torch.randn(2000, 12))
     row = torch.tensor([[3.0, 0.0, 0.0, *[-0.75] * 9]])
     assert (class_importance(concepts, row, method="gradient")[0][3:] > 0.3).all()
-    np.testing.assert_allclose(class_importance(concepts, row)[0], [5.992, *[0] * 11], atol=1e-3)
+    np.testing.assert_allclose(
+        class_importance(concepts, row, method="firing")[0], [5.992, *[0] * 11], atol=1e-3
+    )
 
 
 def test_class_importance_follows_given_labels():
@@ -142,6 +144,8 @@ def test_a_lone_logit_speaks_for_two_classes():
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 1)), 3 * torch.randn(300, 4)
     concepts = LayerConceptGraph(model, "0").fit(inputs)
-    shares, positive = concepts.attribute(inputs), model(inputs)[:, 0] > 0
-    expected = torch.stack([-shares[~positive].mean(0), shares[positive].mean(0)], 1)
-    np.testing.assert_allclose(class_importance(concepts, inputs, method="gradient"), expected, atol=1e-5)
+    positive = model(inputs)[:, 0] > 0
+    for method in ("code", "gradient"):
+        shares = concepts.attribute(inputs, target=0, method=method)
+        expected = torch.stack([-shares[~positive].mean(0), shares[positive].mean(0)], 1)
+        np.testing.assert_allclose(class_importance(concepts, inputs, method=method), expected, atol=1e-5)

@@ -98,12 +98,13 @@ def test_target_forms(convolutional, method):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target": None}, "class index"),
+        ({"target": None, "method": "gradient"}, "class index"),
         ({"target": 6}, "outside the output"),
         ({"target": [0, 1]}, "each of the 5"),
         ({"target": 0, "method": "lime"}, "method must be one of"),
         ({"target": 0, "per": "unit"}, "per must be one of"),
-        ({"target": 0, "return_convergence_delta": True}, "conductance"),
+        ({"target": 0, "method": "gradient", "return_convergence_delta": True}, "conductance"),
+        ({"target": 0, "baselines": 0}, "starts from the offset"),
         ({"target": 0, "method": "conductance", "baselines": torch.zeros(7)}, "does not fit"),
         ({"target": 0, "method": "ablation", "baselines": torch.zeros(5, 1, 3, 4)}, "layer's values"),
     ],

@@ -60,7 +60,7 @@ def test_graph_scores_and_prototypes(fitted):
 def test_gradient(fitted):
     case, concepts, inputs = fitted
     h, gradient = twin_gradient(case, inputs)
-    close(concepts.attribute(inputs, target=1)[0], by_unit(h * gradient, concepts), case)
+    close(concepts.attribute(inputs, target=1, method="gradient")[0], by_unit(h * gradient, concepts), case)
 
 
 def test_ablation(fitted):

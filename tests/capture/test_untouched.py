@@ -54,7 +54,7 @@ def test_model_is_as_it_was(as_function, fails_at):
     calls = [lambda use=use: use(inputs) for use in (concepts.fit, concepts.transform, concepts.prototypes)]
     calls += [
         lambda m=m: concepts.attribute(inputs, target=0, method=m)
-        for m in ("gradient", "conductance", "ablation")
+        for m in ("code", "gradient", "conductance", "ablation")
     ]
     for call in [*calls, lambda: list_layers(model, inputs)]:
         Fuse.calls_left = fails_at

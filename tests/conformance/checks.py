@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from netinterp_captum import Images, LayerConceptGraph, Text, compare
+from netinterp_captum.capture.replay import Replayer
 
 from .architectures import WORDS, tokenizer
 
@@ -118,7 +119,8 @@ def check(architecture, model):
         raise Warned("The fit warns that the model samples.")
     units, some = concepts.units, examples[:3]
     assert concepts.facts.task == architecture.task and len(units), (concepts.facts.task, len(units))
-    codes, shares = concepts.codes(some, per="position"), concepts.attribute(some, target=first_cell)
+    codes = concepts.codes(some, per="position")
+    shares = concepts.attribute(some, target=first_cell, method="gradient")
     effects, by_code = (
         concepts.ablation_effects(some, [units[0].neurons]),
         concepts.attribute(some, method="code"),
@@ -142,8 +144,11 @@ def check(architecture, model):
             .sum(0)
         )
         close(shares[number], [cells[unit.neurons.tolist()].sum() for unit in units], "gradient")
-        ablated = oracle.target(oracle.run(lambda rows: rows * ~in_unit)[0]).item()
-        close(value - effects[number, 0], ablated, "ablation", 1e-3)
+        ablated = oracle.run(lambda rows: rows * ~in_unit)[0]
+        close(value - effects[number, 0], oracle.target(ablated).item(), "ablation", 1e-3)
+        replay = Replayer(concepts.fitted.tap).start(concepts.encode(some[number : number + 1]))[3]
+        replayed = replay(lambda rows: rows * ~in_unit)
+        close(first_cell(replayed).item(), first_cell(ablated).item(), "a replay from the layer", 1e-3)
     close(by_code[:1], [concepts.explain(some[:1])[0].shares], "shares in a batch", 0.05)
     (ledger,) = concepts.explain(some[2:], first_cell)
     base = first_cell(oracle.run(lambda rows: units.dictionary.encode(rows.detach()).offset)[0]).item()

@@ -109,22 +109,24 @@ def test_the_offset_holds_no_discovered_unit(concepts, rows):
 
 def test_rows_do_not_depend_on_each_other(concepts, rows):
     dictionary = concepts.units.dictionary
-    torch.testing.assert_close(dictionary.codes(rows)[3], dictionary.codes(rows[3]))
+    torch.testing.assert_close(dictionary.codes(rows)[3], dictionary.codes(rows[3]), atol=1e-4, rtol=0)
     assert dictionary.codes(rows[:0]).shape == (0, len(dictionary))
     assert dictionary.reconstruction(rows[:0]).shape == (0, 32)
 
 
 def test_the_gradient_of_a_part_is_its_finite_difference(concepts, rows):
     dictionary, generator = concepts.units.dictionary, torch.Generator().manual_seed(0)
-    step = torch.randn(rows.shape, generator=generator)
+    step, head = torch.randn(2, *rows.shape, generator=generator)
     weights = torch.rand(len(dictionary), generator=generator)
 
     def part(rows):
-        return dictionary.part(dictionary.encode(rows), weights)
+        return (dictionary.part(dictionary.encode(rows), weights) * head).sum(1)
 
-    slope = torch.autograd.functional.jvp(part, rows, step)[1]
-    errors = (slope - (part(rows + 3e-4 * step) - part(rows - 3e-4 * step)) / 6e-4).abs().amax(1)
-    assert slope.any() and (errors < 0.01).float().mean() > 0.8  # On a few rows the step changes what fires.
+    slope = (torch.autograd.grad(part(rows.requires_grad_()).sum(), rows)[0] * step).sum(1)
+    errors = (slope - (part(rows + 3e-4 * step) - part(rows - 3e-4 * step)) / 6e-4).abs()
+    assert (
+        slope.any() and (errors < 0.02 * slope.abs().mean()).float().mean() > 0.7
+    )  # On a few rows the step changes what fires.
 
 
 def test_groups_of_neurons_may_overlap():

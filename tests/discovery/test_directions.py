@@ -18,6 +18,7 @@ from netinterp_captum import (
     find_units,
 )
 from netinterp_captum.discovery.emphasis import find_emphasis, strongest_rows
+from tests.zoo import Net
 
 
 def planted(n_parts, width, seed=0, n_rows=6000):
@@ -50,8 +51,13 @@ def test_planted_parts_and_their_codes_are_found(n_parts, width):
 
 def test_codes_follow_the_scale_of_the_layer():
     rows = planted(8, 48)[0]
-    small, large = (find_units(scale * rows).codes(scale * rows) / scale for scale in (2.0**-12, 2.0**12))
-    torch.testing.assert_close(small, large, atol=0.02, rtol=0.02)
+
+    def codes(scale):
+        """The inputs are the same at any scale, so the same ones are held out."""
+        model = Net(lambda net, x: net.layer(scale * x) / scale, layer=nn.Identity())
+        return LayerConceptGraph(model, "layer").fit(rows).codes(rows) / scale
+
+    torch.testing.assert_close(codes(2.0**-12), codes(2.0**12), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +71,7 @@ def test_decompositions_have_codes(discovery):
     units = find_units(rows, discovery)
     codes = units.codes(rows)
     assert units.directions.shape == (len(units), 48) and codes.min() == 0
-    assert (codes > 0).float().mean() < 0.6 and explained(units, rows) > 0.3
+    assert (codes > 0.1 * codes.max()).float().mean() < 0.3 and explained(units, rows) > 0.3
 
 
 @pytest.mark.parametrize("discovery", [GraphCommunities.paper(), GraphCommunities(directions=False)])

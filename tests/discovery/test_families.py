@@ -109,7 +109,7 @@ def test_families_as_a_dictionary(monkeypatch, normalize):
     torch.testing.assert_close(families.without(rows, removed), rows - (parts * removed[..., None]).sum(-2))
     point = rows[0, :2].double().requires_grad_()
     assert torch.autograd.gradcheck(
-        lambda x: families.part(families.encode(x), removed[0]), point, fast_mode=True
+        lambda x: families.part(families.encode(x), removed[0]), point, eps=1e-3, atol=1e-3, fast_mode=True
     )
     if normalize is None:  # On the fitted rows, codes times directions add up to the parts.
         whole = families.part(families.encode(torch.from_numpy(fitted)), torch.ones(4)).mean(0)

@@ -19,7 +19,8 @@ def many_classes(n_rows, seed=0):
     return model, rows + 0.01 * torch.randn(n_rows, 48), directions
 
 
-def agreement(concepts, model, inputs):
+def agreement(concepts, inputs):
+    model = concepts.forward_func
     with intervene(concepts, only=range(len(concepts.units))):
         rebuilt = model(inputs)
     return float((rebuilt.argmax(1) == model(inputs).argmax(1)).float().mean())
@@ -41,19 +42,19 @@ def test_a_small_network_keeps_a_small_dictionary(network):
 
 
 def test_many_classes_get_their_own_latents(grown):
-    model, unseen, directions = many_classes(300, seed=1)
-    assert len(grown.latents) > 4 * len(grown.units) and agreement(grown, model, unseen) > 0.97
+    _, unseen, directions = many_classes(300, seed=1)
+    assert len(grown.latents) > 4 * len(grown.units) and agreement(grown, unseen) > 0.97
     assert (directions @ grown.latents.directions.T).amax(1).median() > 0.9
     assert n_active(grown, unseen) <= 12  # A quarter of the neurons.
 
 
 def test_the_size_changes_no_unit_and_no_score(grown):
-    model, rows, _ = many_classes(3000)
+    rows = many_classes(3000)[1]
     single = grown.refit(GraphCommunities(n_latents=0))
     assert [unit.latents.size for unit in single.units] == [1] * len(grown.units)
     assert single.units.membership.tolist() == grown.units.membership.tolist()
     assert torch.equal(single.transform(rows[:20]), grown.transform(rows[:20]))
-    assert agreement(single, model, rows[:300]) < 0.6
+    assert agreement(single, rows[:300]) < 0.6
 
 
 def test_a_refit_of_the_same_discovery_gives_the_same_dictionary(grown):
@@ -107,6 +108,7 @@ def test_a_sparse_layer_s_neurons_are_latents_and_carry_what_the_data_never_show
     group = torch.randint(16, (n_rows, 1)) == torch.arange(64) // 4
     concepts = LayerConceptGraph(model, "0").fit(group * torch.rand(n_rows, 64).square())
     assert concepts.latents.directions[-64:].equal(torch.eye(64))
-    assert [latent.unit for latent in concepts.latents[-64:]] == concepts.units.membership.tolist()
+    for unit in concepts.units:
+        assert {concepts.latents[neuron - 64].unit for neuron in unit.neurons} == {unit.index}
     unseen = torch.rand(100, 64) * (torch.rand(100, 64).argsort(1) < 5)
-    assert agreement(concepts, model, unseen) > 0.95
+    assert agreement(concepts, unseen) > 0.95

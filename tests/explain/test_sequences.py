@@ -186,8 +186,11 @@ def test_a_causal_models_token(causal):
 
 def test_targets_of_texts_of_unequal_length_in_one_batch(causal):
     concepts, texts = causal[1].refit(GraphCommunities(directions=False)), [TEXT, "they went"]
-    alone = torch.cat([concepts.attribute([text], target=Token()) for text in texts])
-    torch.testing.assert_close(concepts.attribute(texts, target=Token()), alone, atol=1e-4, rtol=0)
+    for method in ("code", "gradient"):
+        alone = torch.cat([concepts.attribute([text], target=Token(), method=method) for text in texts])
+        torch.testing.assert_close(
+            concepts.attribute(texts, target=Token(), method=method), alone, atol=1e-4, rtol=0
+        )
     leading = compare(concepts, texts[1:], methods="concepts")[0].units[0]
     assert leading.contribution == pytest.approx(alone[1, leading.index].item(), abs=1e-4)
 

@@ -106,7 +106,8 @@ def test_the_order_of_tensors_does_not_matter(n_distinct):
 def test_the_order_of_texts_and_their_padding_do_not_matter():
     class Reader(Net):
         def forward(self, input_ids, attention_mask):
-            return (self.body(self.embedding(input_ids).cumsum(1)) * attention_mask[..., None]).sum(1)
+            words = self.embedding(input_ids)
+            return (self.body(2 * words + words.cumsum(1)) * attention_mask[..., None]).sum(1)
 
     model, texts = Reader(None, body=network(5), embedding=nn.Embedding(12, 6)), random_texts(300)
     fits = [

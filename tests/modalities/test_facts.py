@@ -127,7 +127,7 @@ def test_labels_are_no_rivals():
         2 * on[:20, 1] - 1
     ).tolist()
     expected = concepts.attribute(inputs[on[:, 1]], target=1).mean(0)
-    np.testing.assert_allclose(class_importance(concepts, inputs, method="gradient")[1], expected, atol=1e-5)
+    np.testing.assert_allclose(class_importance(concepts, inputs)[1], expected, atol=1e-5)
 
 
 def test_an_amount_flips_halfway_to_the_blank():

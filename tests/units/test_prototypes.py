@@ -34,7 +34,7 @@ def test_row_sample_is_uniform_whatever_the_order(monkeypatch, n_parts):
     rows = torch.arange(5000.0)[:, None]
     kept = sample.RowSample(rows)
     for part in np.array_split(np.random.default_rng(n_parts).permutation(5000), n_parts):
-        kept.offer(rows[part], shuffle_keys(part))
+        kept.offer(rows[part], shuffle_keys(part), part.astype(np.uint64), None)
     assert kept.draw()[:, 0].tolist() == np.argsort(shuffle_keys(np.arange(5000)))[:500].tolist()
     assert np.histogram(kept.draw(), bins=5)[0].min() > 75
 
