@@ -1,5 +1,6 @@
 """Dictionary learning: rounds that code a sample of rows, and then solve for the directions by least squares."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -126,7 +127,8 @@ class TrainingRows:
         return replace(self, deviations=self.deviations - self.ordinary[:, None] * shift, offsets=offsets)
 
     def coder(self, directions: Tensor, n_active: int, neurons: Tensor | None = None) -> PursuitCoder:
-        return PursuitCoder(directions, self.offsets, self.emphasis, self.min_length, n_active, neurons)
+        offsets = copy.deepcopy(self.offsets)  # The coder may move to the model's device, and the rows stay.
+        return PursuitCoder(directions, offsets, self.emphasis, self.min_length, n_active, neurons)
 
     def unit_directions(self, n_rivals: int) -> Tensor:
         """``(units, neurons)``: the mean direction of the ordinary rows that score highest on each unit."""
