@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import netinterp_captum as nc
 from netinterp_captum.attribution.decisions import Decision
+from netinterp_captum.capture.facts import ModelFacts
 from tests.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer")
@@ -93,7 +94,7 @@ def test_a_mask_of_probabilities_is_explained_on_its_own_cells():
 
 def test_probabilities_at_each_position_get_their_true_divergence():
     first, second = torch.randn(2, 1, 5, 3, generator=torch.Generator().manual_seed(0)).softmax(-1)
-    error = Decision.of(first, torch.ones(5, dtype=torch.bool), "tags").error(second)
+    error = Decision.of(first, torch.ones(5, dtype=torch.bool), ModelFacts(task="tags")).error(second)
     np.testing.assert_allclose(error, (first * (first / second).log()).sum(), rtol=1e-5)
 
 

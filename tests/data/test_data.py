@@ -73,7 +73,8 @@ def test_a_sampler_keeps_data_set_indices(network):
     concepts = LayerConceptGraph(model, "1").fit(loader)
     assert concepts.fitted.n_examples == 200
     best = concepts.units[0].prototypes[0]
-    assert best.index == 100 + concepts.transform(inputs[100:])[:, 0].argmax()
+    scores = concepts.transform(inputs[100:]).where(concepts.codes(inputs[100:]) > 0, -torch.inf)
+    assert best.index == 100 + scores[:, 0].argmax()
 
 
 def test_last_item_can_be_an_input_and_extra_arguments_follow_their_rows(concepts, network):
@@ -144,13 +145,23 @@ def test_pooling(tagger, pool, reduce):
     assert concepts.units[0].prototypes[0].position is None
 
 
-@pytest.mark.parametrize("discovery", [GraphCommunities(), SVD(3), SVD(3, unit_rows=True)])
-def test_refit_equals_a_fresh_fit_without_running_the_model(concepts, network, discovery):
+@pytest.mark.parametrize("discovery", [GraphCommunities(), PAPER, SVD(3), SVD(3, unit_rows=True)])
+def test_refit_equals_a_fresh_fit_without_running_the_model(network, discovery):
     model, inputs, labels = network
+    concepts = LayerConceptGraph(model, "1").fit(inputs, labels).refit(SVD(2))
     fresh, before = LayerConceptGraph(model, "1", discovery=discovery).fit(inputs, labels), summary(concepts)
     with model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran")):
         assert summary(concepts.refit(discovery)) == summary(fresh)
     assert summary(concepts) == before
+
+
+def test_a_refit_of_a_fit_without_learned_latents_has_the_scores_of_a_fresh_fit(concepts, network):
+    """Only the model could size its dictionary as a fresh fit does, so the rows decide."""
+    model, inputs, _ = network
+    refitted, fresh = concepts.refit(GraphCommunities()), LayerConceptGraph(model, "1").fit(inputs)
+    torch.testing.assert_close(refitted.transform(inputs), fresh.transform(inputs))
+    rows = model[:2](inputs).detach()
+    assert (refitted.units.dictionary.reconstruction(rows) - rows).square().mean() < 0.1 * rows.var(0).mean()
 
 
 def test_refit_past_the_budget_says_so(network):

@@ -124,9 +124,8 @@ def test_the_gradient_of_a_part_is_its_finite_difference(concepts, rows):
 
     slope = (torch.autograd.grad(part(rows.requires_grad_()).sum(), rows)[0] * step).sum(1)
     errors = (slope - (part(rows + 3e-4 * step) - part(rows - 3e-4 * step)) / 6e-4).abs()
-    assert (
-        slope.any() and (errors < 0.02 * slope.abs().mean()).float().mean() > 0.7
-    )  # On a few rows the step changes what fires.
+    # On a few rows the step changes what fires.
+    assert slope.any() and (errors < 0.02 * slope.abs().mean()).float().mean() > 0.7
 
 
 def test_groups_of_neurons_may_overlap():
