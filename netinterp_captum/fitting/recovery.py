@@ -175,7 +175,7 @@ class HeldOut:
         if self._at_mean is None:
             self._at_mean = self._totals(
                 lambda trial: trial.outcome(offsets.mean_of(trial.rows[trial.live]))
-            )[0]
+            )[:2]
         return self._at_mean
 
     @torch.no_grad()
