@@ -1,4 +1,4 @@
-"""``diagnose``: where the model fails, in terms of its units."""
+"""``diagnose``: where the model fails, in terms of its units and latents."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 
 from ..attribution.classes import require_numbers
 from ..attributor import LayerConceptGraph
 from ..base.labels import MISSING, Labels, as_text, listed, number
+from ..base.rows import Rows
 from ..capture.outputs import output_tensor
 from ..data.columns import detached
 from ..data.feed import Feed
+from ..dictionary import Codes
 from ..evaluation.copies import WIDTH, copy_groups, one_of_each
 from ..evaluation.slices import Condition, against_confidence, failing_words, find_slices, held_out_half
 from ..fitting.fit import Fit
@@ -35,6 +38,7 @@ COLUMNS = [
     "expected",
     "beyond_confidence",
     "examples",
+    "latents",
 ]
 
 
@@ -59,8 +63,9 @@ class Diagnosis:
     """What :func:`diagnose` found. Examples are numbered as in the data.
 
     Attributes:
-        slices: One row a confirmed slice, worst first. ``units`` and ``description`` say which examples belong,
-            ``size`` how many do, and ``examples`` lists them, errors first. ``error_rate`` and the corrected
+        slices: One row a confirmed slice, worst first. ``description`` says which examples belong, by
+            conditions on one or two ``units`` or ``latents``. A latent's unit is among the ``units``.
+            ``size`` says how many belong, and ``examples`` lists them, errors first. ``error_rate`` and the corrected
             ``p_value`` come from the examples that the search did not see. ``expected`` is the rate that the
             model's confidence foresees there, and ``beyond_confidence`` whether the slice is surely worse.
         words: Likewise, the words or extreme columns on which errors gather. They need no unit to hold them.
@@ -88,7 +93,8 @@ class Diagnosis:
         if not self.examples.counted.all():
             overall += f" {self.examples.counted.sum():,} are distinct, and copies count once in the search."
         if self.slices.empty:
-            return f"{overall} Nothing found: no slice by one or two units is surely worse ({self.n_tried} tried)."
+            verdict = "no slice by one or two units or latents is surely worse"
+            return f"{overall} Nothing found: {verdict} ({self.n_tried} tried)."
         return f"{overall} {len(self.slices)} of the {self.n_tried} slices tried held on unseen examples."
 
     @property
@@ -112,11 +118,27 @@ class Diagnosis:
         return "\n".join(lines)
 
 
+def _latent_peaks(rows: Rows, codes: Codes, n_latents: int) -> sparse.csr_array:
+    """``(examples, latents)``: each latent's largest code in each of a batch's examples."""
+    latents, values = codes.indices.cpu().numpy(), codes.values.cpu().numpy()
+    at, slots = values.nonzero()
+    cells, owners = np.unique(rows.ordinals()[0][at] * n_latents + latents[at, slots], return_inverse=True)
+    peaks = np.zeros(len(cells), np.float32)
+    np.maximum.at(peaks, owners, values[at, slots])
+    places = tuple(np.array(np.divmod(cells, n_latents), np.int32))
+    return sparse.csr_array((peaks, places), (len(rows.examples), n_latents))
+
+
 @torch.no_grad()
 def _read(
     fit: Fit, feed: Feed, keeps_outputs: bool, class_names: Any
-) -> tuple[np.ndarray, np.ndarray, dict[int, Any], dict[int, Any]]:
-    """From one pass: each example's peak scores, peak codes and mean scores; its input's sketch, output and label."""
+) -> tuple[np.ndarray, sparse.csr_array | None, np.ndarray, dict[int, Any], dict[int, Any]]:
+    """From one pass, five things about each example.
+
+    They are its units' peak scores, peak codes and mean scores; its latents' peak codes, unless the latents are
+    just the neurons; its input's sketch; its output; and its label.
+    """
+    dictionary, latent_peaks, order = fit.units.dictionary, [], []
     indices, count = feed.examples.indices, len(fit.units)
     labels: dict[int, Any]
     has_means = (fit.tap.ndim > 2 or fit.tap.layout.folded is not None) and not fit.reader.pool
@@ -132,7 +154,13 @@ def _read(
         rows = fit.reader.rows(examples, batch, require_numbers(values, examples), mask)
         scores = rows.map(fit.units.transform)
         present, peaks, _ = scores.peaks()
-        parts = [peaks, rows.map(fit.units.codes).peaks()[1], *[scores.pooled("mean").values] * has_means]
+        codes = dictionary.encode(rows.values)
+        parts = [peaks, Rows(rows.examples, rows.mask, dictionary.by_unit(codes)).peaks()[1]]
+        if has_means:
+            parts.append(scores.pooled("mean").values)
+        if fit.units.directions is not None:
+            latent_peaks.append(_latent_peaks(rows, codes, dictionary.n_latents))
+            order.append(rows.examples)
         features[indices.searchsorted(present)] = torch.cat(parts, 1).cpu().numpy()
         labels.update(zip(examples.tolist(), own, strict=True))
         for index, row in zip(
@@ -151,7 +179,8 @@ def _read(
             if named:  # A name that is no class shows now, and not after the whole pass.
                 outcomes(outputs, Labels.of(named), fit.tap.model, class_names, None)
     least = np.nan_to_num(np.fmin.reduce(features, 0))  # For examples without a real position.
-    return np.where(np.isnan(features), least, features), sketches, outputs, labels
+    by_latent = sparse.vstack(latent_peaks, "csr")[np.concatenate(order).argsort()] if order else None
+    return np.where(np.isnan(features), least, features), by_latent, sketches, outputs, labels
 
 
 def _given(errors: Any, data: Any, feed: Feed) -> Outcomes:
@@ -162,20 +191,33 @@ def _given(errors: Any, data: Any, feed: Feed) -> Outcomes:
     return Outcomes(feed.examples.indices[known], values[known], None, [None] * known.sum(), "wrong")
 
 
-def _description(conditions: Sequence[Condition], fit: Fit) -> tuple[tuple[int, ...], str]:
-    """The units that the conditions are on, and the conditions in words."""
-    phrases: dict[int, list[str]] = {}
+def _numbered(kind: str, index: int, name: str) -> str:
+    return name if name == f"{kind} {index}" else f"{kind} {index} {name!r}"
+
+
+def _description(conditions: Sequence[Condition], fit: Fit) -> tuple[tuple[int, ...], tuple[int, ...], str]:
+    """The units and the latents that the conditions are on, and the conditions in words."""
+    phrases: dict[str, list[str]] = {}
+    units, latents = [], []
     for condition in conditions:
-        kind, unit = divmod(condition.column, len(fit.units))
+        if condition.is_sparse:
+            kind, latent = 1, fit.latents[condition.column]
+            subject = _numbered("latent", latent.index, latent.name)
+            latents.append(latent.index)
+            if latent.unit is not None:
+                subject += f" of unit {latent.unit}"
+                units.append(latent.unit)
+        else:
+            kind, unit = divmod(condition.column, len(fit.units))
+            subject = _numbered("unit", unit, fit.units[unit].name)
+            units.append(unit)
         side = "above" if condition.above else "at most"
         phrase = f"{('scores', 'has a code', 'scores on average')[kind]} {side} {condition.threshold:.3g}"
         if kind == 1 and condition.threshold == 0:
             phrase = "fires" if condition.above else "is silent"
-        phrases.setdefault(unit, []).append(phrase)
-    names = {
-        unit: f"unit {unit} {fit.units[unit].name!r}".removesuffix(f" 'unit {unit}'") for unit in phrases
-    }
-    return tuple(phrases), " and ".join(f"{names[unit]} {' and '.join(own)}" for unit, own in phrases.items())
+        phrases.setdefault(subject, []).append(phrase)
+    description = " and ".join(f"{subject} {' and '.join(said)}" for subject, said in phrases.items())
+    return tuple(dict.fromkeys(units)), tuple(dict.fromkeys(latents)), description
 
 
 def _mistakes(
@@ -209,7 +251,7 @@ def diagnosed(
     first = next(feed.examples.read([feed.examples.indices[:64]]))[1]
     if feed.examples.labels is None and given is None and all(label is None for label in first):
         raise UnsuitableLabels("The data has no labels. Pass them, as in diagnose(concepts, data, labels).")
-    features, sketches, outputs, raw = _read(fit, feed, given is None, class_names)
+    features, latent_peaks, sketches, outputs, raw = _read(fit, feed, given is None, class_names)
     typed = Labels.of(raw, lambda: task == "tags", task in AMOUNTS)
     if (count := len(typed if given is None else given.examples)) < MIN_EXAMPLES:
         raise UnsuitableLabels(
@@ -231,7 +273,10 @@ def diagnosed(
     counted = one_of_each(groups, seed)
     unseen = held_out_half(counted.sum(), seed)[groups]
     tested = unseen & counted
-    slices, n_tried = find_slices(features[labelled], found.errors, unseen, alpha, min_size, counted)
+    latent_peaks = None if latent_peaks is None else latent_peaks[labelled]
+    slices, n_tried = find_slices(
+        features[labelled], found.errors, unseen, alpha, min_size, counted, latent_peaks
+    )
     read = fit.modality.word_reader(
         map(feed.examples.__getitem__, found.examples[:: 1 + len(unseen) // 1000])
     )
@@ -246,10 +291,9 @@ def diagnosed(
             )
             beyond = p_value * len(slices) <= alpha
         examples, some = _mistakes(fit, feed, found, typed, np.flatnonzero(each.members))
-        units, description = _description(each.conditions, fit)
-        rows.append(
-            (units, description, len(examples), each.error_rate, each.p_value, expected, beyond, examples)
-        )
+        units, latents, description = _description(each.conditions, fit)
+        figures = len(examples), each.error_rate, each.p_value, expected, beyond
+        rows.append((units, description, *figures, examples, latents))
         shown.append(some)
     table = {
         "label": pd.Series([typed.get(index) for index in found.examples], found.examples, dtype=object),
@@ -286,7 +330,7 @@ def diagnose(
     additional_forward_args: Any = None,
     show_progress: bool = False,
 ) -> Diagnosis:
-    """Find slices of the data, each described by one or two units, where the model is wrong unusually often.
+    """Find slices of the data, each described by one or two units or latents, where errors gather.
 
     Half of the examples propose slices, and the other half must confirm them. Copies of an example count
     once. It takes one pass over the data.

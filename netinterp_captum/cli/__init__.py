@@ -8,7 +8,13 @@ from collections.abc import Sequence
 
 from .arguments import parser
 
-FLAGS = {"class_names=": "--class-names", "strict=False": "--no-strict", "examples=False": "--no-examples"}
+FLAGS = {
+    "class_names=": "--class-names",
+    "strict=False": "--no-strict",
+    "examples=False": "--no-examples",
+    "n_latents must be None or": "--latents must be",
+    "n_active must be None or": "--active must be",
+}
 
 
 def _one_line(message: object) -> str:

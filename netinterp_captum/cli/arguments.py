@@ -22,6 +22,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _count_or_zero(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
 def _encoding(name: str) -> str:
     try:
         return codecs.lookup(name).name
@@ -105,7 +111,10 @@ def _add_search(command: _Parser) -> None:
     command.add_argument(
         "query", metavar="QUERY", nargs="+", help="words, texts in quotes, or paths of images"
     )
-    command.add_argument("-k", metavar="N", type=_count, default=5, help="how many units (default: 5)")
+    command.add_argument("-k", metavar="N", type=_count, default=5, help="how many to find (default: 5)")
+    command.add_argument(
+        "--of", choices=("units", "latents"), default="units", help="what to find (default: units)"
+    )
 
 
 def _add_fit(fit: _Parser) -> None:
@@ -118,6 +127,18 @@ def _add_fit(fit: _Parser) -> None:
     fit.add_argument("--save", metavar="FILE", type=Path, help="save the fit here, for `netinterp explain`")
     _add_no_examples(fit)
     fit.add_argument("--n-units", metavar="N", type=_count, help="aim for this many units")
+    fit.add_argument(
+        "--latents",
+        metavar="N",
+        type=_count_or_zero,
+        help="how many latents in all; 0 gives one a unit (default: as many as the model's decisions need)",
+    )
+    fit.add_argument(
+        "--active",
+        metavar="N",
+        type=_count,
+        help="the most latents that fire at a position (default: chosen)",
+    )
     fit.add_argument("--paper", action="store_true", help="use the paper's method instead of the default")
     fit.add_argument("--batch-size", metavar="N", type=_count, default=32, help="default: 32")
 
@@ -141,7 +162,7 @@ def parser() -> argparse.ArgumentParser:
     demo.add_argument("--folder", type=Path, default=Path("netinterp-demo"), help="default: netinterp-demo")
 
     _command(commands, "layers", "list a model's layers with their shapes and numbers of calls")
-    _add_fit(_command(commands, "fit", "find a layer's concept units and write a report"))
+    _add_fit(_command(commands, "fit", "find a layer's concept units and their latents, and write a report"))
 
     explain = _command(
         commands, "explain", "explain one prediction by a ledger of units, beside saliency and LIME"
@@ -170,7 +191,9 @@ def parser() -> argparse.ArgumentParser:
         _add_saved(_command(commands, "diagnose", "find the slices of labelled data where the model fails"))
     )
     _add_search(
-        _add_saved(_command(commands, "search", "find the units that respond to words, texts or pictures"))
+        _add_saved(
+            _command(commands, "search", "find the units or latents that respond to words, texts or pictures")
+        )
     )
 
     trace = _command(commands, "trace", "trace one prediction through the units of several layers")

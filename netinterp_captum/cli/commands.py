@@ -41,6 +41,8 @@ def fit(options: Namespace) -> None:
     site = {name: getattr(options, name) for name in names}
     if options.layer is None and any(value is not None and value is not False for value in site.values()):
         raise ValueError("The flags that say which tensor is meant need a layer. Add --layer NAME.")
+    if options.paper and (options.latents is not None or options.active is not None):
+        raise ValueError("The paper's method learns no latents. Drop --paper, or --latents and --active.")
     inputs.require_file_for_no_examples(options)
     inputs.require_outputs([options.report, options.save], options.data)
     data = inputs.data_in(options.data, options)
@@ -51,7 +53,9 @@ def fit(options: Namespace) -> None:
     inputs.require_suitable(hub := HubModel.find(options.model), options.data)
     if options.layer is not None:
         hub.require_layer(options.layer)
-    discovery = (GraphCommunities.paper if options.paper else GraphCommunities)(n_units=options.n_units)
+    discovery = (GraphCommunities.paper if options.paper else GraphCommunities)(
+        n_units=options.n_units, n_latents=options.latents, n_active=options.active
+    )
     say(
         f"read {len(data.examples):,} examples, {'with' if any(data.labels) else 'without'} labels; loading the model"
     )
@@ -67,9 +71,7 @@ def fit(options: Namespace) -> None:
     say(concepts.fitted.summary())
     if not options.json:
         return print(concepts.units)
-    whole = {"layer": concepts.fitted.tap.layer.name, "n_examples": concepts.fitted.n_examples}
-    whole["recovered"] = concepts.recovery and concepts.recovery.recovered  # type: ignore[assignment]
-    output.print_json(whole | {"units": list(map(output.unit_record, concepts.units))})
+    output.print_json(output.fit_record(concepts))
 
 
 def explain(options: Namespace) -> None:
@@ -126,11 +128,12 @@ def search(options: Namespace) -> None:
         inputs.require_text(each)
     hub, dtype = inputs.hub_for_fit(options)
     queries = [inputs.example_for(hub, each) if os.path.isfile(each) else each for each in options.query]
-    units = inputs.loaded(options, hub, dtype).search(queries, options.k)
+    matches = inputs.loaded(options, hub, dtype).search(queries, options.k, of=options.of)
     if options.json:
-        return output.print_json(list(map(output.unit_record, units)))
-    if not units:
-        say("no unit's name or classes hold these words; try the path of a picture")
-    for unit in units:
-        excerpts = [str(prototype.excerpt) for prototype in unit.prototypes[:N_PROTOTYPES]]
-        print(unit, *(f"  {excerpt}" for excerpt in excerpts if excerpt), sep="\n")
+        record = output.unit_record if options.of == "units" else output.latent_record
+        return output.print_json(list(map(record, matches)))
+    if not matches:
+        say(f"no {options.of} match the query; try other words or, for a model of pictures, the path of one")
+    for match in matches:
+        excerpts = [str(prototype.excerpt) for prototype in match.prototypes[:N_PROTOTYPES]]
+        print(match, *(f"  {excerpt}" for excerpt in excerpts if excerpt), sep="\n")

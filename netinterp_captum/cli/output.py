@@ -20,19 +20,44 @@ def print_json(value: Any) -> None:
     print(json.dumps(_plain(value), default=str, allow_nan=False))
 
 
-def unit_record(unit: Any) -> dict[str, Any]:
-    names = ("name", "top_words", "promotes", "label", "purity", "correlation")
-    prototypes = [
-        {"index": each.index, "score": each.score, "text": each.excerpt.text, "word": each.excerpt.word}
-        for each in unit.prototypes
+def _prototype_records(prototypes: Any) -> list[dict[str, Any]]:
+    return [
+        {"index": best.index, "score": best.score, "text": best.excerpt.text, "word": best.excerpt.word}
+        for best in prototypes
     ]
-    return {"unit": unit.index} | {name: getattr(unit, name) for name in names} | {"prototypes": prototypes}
+
+
+def unit_record(unit: Any) -> dict[str, Any]:
+    names = ("name", "top_words", "promotes", "label", "purity", "correlation", "latents")
+    fields = {name: getattr(unit, name) for name in names}
+    return {"unit": unit.index, **fields, "prototypes": _prototype_records(unit.prototypes)}
+
+
+def latent_record(latent: Any) -> dict[str, Any]:
+    prototypes = _prototype_records(latent.prototypes)
+    return {"latent": latent.index, "unit": latent.unit, "name": latent.name, "prototypes": prototypes}
+
+
+def fit_record(concepts: Any) -> dict[str, Any]:
+    """What the fit did not measure is None."""
+    recovery = concepts.recovery
+    return {
+        "layer": concepts.fitted.tap.layer.name,
+        "n_examples": concepts.fitted.n_examples,
+        "n_latents": len(concepts.latents),
+        **{
+            name: recovery and getattr(recovery, name)
+            for name in ("recovered", "by_kl", "agreement", "active")
+        },
+        "n_held_out": recovery and recovery.n_examples,
+        "units": list(map(unit_record, concepts.units)),
+    }
 
 
 def ledger_record(ledger: Any) -> dict[str, Any]:
-    names = ("target", "output", "base", "remainder", "delta", "adds_up")
+    names = ("target", "output", "base", "remainder", "delta", "adds_up", "is_mostly_remainder")
     return {name: getattr(ledger, name) for name in names} | {
-        "units": ledger.to_dataframe().reset_index().to_dict("records")
+        kind: ledger.to_dataframe(of=kind).reset_index().to_dict("records") for kind in ("units", "latents")
     }
 
 

@@ -1,10 +1,11 @@
 """Parts of the data where errors gather: searched for in one half, and confirmed in the other."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special, stats
+from scipy import sparse, special, stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import MultiLabelBinarizer
 
@@ -13,16 +14,24 @@ MAX_CANDIDATES, BEAM = 8, 48
 MAX_SEARCHED, MAX_COLUMNS = 10_000, 256
 MIN_EVIDENCE, SECOND_CONDITION = 4.0, 3.0  # in nats
 PLENTY = 15.0  # nats
+N_SCREENED = 24  # The sparse columns that enter each round of the search.
+LEVELS = (0.0, 0.25, 0.5)  # of a sparse column's largest value
 
 
 @dataclass(frozen=True)
 class Condition:
+    """A threshold on a column of the dense features or, if ``is_sparse``, of the sparse ones."""
+
     column: int
     above: bool
     threshold: float
+    is_sparse: bool = False
 
-    def holds(self, features: np.ndarray) -> np.ndarray:
-        return np.asarray((features[:, self.column] > self.threshold) == self.above)
+    def holds(self, features: np.ndarray, sparse_features: sparse.csr_array) -> np.ndarray:
+        values = (
+            sparse_features[:, [self.column]].toarray()[:, 0] if self.is_sparse else features[:, self.column]
+        )
+        return np.asarray((values > self.threshold) == self.above)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,42 +59,71 @@ def _evidence(wrong: np.ndarray, size: np.ndarray, total_wrong: float, total: fl
     return np.where(wrong * total > total_wrong * size, ratio, 0)
 
 
-def _conditions(features: np.ndarray, errors: np.ndarray) -> list[Condition]:
-    columns = np.arange(features.shape[1])
-    if len(columns) > MAX_COLUMNS:
-        likeness = abs((errors - errors.mean()) @ features) / features.std(0).clip(min=1e-30)
-        columns = np.sort(np.argsort(-likeness)[:MAX_COLUMNS])
-    return [
-        Condition(int(column), above, float(threshold))
-        for column, x in zip(columns, features.T[columns], strict=True)
-        for threshold in np.unique([*np.quantile(x, 1 - np.array(SHARES), method="lower"), x.min()])
-        for above in (True, False)
-        if threshold < x.max()
-    ]
+def _conditions(
+    columns: np.ndarray, values: np.ndarray, is_sparse: bool
+) -> tuple[list[Condition], np.ndarray]:
+    """The thresholds to try on ``values``, ``(columns, rows)``, and where each holds, ``(conditions, rows)``."""
+    conditions, holds = [], []
+    for column, x in zip(columns.tolist(), values, strict=True):
+        thresholds = np.unique([*np.quantile(x, 1 - np.array(SHARES), method="lower"), x.min()])
+        for threshold, above in itertools.product(thresholds[thresholds < x.max()].tolist(), (True, False)):
+            conditions.append(Condition(column, above, threshold, is_sparse))
+            holds.append((x > threshold) == above)
+    return conditions, np.array(holds, np.float32).reshape(len(conditions), values.shape[1])
+
+
+def _dense_columns(features: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """All of them, or those that correlate most with the errors."""
+    likeness = abs((errors - errors.mean()) @ features) / features.std(0).clip(min=1e-30)
+    return np.sort(np.argsort(-likeness)[:MAX_COLUMNS])
+
+
+def _above_levels(features: sparse.csc_array) -> list[sparse.csc_array]:
+    """For each of the ``LEVELS``, 1 in the cells that lie above it."""
+    columns = np.repeat(np.arange(features.shape[1]), np.diff(features.indptr))
+    largest = np.zeros(features.shape[1], features.dtype)
+    np.maximum.at(largest, columns, features.data)
+    marks = ((features.data > level * largest[columns]).astype(np.float32) for level in LEVELS)
+    return [sparse.csc_array((data, features.indices, features.indptr), features.shape) for data in marks]
+
+
+def _sparse_columns(levels: Sequence[sparse.csc_array], errors: np.ndarray, left: np.ndarray) -> np.ndarray:
+    """The columns that best divide the errors of the rows that are ``left``, at any of the levels."""
+    weights = np.stack([errors * left, left], 1).astype(np.float32)
+    total_wrong, total = float(errors[left].sum()), int(left.sum())
+    wrong, size = np.stack([(level.T @ weights).T for level in levels], 1).astype(float)
+    evidence = np.maximum(
+        _evidence(wrong, size, total_wrong, total),
+        _evidence(total_wrong - wrong, total - size, total_wrong, total),
+    ).max(0)
+    best = np.argsort(-evidence, kind="stable")[:N_SCREENED]
+    return best[evidence[best] > 0]
 
 
 def _best(
-    holds: np.ndarray, columns: np.ndarray, errors: np.ndarray, min_size: int
+    holds: np.ndarray, columns: np.ndarray, costs: np.ndarray, errors: np.ndarray, min_size: int
 ) -> tuple[list[int], float]:
-    """One or two of the conditions ``holds``, ``(conditions, rows)``, and the evidence for their slice."""
+    """One or two of the conditions ``holds``, ``(conditions, rows)``, and the evidence less their ``costs``."""
     total_wrong, total = float(errors.sum()), len(errors)
 
-    def merits(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def merits(parents: np.ndarray, parent_costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         size, wrong = (parents @ holds.T).astype(float), ((parents * errors) @ holds.T).astype(float)
-        evidence = _evidence(wrong, size, total_wrong, total) * ((size >= min_size) & (size <= total / 2))
+        evidence = (_evidence(wrong, size, total_wrong, total) - parent_costs[:, None] - costs).clip(min=0)
+        evidence *= (size >= min_size) & (size <= total / 2)
         # Evidence alone favours a wide slice that holds the failing group among others. A user needs the group
-        # itself, so where there is plenty, some is traded for a higher error rate.
-        excess = (wrong - size * total_wrong / total).clip(min=0) / (size + min_size)
+        # itself, so where there is plenty, some is traded for a higher error rate. The rate is shrunk, or a
+        # lucky part of the group would beat the whole.
+        excess = (wrong - size * total_wrong / total).clip(min=0) / (size + 2 * min_size)
         return evidence * excess ** (2 if loose.max() > PLENTY else 0.5), evidence
 
-    loose = _evidence(holds @ errors, holds.sum(1), total_wrong, total)
-    (merit,), (evidence,) = merits(np.ones((1, total), np.float32))
+    loose = _evidence(holds @ errors, holds.sum(1), total_wrong, total) - costs
+    (merit,), (evidence,) = merits(np.ones((1, total), np.float32), np.zeros(1))
     chosen, best, found = [int(merit.argmax())], merit.max(), evidence[merit.argmax()]
     order = np.argsort(-loose, kind="stable")
     beam = order[np.sort(np.unique(columns[order], return_index=True)[1])[:BEAM]]
     best *= 1 + SECOND_CONDITION / max(found, 1)
     for _ in range(3):
-        merit, evidence = merits(holds[beam])
+        merit, evidence = merits(holds[beam], costs[beam])
         first, second = np.unravel_index(merit.argmax(), merit.shape)
         if merit.max() > best:
             chosen, best, found = [int(beam[first]), int(second)], merit.max(), evidence[first, second]
@@ -93,19 +131,33 @@ def _best(
     return chosen, float(found)
 
 
-def _candidates(features: np.ndarray, errors: np.ndarray, min_size: int) -> list[tuple[Condition, ...]]:
+def _candidates(
+    features: np.ndarray, sparse_features: sparse.csc_array, errors: np.ndarray, min_size: int
+) -> list[tuple[Condition, ...]]:
     """Each is the best for the rows that the earlier ones leave."""
-    conditions, found = _conditions(features, errors), []  # type: ignore[var-annotated]
-    holds = np.array([each.holds(features) for each in conditions], np.float32)
-    columns = np.array([each.column for each in conditions])
-    while conditions and len(found) < MAX_CANDIDATES and len(errors) >= 2 * min_size:
-        chosen, evidence = _best(holds, columns, errors.astype(np.float32), min_size)
+    columns = _dense_columns(features, errors)
+    dense_conditions, dense_holds = _conditions(columns, features.T[columns], is_sparse=False)
+    levels = _above_levels(sparse_features)
+    # The best of many columns looks good by chance alone, so a sparse one must beat a dense one by this much.
+    sparse_cost = 1 + np.log1p(np.count_nonzero(np.diff(sparse_features.indptr)) / max(1, len(columns)))
+    left, candidates = np.ones(len(errors), bool), list[tuple[Condition, ...]]()
+    while len(candidates) < MAX_CANDIDATES and left.sum() >= 2 * min_size:
+        screened = _sparse_columns(levels, errors, left)
+        conditions, holds = _conditions(screened, sparse_features[:, screened].toarray()[left].T, True)
+        conditions, holds = dense_conditions + conditions, np.vstack([dense_holds, holds])
+        if not conditions:
+            break
+        is_sparse = np.array([condition.is_sparse for condition in conditions])
+        keys = np.array([condition.column for condition in conditions]) + features.shape[1] * is_sparse
+        chosen, evidence = _best(
+            holds, keys, sparse_cost * is_sparse, errors[left].astype(np.float32), min_size
+        )
         if evidence < MIN_EVIDENCE:
             break
-        found.append(tuple(conditions[each] for each in chosen))
-        left = ~holds[chosen].all(0)
-        holds, errors = holds[:, left], errors[left]
-    return found
+        candidates.append(tuple(conditions[number] for number in chosen))
+        outside = ~holds[chosen].all(0)
+        left[left], dense_holds = outside, dense_holds[:, outside]
+    return candidates
 
 
 def _p_value(errors: np.ndarray, inside: np.ndarray) -> float:
@@ -130,17 +182,23 @@ def find_slices(
     alpha: float,
     min_size: int,
     counted: np.ndarray | bool = True,
+    sparse_features: sparse.csr_array | None = None,
 ) -> tuple[list[Slice], int]:
     """The confirmed slices, worst first, and the number that were tried, by which each p-value is multiplied.
 
     A slice is tested without the rows of those confirmed before it, so that it is no mere echo of them. Only
-    the ``counted`` rows are evidence. The others are their copies.
+    the ``counted`` rows are evidence. The others are their copies. ``sparse_features`` are more columns,
+    never negative, of which there may be thousands.
     """
     searched, tested = ~held_out & counted, held_out & counted
-    candidates = _candidates(features[searched], errors[searched], max(2, min_size // 2))
+    if sparse_features is None:
+        sparse_features = sparse.csr_array((len(errors), 0))
+    candidates = _candidates(
+        features[searched], sparse_features[searched].tocsc(), errors[searched], max(2, min_size // 2)
+    )
     confirmed, left = [], tested.copy()
     for conditions in candidates:
-        members = np.all([each.holds(features) for each in conditions], 0)
+        members = np.all([condition.holds(features, sparse_features) for condition in conditions], 0)
         p_value = len(candidates) * max(_p_value(errors[rows], members[rows]) for rows in (left, tested))
         if p_value <= alpha and members.sum() >= min_size:
             confirmed.append(Slice(conditions, members, float(errors[members & held_out].mean()), p_value))

@@ -1,15 +1,16 @@
-"""Everything that a page says about one unit."""
+"""Everything that a page says about one unit or latent."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..analysis.latents import LatentSummary
 from ..units.collection import ConceptUnit
 from ..units.excerpts import Prototype
 from ..units.naming import placeholder_name
 from .labels import Legend
 from .pictures import Album
-from .specimens import Specimen, specimens
+from .specimens import Specimen, latent_specimen, specimens
 
 N_LABELS = 6
 
@@ -18,6 +19,18 @@ N_LABELS = 6
 class Shown:
     prototype: Prototype
     specimen: Specimen
+
+
+@dataclass(frozen=True, eq=False)
+class LatentCard:
+    index: int
+    name: str
+    top: Sequence[Shown]
+
+    @classmethod
+    def of(cls, latent: LatentSummary) -> "LatentCard":
+        top = [Shown(prototype, latent_specimen(prototype, latent.name)) for prototype in latent.prototypes]
+        return cls(latent.index, latent.name, top)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,18 +7,20 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 from ..analysis.circuits.result import Circuit
 from ..units.collection import ConceptUnit
 from ..units.naming import placeholder_name
+from .cards import Card, LatentCard
 from .explanations import Backdrop
 from .labels import AGAINST, FOR, GREY, Legend, shorten
 from .pages import number
 from .pictures import Album, Picture
-from .specimens import specimens
 
 PAD, LINE, THUMB = 7, 15, 40
+N_PROTOTYPES = 4
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,25 @@ class Painter:
     def unit(self, node: Any) -> ConceptUnit:
         return self.circuit.setting.units[node.layer][int(node.unit)]
 
+    @property
+    def legend(self) -> Legend:
+        return Legend(self.circuit.setting.class_names, {})
+
     def name(self, node: Any) -> str:
-        return Legend(self.circuit.setting.class_names, {}).unit_name(self.unit(node))
+        return self.legend.unit_name(self.unit(node))
+
+    def latent_name(self, node: Any) -> str:
+        return self.legend.latent_name(node.latent_name)
+
+    def latent(self, node: Any) -> LatentCard | None:
+        """The node's leading latent, if it has prototypes."""
+        latent = None if pd.isna(node.latent) else self.circuit.setting.latents[node.layer][node.latent]
+        return LatentCard.of(latent) if latent and latent.prototypes else None
+
+    def card(self, node: Any) -> Card:
+        """The node's unit. Its prototypes give way to those of the leading latent."""
+        count = 0 if self.latent(node) else N_PROTOTYPES
+        return Card.of(self.unit(node), self.legend, self.albums.setdefault(node.layer, Album()), count)
 
     def _region(self, image: Image.Image | None, feature: int) -> list[Image.Image]:
         index = self.circuit.setting.feature_index.squeeze()
@@ -124,9 +143,8 @@ class Painter:
         ]
 
     def _prototypes(self, node: Any, width: float) -> tuple[list[Line], list[Image.Image]]:
-        unit = self.unit(node)
-        some = unit.prototypes[: int(width // (THUMB + 2))]
-        shown = specimens(unit, some, self.albums.setdefault(node.layer, Album()))
+        top = (self.latent(node) or self.card(node)).top[: int(width // (THUMB + 2))]
+        some, shown = [item.prototype for item in top], [item.specimen for item in top]
         if pictures := [_crop(each.image, each.crop) for each in shown if isinstance(each, Picture)]:
             return [], pictures
         if not some or some[0].excerpt.span is None:
@@ -156,7 +174,10 @@ class Painter:
             where = node.where.replace("row ", "").replace(" column", "") if pictures else f"“{node.where}”"
             place = f"at {cut(where, inner - 18, 11.5)}" if node.where else ""
             index = "" if name == placeholder_name(node.unit) else f"unit {node.unit}  "
-            lines = [*_wrapped(name, inner), *example, *[Line(place, 11.5)] * bool(place)]
+            names = _wrapped(name, inner)
+            if node.latent_name:  # The more specific name stands out, below its unit's.
+                names = [Line(cut(name, inner, 11), 11), *_wrapped(self.latent_name(node), inner)]
+            lines = [*names, *example, *[Line(place, 11.5)] * bool(place)]
             lines.append(Line(index.replace("  ", ": ") + effect, 11))
         elif node.kind == "remainder":
             colour, lines = GREY, [Line("remainder", 10.5, False, True), Line(effect, 11)]

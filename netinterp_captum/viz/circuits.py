@@ -12,14 +12,13 @@ from matplotlib.path import Path as Curve
 from ..analysis.circuits.result import OUTPUT, Circuit
 from ..base.files import PathLike, write_atomically
 from .canvas import LITERAL, MUTED, axes_for, extent, ink, key_below, titled
-from .cards import Card
+from .cards import Card, LatentCard
 from .circuit_boxes import THUMB, Box, Painter
 from .circuit_layout import CLEAR, NARROW, WIDE, Diagram, diagram
 from .labels import AGAINST, FOR, Legend, shorten
 from .pages import render
-from .pictures import Album, Picture
+from .pictures import Picture
 
-N_PROTOTYPES = 4
 KEY = {"raises what it points to": FOR, "lowers it": AGAINST}
 
 
@@ -44,8 +43,8 @@ def _draw_box(ax: Axes, box: Box, scale: float) -> None:
 def plot_circuit(circuit: Circuit, *, per_layer: int | None = None, ax: Axes | None = None) -> Axes:
     """The input at the top, each layer's leading units below it, and the output last.
 
-    A box has its node's name, a prototype, its place, and the measured drop in the output without it. An arrow is
-    thicker the more of its target's effect it makes, and dashed where it lowers it.
+    A box has its unit's name, its leading latent's, a prototype, its place, and the measured drop in the output
+    without it. An arrow is thicker the more of its target's effect it makes, and dashed where it lowers it.
 
     Args:
         per_layer: How many units to draw in each layer. The default is up to five, without the minor ones.
@@ -90,6 +89,7 @@ class Entry:
 
     node: Any
     card: Card
+    latent: LatentCard | None
     sources: list[tuple[str, float, float]]
 
 
@@ -110,29 +110,29 @@ class CircuitView:
         legend, units = Legend(circuit.setting.class_names, {}), circuit.nodes[circuit.nodes.kind == "unit"]
         painter, layers = Painter(circuit), []
         for layer in circuit.order:
-            album, entries = Album(), []
+            entries = []
             own = units[units.layer == layer].sort_values("effect", key=abs, ascending=False)
             for node in own.itertuples():
                 edges = circuit.sources(node.Index).itertuples()
                 sources = [
                     (circuit.describe(each.source), each.weight, each.weight / node.code) for each in edges
                 ]
-                entries.append(Entry(node, Card.of(painter.unit(node), legend, album, N_PROTOTYPES), sources))
+                entries.append(Entry(node, painter.card(node), painter.latent(node), sources))
             layers.append((layer, entries))
         return cls(
             circuit, diagram(circuit), diagram(circuit, NARROW), painter.backdrop.original, layers, legend
         )
 
     @property
-    def steps(self) -> list[tuple[Entry, list[tuple[str | None, str]]]]:
-        """The story in words: in each layer the unit that matters most, and the names and places that fire it."""
+    def steps(self) -> list[tuple[Entry, list[tuple[str | None, Any]]]]:
+        """In each layer the unit that matters most, and the nodes that fire it, each with its unit's name."""
         nodes, steps = self.circuit.nodes, []
         for entry in (entries[0] for _, entries in self.layers if entries):
             edges = self.circuit.sources(entry.node.Index)
             edges = edges[(edges.weight > 0) & (edges.source.map(nodes.kind) != "remainder")][:2]
             sizes, painter = edges[["weight", "direct"]].min(axis=1), Painter(self.circuit)
             sources = nodes.loc[edges.source[sizes >= CLEAR * sizes.max()]].itertuples()
-            steps.append((entry, [(painter.name(x) if x.kind == "unit" else None, x.where) for x in sources]))
+            steps.append((entry, [(painter.name(x) if x.kind == "unit" else None, x) for x in sources]))
         return steps
 
     @property

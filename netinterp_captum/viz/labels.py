@@ -20,6 +20,7 @@ COLOURS = (
 )
 GREY = "#a9afb8"
 FOR, AGAINST = "#f59a23", "#3d96dc"
+BY_CLASSES = "mostly on "  # How the name of a latent starts if it comes from classes or labels.
 PURE = 0.7  # Between two labels, a smaller share is often chance.
 
 Source = LayerConceptGraph | ConceptUnits
@@ -107,6 +108,14 @@ class Legend:
         if unit.top_words or not all(part in known for part in parts):
             return unit.name
         return " / ".join(known[part] for part in parts) + unit.name[len(stem) :]
+
+    def latent_name(self, name: str) -> str:
+        """A latent that is named after classes gets the page's names for them."""
+        if not name.startswith(BY_CLASSES):
+            return name
+        known = {str(index): text for index, text in self.names.items()} | self._renamed
+        parts = name.removeprefix(BY_CLASSES).split(" / ")
+        return BY_CLASSES + " / ".join(known.get(part, part) for part in parts)
 
     def numbered(self, unit: ConceptUnit, length: int, form: str = "{name}  {index}") -> str:
         """The name beside the number. An unnamed unit gives its number once."""

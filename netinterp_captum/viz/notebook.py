@@ -6,10 +6,11 @@ from sklearn.exceptions import NotFittedError
 
 from ..analysis.circuits.result import Circuit
 from ..analysis.counterfactuals import Flip, Flips
+from ..analysis.latents import Latent, LatentSummary, leading_latents
 from ..analysis.results import Comparison, ExampleComparison
 from ..attributor import LayerConceptGraph
 from ..units.collection import ConceptUnit, ConceptUnits
-from .cards import Card
+from .cards import Card, LatentCard
 from .circuits import circuit_html
 from .explanations import Backdrop, comparison_context, results_of
 from .labels import Legend
@@ -17,11 +18,13 @@ from .pages import counted, render
 from .pictures import Album
 
 N_UNITS = 100
-N_EXAMPLES, N_FLIPS = 5, 10
+N_EXAMPLES, N_FLIPS, N_LATENTS = 5, 10, 6
 MAX_PICTURES = 150
 
 
-def _listing(units: ConceptUnits, legend: Legend, facts: Sequence[str] = ()) -> str:
+def _listing(
+    units: ConceptUnits, legend: Legend, facts: Sequence[str] = (), latents: Sequence[Sequence[Latent]] = ()
+) -> str:
     album = Album()
     cards = []
     for unit in units[:N_UNITS]:
@@ -32,7 +35,15 @@ def _listing(units: ConceptUnits, legend: Legend, facts: Sequence[str] = ()) -> 
         *facts,
         f"{(units.membership >= 0).sum():,} of {counted(len(units.membership), units.member_kind)}",
     ]
-    return render("notebook.html", view="units", units=units, cards=cards, summary=summary, legend=legend)
+    return render(
+        "notebook.html",
+        view="units",
+        units=units,
+        cards=cards,
+        summary=summary,
+        legend=legend,
+        latents=latents,
+    )
 
 
 def _units_html(units: ConceptUnits) -> str:
@@ -50,14 +61,21 @@ def _concepts_html(concepts: LayerConceptGraph) -> str | None:
         [
             f"layer {fit.tap.layer.name or fit.tap.layer.label}",
             counted(fit.n_examples, "example"),
-            *[str(fit.recovery)] * bool(fit.recovery),
+            *([counted(len(fit.latents), "latent")] if fit.units.directions is not None else []),
+            *([str(fit.recovery)] if fit.recovery else []),
         ],
+        [[fit.latents[latent] for latent in ranked[:N_LATENTS]] for ranked in leading_latents(fit)[:N_UNITS]],
     )
 
 
 def _unit_html(unit: ConceptUnit) -> str:
     legend = Legend({}, {})  # Colours chosen for one unit would differ from those of the whole fit.
     return render("notebook.html", view="unit", card=Card.of(unit, legend, Album()), legend=legend)
+
+
+def _latent_html(latent: Latent) -> str:
+    card = LatentCard.of(LatentSummary(latent.index, latent.name, latent.prototypes))
+    return render("notebook.html", view="latent", card=card, unit=latent.unit, legend=Legend({}, {}))
 
 
 def _comparison_html(comparison: Comparison | ExampleComparison) -> str | None:
@@ -84,6 +102,7 @@ def register() -> None:
         LayerConceptGraph: _concepts_html,
         ConceptUnits: _units_html,
         ConceptUnit: _unit_html,
+        Latent: _latent_html,
         Comparison: _comparison_html,
         ExampleComparison: _comparison_html,
         Flips: _flips_html,

@@ -19,7 +19,7 @@ from ..modalities.patches import MAX_PREFIX, rows_and_columns
 from ..units.excerpts import Prototype
 from .labels import AGAINST, FOR
 
-SIZE = 192
+SIZE, CLOSE_UP = 192, 80
 TINY = 64
 CROP = 3 / 7
 MIN_FOLDED = 49
@@ -106,6 +106,20 @@ def fitted(image: Image.Image, view: Box | None = None) -> Image.Image:
     return (
         ImageOps.contain(image, (SIZE, SIZE), Image.Resampling.LANCZOS) if max(image.size) > SIZE else image
     )
+
+
+def close_up(prototype: Prototype) -> Picture | None:
+    """The surroundings of the prototype's box. Without a box, or if it is tiny, the whole picture."""
+    image, box = picture_of(prototype.example), prototype.excerpt.box
+    if image is None:
+        return None
+    if max(image.size) <= TINY:
+        return Picture(image)
+    if box is not None:
+        side = min(*image.size, max(CROP * min(image.size), box[2] - box[0], box[3] - box[1]))
+        x, y = (min(max((box[i] + box[i + 2] - side) / 2, 0), image.size[i] - side) for i in (0, 1))
+        image = image.crop((x, y, x + side, y + side))
+    return Picture(ImageOps.contain(image, (CLOSE_UP, CLOSE_UP), Image.Resampling.LANCZOS))
 
 
 def tint(weights: np.ndarray) -> Image.Image:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from ..analysis.circuits.tracing import trace
 from ..analysis.effects import NoClasses, measure_effects
+from ..analysis.latents import latents_by_unit
 from ..analysis.results import Comparison, ExampleComparison
 from ..analysis.sharing import has_examples, redacted_diagnosis, redacted_fit
 from ..analysis.story import diagnosis_of, explained, ledgers_for, typical_examples
@@ -20,7 +21,7 @@ from ..attributor import LayerConceptGraph
 from ..base.failures import Attempt, is_model_failure
 from ..base.files import PathLike, write_atomically
 from ..units.collection import ConceptUnits
-from .cards import Card
+from .cards import Card, LatentCard
 from .circuits import CircuitView
 from .effects import Effects
 from .errors import errors_context
@@ -46,7 +47,9 @@ def _overview(concepts: LayerConceptGraph, cards: Sequence[Card]) -> dict[str, A
     units = concepts.units
     pictured = any(isinstance(shown.specimen, Picture) for card in cards[:1] for shown in card.top)
     cell_aspect = 0.92 if pictured else 1.4
+    has_latents = units.member_kind == "neuron" and units.directions is not None
     summary = [
+        *([counted(len(concepts.latents), "latent")] if has_latents else []),
         f"{(units.membership >= 0).sum():,} of {counted(len(units.membership), units.member_kind)}",
         *(
             []
@@ -65,17 +68,39 @@ def _trust(concepts: LayerConceptGraph) -> dict[str, Any]:
     if recovery is None or math.isnan(recovery.recovered):
         said = "How much of the decision these units recover was not measured. Read each ledger's remainder."
         return {"recovered": None, "recovers_little": False, "trust": said}
+    kept = (
+        ""
+        if math.isnan(recovery.agreement)
+        else f", and {recovery.agreement:.0%} of the predictions stay the same"
+    )
+    by_kl = ""
+    if abs(recovery.by_kl - recovery.recovered) > 0.03:
+        by_kl = f" (that is for the margin; by KL over all the classes it is {max(0, recovery.by_kl):.0%})"
+    source = (
+        "held-out examples, which the dictionary did not learn from"
+        if recovery.is_held_out
+        else "fitted examples, which flatters it; evaluate measures it on others"
+    )
     said = (
-        f"With the layer rebuilt from its units, {recovery.active:.1f} at a position, the output keeps "
-        f"{max(0, recovery.recovered):.0%} of what the layer gives it. It was measured on {recovery.n_examples} "
-        "fitted examples, which flatters a little; evaluate measures it on others. A unit's name is only a summary "
-        "of its top examples, so read those, and the ones further down."
+        f"With the layer rebuilt from its units, the output keeps {max(0, recovery.recovered):.0%} of what the "
+        f"layer gives it{by_kl}{kept}. On average {recovery.active:.1f} latents are active at a position. "
+        f"This was measured on {recovery.n_examples:,} {source}. A name is only a summary of the top examples, "
+        "so read those, and the ones further down. Latents repeat less well from fit to fit than units do."
     )
     return {
         "recovered": max(0, recovery.recovered),
         "recovers_little": recovery.recovered < 0.5,
         "trust": said,
     }
+
+
+def _latents(concepts: LayerConceptGraph, story: dict[str, Any]) -> dict[str, Any]:
+    """Each unit's latents. Those that a ledger or a slice names always have prototypes, to which it links."""
+    mentioned = {entry.latent for ledger in story["ledgers"] for entry in ledger.entries()}
+    if story["diagnosis"] is not None:
+        mentioned.update(*story["diagnosis"].slices.latents)
+    cards = [list(map(LatentCard.of, latents)) for latents in latents_by_unit(concepts.fitted, mentioned)]
+    return {"latent_cards": cards, "latent_names": {card.index: card.name for some in cards for card in some}}
 
 
 def _require_fits(fits: Sequence[LayerConceptGraph]) -> None:
@@ -234,6 +259,7 @@ def write_report(
         script_hash=base64.b64encode(hashlib.sha256(asset("report.js").encode()).digest()).decode(),
         **_overview(concepts, cards),
         **_trust(concepts),
+        **_latents(concepts, story),
         **story,
     )
     write_atomically(path, page.encode())

@@ -45,6 +45,7 @@ def settings(concepts: LayerConceptGraph, notes: dict[str, str]) -> dict[str, di
     found = {
         "discovery": repr(fit.discovery),
         "neurons": number(fit.units.n_neurons),
+        "latents": number(len(concepts.latents)),
         f"{fit.units.member_kind}s in no unit": number(int((fit.units.membership < 0).sum())),
     }
     if (census := fit.units.census) is not None:

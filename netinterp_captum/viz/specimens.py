@@ -10,9 +10,10 @@ import numpy as np
 
 from ..units.collection import ConceptUnit
 from ..units.excerpts import Prototype
+from ..units.naming import SLASH
 from .labels import shorten
 from .passages import Passage, Run, levels_of, passage, with_words
-from .pictures import Album, Picture
+from .pictures import Album, Picture, close_up
 
 MAX_FIELDS = 10
 
@@ -93,3 +94,10 @@ def specimens(unit: ConceptUnit, prototypes: Sequence[Prototype], album: Album) 
         return (1 - (floor + span - prototype.profile) / (span if span > 0 else 1)).clip(0, 1)
 
     return [_specimen(each, weights(each), unit.top_words, album) for each in prototypes]
+
+
+def latent_specimen(prototype: Prototype, name: str) -> Specimen:
+    """A latent's prototype has a peak but no profile. A page holds hundreds, so a picture is a small close-up."""
+    is_picture = prototype.excerpt.kind in ("picture", "bare picture")
+    picture = close_up(prototype) if is_picture else None
+    return picture or _specimen(prototype, None, name.removeprefix("texts with ").split(SLASH), Album())

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import sparse, stats
 from torch import nn
 
 import netinterp_captum as nc
@@ -102,6 +102,53 @@ def test_random_errors_give_nothing():
         for i in range(100)
     ]
     assert sum(bool(slices) for slices, _ in found) <= 5 < sum(tried > 0 for _, tried in found)
+
+
+def many_sparse_columns(rng, n_rows):
+    return sparse.csr_array(sparse.random(n_rows, 4096, 0.03, "csr", np.float32, rng))
+
+
+def test_thousands_of_sparse_columns_raise_no_more_false_alarms():
+    rng = np.random.default_rng(0)
+    features, codes = rng.normal(size=(600, 2)), many_sparse_columns(rng, 600)
+    found = [
+        find_slices(features, 1.0 * (rng.random(600) < 0.2), held_out_half(600, i), 0.02, 10, True, codes)
+        for i in range(50)
+    ]
+    assert sum(bool(slices) for slices, _ in found) <= 2 < sum(tried > 0 for _, tried in found)
+
+
+def test_each_failing_sparse_column_is_found_and_a_dense_twin_is_preferred():
+    rng = np.random.default_rng(0)
+    codes = many_sparse_columns(rng, 3000)
+    groups = codes[:, [7, 900, 4000]].toarray() > 0
+    # So many columns echo the first group that they would fill a single screening.
+    echoes = sparse.csr_array(groups[:, :1] * (rng.random((3000, 60)) < 0.9), dtype=np.float32)
+    features = np.c_[rng.normal(size=(3000, 5)), groups[:, 2]]
+    errors = 1.0 * (rng.random(3000) < 0.03 + groups @ [0.95, 0.6, 0.8])
+    slices, _ = find_slices(
+        features, errors, held_out_half(3000, 0), 0.02, 10, True, sparse.hstack([codes, echoes], "csr")
+    )
+    matches = [[groups[found.members, group].all() for group in range(3)].index(True) for found in slices]
+    assert sorted(matches) == [0, 1, 2]
+    assert not any(condition.is_sparse for condition in slices[matches.index(2)].conditions)
+
+
+def test_a_group_with_a_latent_but_no_unit_of_its_own_is_found():
+    torch.manual_seed(0)
+    words = [f"word{number}" for number in range(60)]
+    tokenizer = word_tokenizer(words)
+    model = nn.Sequential(nn.Embedding(len(tokenizer), 8), nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 3))
+    texts = list(map(" ".join, np.random.default_rng(0).choice(words, (1200, 5))))
+    discovery = nc.GraphCommunities(3, n_latents=80)
+    concepts = nc.LayerConceptGraph(model, "2", modality=nc.Text(tokenizer), discovery=discovery).fit(texts)
+    group = np.array(["word17" in text.split() for text in texts])
+    errors = np.random.default_rng(1).random(1200) < np.where(group, 0.8, 0.05)
+    top = nc.diagnose(concepts, texts, errors=errors).slices.iloc[0]
+    assert group[top.examples].mean() > 0.9 and group[top.examples].sum() > 0.9 * group.sum()
+    latent = concepts.latents[top.latents[0]]
+    assert f"latent {latent.index} {latent.name!r}" in top.description and "word17" in latent.name
+    assert latent.unit in top.units and len(concepts.units[latent.unit].latents) > 5
 
 
 def test_a_slice_that_confidence_explains_says_so():

@@ -32,7 +32,8 @@ def test_the_wiring_is_found_and_removal_exposes_the_other_ties():
     # Both feed the verdict, which ties them once it is known.
     assert checked.coefficient["c", "a and b"] < 0 and checked.share["c", "a and b"] == 0
     loud = data[:, 3][data[:, 3] > 0]
-    assert checked.weight["loud", "loud again"] == pytest.approx(3 * float(loud.mean()), rel=1e-5)
+    # The code is the sum of four neurons, each of which holds half of three times "loud".
+    assert checked.weight["loud", "loud again"] == pytest.approx(6 * float(loud.mean()), rel=1e-5)
     assert checked["count"]["loud", "loud again"] == len(loud)
     assert flow.to_networkx().number_of_edges() == len(flow.edges) and "verdict" in repr(flow)
 

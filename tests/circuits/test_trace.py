@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from netinterp_captum.units.offsets import Offsets
-from netinterp_captum.units.sparse import SparseCodes
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Site, Tag, Text, Token, fit_layers, trace
+from netinterp_captum.dictionary import Dictionary
+from netinterp_captum.dictionary.offsets import Offsets
+from netinterp_captum.dictionary.pursuit import PursuitCoder
 from tests.circuits.planted import (
     BY_NEURONS,
     CONCEPTS,
@@ -42,9 +43,11 @@ def bert(example_names):
 
 
 def with_true_directions(fit):
-    groups = fit.units.groups.members.float() / 2
-    codes = SparseCodes(groups, Offsets.single(torch.zeros(groups.shape[1])), groups[:0], 0.01, 1e-3)
-    return fit._holding(replace(fit.fitted, units=replace(fit.units, sparse_codes=codes)))
+    count = len(fit.units)
+    directions = torch.eye(count).repeat_interleave(4, 1) / 2
+    coder = PursuitCoder(directions, Offsets.single(torch.zeros(4 * count)), directions[:0], 1e-3, count)
+    units = replace(fit.units, dictionary=Dictionary(coder, range(count), count), directions=directions)
+    return fit._holding(replace(fit.fitted, units=units))
 
 
 @pytest.mark.parametrize("has_directions", [False, True])
@@ -54,7 +57,9 @@ def test_exactly_the_planted_circuit_is_found(planted, has_directions):
     assert effects == pytest.approx({"a": 6, "b": 6, "c": 2, "a and b": 6, "verdict": 8}, abs=1e-4)
     weights = named_edges(circuit)
     assert set(weights) == EDGES
-    assert [weights["a", "a and b"], weights["c", "verdict"]] == pytest.approx([3, 1], abs=1e-4)
+    # Without directions a code is the sum of four neurons, each of which holds half of the concept.
+    expected = [3, 1] if has_directions else [6, 2]
+    assert [weights["a", "a and b"], weights["c", "verdict"]] == pytest.approx(expected, abs=1e-4)
     assert (circuit.nodes.kind == "remainder").sum() == 3 and circuit.nodes.position["layer 0 unit 0"] is None
     table = circuit.faithfulness.set_index("nodes")
     assert table.loc["circuit", ["survives", "lost", "keeps_decision"]].to_numpy() == pytest.approx(
@@ -128,15 +133,27 @@ def by_hooks(fits, inputs, readout, change):
     return float(readout(getattr(output, "logits", output)[0])), codes
 
 
+def decomposed(fit, rows):
+    """The rows' offsets, every latent's code, and each unit's part ``(..., units, neurons)``, from dense arrays."""
+    encoded = fit.units.dictionary.encode(rows)
+    codes = encoded.sparse(len(fit.latents)).to_dense()
+    parts = [
+        codes[..., unit.latents.tolist()] @ fit.latents.directions[unit.latents.tolist()]
+        for unit in fit.units
+    ]
+    return encoded.offset, codes, torch.stack(parts, -2)
+
+
 def assert_measured(circuit, fits, inputs, readout, blanked):
     def remove(node, layer, rows, codes):
         if node.kind == "input" or node.layer != layer:
             return
-        units, at = fits[layer].units, ... if node.position is None else node.position
+        offset, _, parts = decomposed(fits[layer], rows)
+        at = ... if node.position is None else node.position
         if node.kind == "unit":
-            rows[at] -= codes[at][..., node.unit, None] * units.directions[node.unit]
+            rows[at] -= parts[..., node.unit, :][at]
         else:
-            rows[:] = units.dictionary.offset(rows) + codes @ units.directions
+            rows[:] = offset + parts.sum(-2)
 
     output, intact = by_hooks(fits, inputs, readout, lambda *_: None)
     assert circuit.output == pytest.approx(output, abs=1e-4) and len(circuit.edges) > 5
@@ -170,18 +187,45 @@ def test_a_classifiers_figures_are_those_of_plain_hooks(bert, per):
     )
 
 
+@pytest.mark.parametrize("per", ["position", "example"])
+def test_a_node_names_its_units_largest_latent_at_its_place(example_names, per):
+    modality, discovery = Text(example_names["tokenizer"]), GraphCommunities(n_latents=40)
+    fits = fit_layers(
+        example_names["model"], BERT, example_names["texts"], modality=modality, discovery=discovery
+    )
+    circuit = trace(fits, TEXT, max_nodes=12, per=per)
+    codes = [fit.codes([TEXT], per="position", of="latents").to_dense()[0] for fit in fits]
+    exported = dict(zip(circuit.nodes.index, circuit.to_neuronpedia()["nodes"], strict=True))
+    assert (
+        circuit.nodes.latent.notna().sum() > 3 and circuit.nodes.query("kind != 'unit'").latent.isna().all()
+    )
+    for node in circuit.nodes.query("kind == 'unit'").itertuples():
+        members = fits[node.layer].units[node.unit].latents.tolist()
+        if len(members) == 1:
+            assert exported[node.Index]["latent"] is None and "latent" not in circuit.describe(node.Index)
+            continue
+        there = codes[node.layer].amax(0) if per == "example" else codes[node.layer][node.position]
+        latent = fits[node.layer].latents[members[there[members].argmax()]]
+        assert (node.latent, node.latent_name) == (latent.index, latent.name)
+        assert (
+            circuit.to_networkx().nodes[node.Index]["latent"]
+            == exported[node.Index]["latent"]
+            == latent.index
+        )
+        for text in (circuit.describe(node.Index), exported[node.Index]["clerp"]):
+            assert f"latent {latent.index}" in text and latent.name in text
+
+
 def test_the_circuits_test_is_that_of_plain_hooks(bert):
     circuit, ids = trace(bert, TEXT, 1, max_nodes=6), bert[0].encode([TEXT]).inputs["input_ids"]
 
     def keep(in_circuit, others, remainder, layer, rows, codes):
-        units, marked = bert[layer].units, torch.zeros_like(codes, dtype=torch.bool)
+        marked = torch.zeros_like(codes, dtype=torch.bool)
         for node in circuit.nodes.query("kind == 'unit' and layer == @layer").itertuples():
             marked[node.position, node.unit] = True
-        offset = units.dictionary.offset(rows)
-        rest = rows - offset - codes @ units.directions
-        rows[:] = (
-            offset + codes * torch.where(marked, in_circuit, others) @ units.directions + remainder * rest
-        )
+        offset, _, parts = decomposed(bert[layer], rows)
+        kept = (torch.where(marked, in_circuit, others)[..., None] * parts).sum(-2)
+        rows[:] = offset + kept + remainder * (rows - offset - parts.sum(-2))
 
     for row in circuit.faithfulness.query("nodes == 'circuit'").itertuples():
         for found, kept in ((row.alone, (1, 0, row.remainders)), (row.without, (0, 1, not row.remainders))):

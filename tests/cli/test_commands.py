@@ -4,12 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 from PIL import Image
 
 from netinterp_captum.cli import main
 from netinterp_captum.fitting.storage import read_fit
 from tests.modalities.test_text import SST2, TEXTS
+from tests.words import random_texts, word_tokenizer
 
 LAYER = "distilbert.transformer.layer.0.output_layer_norm"
 
@@ -77,7 +79,12 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
         - ledger["delta"]
     )
     assert total == pytest.approx(ledger["output"], abs=1e-3)
+    for unit in ledger["units"]:
+        shares = [latent["share"] for latent in ledger["latents"] if latent["unit"] == unit["unit"]]
+        assert sum(shares) == pytest.approx(unit["share"], abs=1e-4)
     assert len(as_json("search", SST2, "fit", "dull", "-k", "2")) == 2
+    (latent,) = as_json("search", SST2, "fit", "dull", "-k", "1", "--of", "latents")
+    assert latent["latent"] in read_fit("fit").units[latent["unit"]].latents and latent["prototypes"]
     (tmp_path / "test.csv").write_text("text,label\n" + "a lovely film,up\n" * 30 + "awful,up\n" * 10)
     assert as_json("diagnose", SST2, "fit", "test.csv", "--class-names", "down", "up")["error_rate"] == 0.25
     assert main(["diagnose", SST2, "fit", "test.csv"]) == 1 and "--class-names" in capsys.readouterr().err
@@ -88,6 +95,24 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
         "a",
         "b",
     ]
+
+
+def test_fit_sizes_a_language_models_dictionary_as_asked(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=12, n_positions=16, n_embd=32, n_layer=3, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("model")
+    word_tokenizer().save_pretrained("model")
+    (tmp_path / "texts.txt").write_text("\n".join(random_texts(300, shortest=6)))
+    command = ["fit", "model", "texts.txt", "--n-units", "4", "--json"]
+    assert main([*command, "--latents", "20", "--active", "3"]) == 0
+    printed = capsys.readouterr()
+    fit = json.loads(printed.out)
+    assert fit["n_latents"] == sum(len(unit["latents"]) for unit in fit["units"]) == 20
+    assert 1 < fit["active"] <= 3 and 0 < fit["agreement"] <= 1 and 0 < fit["n_held_out"] < 300
+    assert "20 latents" in printed.err and f"kept {fit['agreement']:.0%} of the predictions" in printed.err
+    assert main([*command, "--latents", "0"]) == 0
+    assert json.loads(capsys.readouterr().out)["n_latents"] == len(fit["units"])
 
 
 def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, monkeypatch, capsys):
@@ -116,6 +141,8 @@ def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, mon
     [
         (["fit", SST2, "data.csv", "--layer", LAYER], "--report"),
         (["fit", SST2, "data.csv", "--report", "r.html", "--no-examples"], "Add --save"),
+        (["fit", SST2, "data.csv", "--save", "f", "--paper", "--latents", "9"], "Drop --paper"),
+        (["fit", SST2, "data.csv", "--save", "f", "--active", "9999"], "--active must be a whole number"),
         (["fit", SST2, "gone.csv", "--layer", LAYER, "--save", "f"], "does not exist"),
         (["fit", SST2, "data.csv", "--layer", LAYER, "--save", "data.csv"], "overwritten"),
         (["fit", SST2, "data.csv", "--layer", LAYER, "--report", "no/such/r.html"], "Cannot write"),

@@ -24,7 +24,7 @@ def report(topics, comparison, tmp_path_factory):
 
 
 def listed(page):
-    return [int(text) for text in page.locator("#list li:visible .index").all_text_contents()]
+    return [int(text) for text in page.locator("#list li:visible > a .index").all_text_contents()]
 
 
 def showing(page, name):
@@ -196,7 +196,10 @@ def test_the_story_from_recovered_to_errors(visit, story, screen):
         float(text.replace("\N{MINUS SIGN}", "-"))
         for text in page.locator(".ledger .number").all_text_contents()
     ]
-    assert amounts[-1] == pytest.approx(ledger.output, abs=0.01) == pytest.approx(sum(amounts[:-1]), abs=0.05)
+    # A ledger gives its largest amount to three significant digits, and the others to the same place.
+    rounding = 0.5 * 10 ** (np.floor(np.log10(np.abs(amounts).max())) - 2)
+    assert amounts[-1] == pytest.approx(ledger.output, abs=rounding)
+    assert amounts[-1] == pytest.approx(sum(amounts[:-1]), abs=len(amounts) * rounding)
     assert all(
         text in page.text_content("#comparisons") for text in ("remainder", "saliency", "LIME", "<b>bold</b>")
     )

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from captum.attr import LayerGradientXActivation
+from captum.attr import IntegratedGradients
 from matplotlib.figure import Figure
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
@@ -49,15 +49,16 @@ def measures_in(page):
     return pd.DataFrame([{key: value for key, (value, _) in row.items()} for row in rows])
 
 
-def test_effects_are_captums_gradient_times_activation(network, concepts):
-    model, inputs, _ = network
+def test_effects_are_captums_integrated_gradients_from_the_offset(network, concepts):
+    """In the paper's method the offset is 0. The effects take four steps."""
+    model, inputs = network[0], network[1][:200]
     effects = Effects.named(
         measure_effects(concepts.fitted, inputs, None, None, False), Legend({}, {}), None, False
     )
     predicted = model(inputs).argmax(1)
-    cells = LayerGradientXActivation(model, model[1]).attribute(inputs, target=predicted).detach()
-    firing = concepts.transform(inputs).argsort(descending=True).argsort() < 3
-    shares = firing * torch.stack([cells[:, unit.neurons.tolist()].sum(1) for unit in concepts.units], 1)
+    rows, steps = model[:2](inputs).detach(), {"n_steps": 4, "method": "riemann_middle"}
+    cells = IntegratedGradients(model[2:]).attribute(rows, target=predicted, **steps).detach()
+    shares = torch.stack([cells[:, unit.neurons.tolist()].sum(1) for unit in concepts.units], 1)
     expected = torch.stack([shares[predicted == each].mean(0) for each in predicted.unique()], 1)
     np.testing.assert_allclose(effects.values, expected, atol=1e-5)
     assert effects.outputs == [f"class {each}" for each in predicted.unique().tolist()]
@@ -94,8 +95,9 @@ def test_the_model_sees_a_bounded_number_of_examples(many, written):
     with many.forward_func.register_forward_pre_hook(lambda _, args: seen.append(len(args[0]))):
         written(many, effects=False, stability=False)
         assert seen == []
-        measure_effects(many.fitted, None, None, None, False)
-    assert 100 < sum(seen) <= 260
+        effects = measure_effects(many.fitted, None, None, None, False)
+    # Each example takes one pass for its class, one for its rows, and four for the steps.
+    assert 100 < effects.n_examples <= 256 and sum(seen) <= 6 * effects.n_examples + 4
 
 
 def test_class_names_come_from_the_configuration_unless_given(network, written):

@@ -19,6 +19,11 @@ FEATURE_TYPES = {
 FIRST_UNIT_NUMBER = 2_000_000_000
 
 
+def latent_title(latent: int, name: str) -> str:
+    """An unnamed latent gives its number once."""
+    return name if name == f"latent {latent}" else f"latent {latent} ({name})"
+
+
 def plain_records(table: pd.DataFrame) -> list[dict[str, Any]]:
     """Rows of Python's own types, with None for what is missing."""
     return table.astype(object).where(table.notna(), None).to_dict("records")
@@ -63,6 +68,8 @@ def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
     nodes: dict[str, dict[str, Any]] = {}
     for number, (label, node) in enumerate(records.items()):
         kind, name = node["kind"], node["name"]
+        if node["latent"] is not None:
+            name += f", {latent_title(node['latent'], node['latent_name'])}"
         if kind in ("input", "output"):
             layer = "E" if kind == "input" else str(len(circuit.order) + 1)
         else:  # From 1: the viewer fails on a graph whose highest layer is 0.
@@ -78,6 +85,7 @@ def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
             "jsNodeId": node_id,
             "feature": feature,
             "unit": node["unit"],
+            "latent": node["latent"],
             "layer": layer,
             "ctx_idx": places[label],
             "feature_type": FEATURE_TYPES[kind],

@@ -11,7 +11,8 @@ import pandas as pd
 from ...units.collection import ConceptUnits
 from ...units.excerpts import Excerpt
 from ...units.naming import placeholder_name
-from .exports import as_digraph, neuronpedia_graph, plain_records
+from ..latents import LatentSummary
+from .exports import as_digraph, latent_title, neuronpedia_graph, plain_records
 
 OUTPUT = "output"
 N_PRINTED, N_SOURCES = 4, 2
@@ -23,12 +24,14 @@ class Setting:
 
     Attributes:
         units: Each fit's units.
+        latents: For each fit, the nodes' leading latents by their index.
         features, feature_index, excerpt: The example's features, their cells and its outline.
         tokens: A name for each position of the first layer, if its positions are a sequence.
         probability: That of the explained class or token, or NaN.
     """
 
     units: Sequence[ConceptUnits]
+    latents: Sequence[Mapping[int, LatentSummary]]
     features: Sequence[str]
     feature_index: np.ndarray
     excerpt: Excerpt
@@ -51,6 +54,8 @@ class Circuit:
             is an index into the fits. ``position`` is a token's index, a (row, column), None, or an input's
             number among the features; ``where`` names it. ``effect`` is the output's drop without the node,
             and ``estimate`` what the balanced gradient made of that. The output's own effect is its value.
+            ``name`` is the unit's. Where a unit has several latents, ``latent`` and ``latent_name`` give the one
+            with the largest code at the node's place.
         edges: ``source`` and ``target`` are labels of ``nodes``. ``weight`` is the drop in the target's
             ``code``, or in the output, without the source. ``direct`` is that drop while the circuit's units
             in between are held as they were.
@@ -102,9 +107,9 @@ class Circuit:
         if node.kind != "unit":
             return repr(node["name"]) if node.kind == "input" else label
         name = "" if node["name"] == placeholder_name(node.unit) else f" ({node['name']})"
-        return f"layer {node.layer} unit {node.unit}{name}" + (
-            f" at {node['where']!r}" if node["where"] else ""
-        )
+        latent = "" if pd.isna(node.latent) else f", {latent_title(node.latent, node.latent_name)}"
+        place = f" at {node['where']!r}" if node["where"] else ""
+        return f"layer {node.layer} unit {node.unit}{name}{latent}{place}"
 
     def sources(self, label: str) -> pd.DataFrame:
         """The edges into a node, strongest first by the lesser of ``weight`` and ``direct``."""

@@ -14,7 +14,7 @@ from ...base.roles import PADDING
 from ...base.tensors import at_least_float32
 from ...capture.tap import Tap, read_all, run_edited
 from ...data.batch import Batch
-from ...dictionary import Dictionary
+from ...dictionary import Codes, Dictionary
 from ...fitting.fit import Fit
 
 
@@ -49,9 +49,23 @@ class Stage:
         return self.fit.tap
 
     @cached_property
+    def latent_codes(self) -> Codes:
+        return self.dictionary.encode(self.rows)
+
+    @cached_property
     def codes(self) -> Tensor:
         """``(cells, units)``."""
-        return self.dictionary.codes(self.rows).where(self.live, 0)
+        return self.dictionary.by_unit(self.latent_codes).where(self.live, 0)
+
+    def leading_latent(self, node: Node) -> int | None:
+        """The unit's latent with the largest code at the node's place. None if the unit has only one latent."""
+        if node.unit is None or len(self.fit.units[node.unit].latents) < 2:
+            return None
+        latents, cells = self.latent_codes.indices, slice(None) if node.cell is None else node.cell
+        values = self.latent_codes.values.where(
+            self.live & (self.dictionary.latent_units[latents] == node.unit), 0
+        )
+        return int(latents[cells].flatten()[values[cells].argmax()])
 
     def code(self, node: Node) -> float:
         own = self.codes[:, node.unit]

@@ -1,6 +1,7 @@
 """Measured nodes as the tables of a circuit, with their labels and the names of their places."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ from ...attribution.tasks import Margin
 from ...base.classes import configured_names
 from ...capture.outputs import output_tensor
 from ...explain.case import Case
+from ...fitting.redaction import Redactor
+from ...units.collection import ConceptUnits
+from ..latents import LatentSummary, summarize
 from .estimates import Estimates
 from .result import OUTPUT, Setting
 from .stages import Node, Stage
 
+N_PROTOTYPES = 4
 MAX_TOKENS = 512  # Naming a position reads the example again.
 
 
@@ -36,7 +41,7 @@ def _record(node: Node, case: Case, stages: Sequence[Stage]) -> dict[str, Any]:
     stage = stages[node.depth]
     if node.unit is None:
         return {"layer": stage.layer, "name": "remainder"}
-    is_placed = node.cell is not None and stage.grid
+    is_placed, latent = node.cell is not None and stage.grid, stage.leading_latent(node)
     return {
         "layer": stage.layer,
         "unit": node.unit,
@@ -44,6 +49,8 @@ def _record(node: Node, case: Case, stages: Sequence[Stage]) -> dict[str, Any]:
         "name": stage.fit.units[node.unit].name,
         "where": stage.fit.modality.place(case.example, node.cell or 0, stage.grid) if is_placed else "",
         "code": stage.code(node),
+        "latent": latent,
+        "latent_name": "" if latent is None else stage.fit.latents[latent].name,
     }
 
 
@@ -58,6 +65,10 @@ def node_table(
         "name": "",
         "where": "",
         "code": None,
+        "effect": None,
+        "estimate": None,
+        "latent": None,
+        "latent_name": "",
     }
     records = {}
     for node in sorted(
@@ -65,10 +76,11 @@ def node_table(
     ):
         figures = {"kind": node.kind, "effect": effects[node], "estimate": estimates[node]}
         records[label_of(node, stages)] = blank | _record(node, case, stages) | figures
-    records[OUTPUT] = blank | {"name": case.target_in_words, "effect": case.output, "estimate": None}
+    records[OUTPUT] = blank | {"name": case.target_in_words, "effect": case.output}
     table = pd.DataFrame(list(records.values()), pd.Index(list(records), name="node"), dtype=object)
     return table.astype(
-        {"layer": "Int64", "unit": "Int64"} | dict.fromkeys(("code", "effect", "estimate"), float)
+        dict.fromkeys(("layer", "unit", "latent"), "Int64")
+        | dict.fromkeys(("code", "effect", "estimate"), float)
     )
 
 
@@ -83,12 +95,26 @@ def _probability(case: Case, target: Any) -> float:
     return float(chances[label] if isinstance(label, int) else chances.max())
 
 
-def setting_of(case: Case, stages: Sequence[Stage], target: Any) -> Setting:
+def _to_show(stage: Stage, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int, LatentSummary]]:
+    """The layer's units, and its nodes' latents. What a drawing shows of them is cut to what the model was given."""
+    fit, nodes = stage.fit, nodes[(nodes.kind == "unit") & (nodes.layer == stage.layer)]
+    redactor, units = Redactor.of(fit.modality, for_page=True), list(fit.units)
+    latents = {latent: summarize(fit, latent, redactor) for latent in set(nodes.latent.dropna().tolist())}
+    illustrated = [latent for latent, summary in latents.items() if summary.prototypes]
+    for unit in set(nodes.unit[~nodes.latent.isin(illustrated)].tolist()):
+        prototypes = units[unit].prototypes[:N_PROTOTYPES]
+        units[unit] = replace(units[unit], prototypes=tuple(map(redactor.prototype, prototypes)))
+    return replace(fit.units, units=tuple(units)), latents
+
+
+def setting_of(case: Case, stages: Sequence[Stage], target: Any, nodes: pd.DataFrame) -> Setting:
     first, model = stages[0], case.tap.model
+    shown = [_to_show(stage, nodes) for stage in sorted(stages, key=lambda stage: stage.layer)]
     excerpt, grid = case.fit.modality.outline(case.example, case.features), first.grid
     count = grid[0] if len(grid) == 1 and grid[0] <= MAX_TOKENS and excerpt.kind == "text" else 0
     return Setting(
-        units=[stage.fit.units for stage in sorted(stages, key=lambda stage: stage.layer)],
+        units=[units for units, _ in shown],
+        latents=[latents for _, latents in shown],
         features=case.features.names,
         feature_index=case.features.index.cpu().numpy(),
         excerpt=excerpt,

@@ -106,12 +106,13 @@ def circuit_on(bench: Bench, target: Any, max_nodes: int, per: str, seed: int) -
     joined = {shown[row] for row, _ in pairs}
     kept = {node: effects[node] for node in shown if node.kind != "input" or node in joined}
     tested, base = faithfulness(bench, units, firing, seed, noise)
+    nodes = node_table(kept, balanced, case, stages)
     return Circuit(
         example=case.example,
         target=case.target_in_words,
         output=case.output,
         base=base,
-        nodes=node_table(kept, balanced, case, stages),
+        nodes=nodes,
         edges=edges,
         faithfulness=tested,
         layers=[layer_name(stage.fit) for stage in sorted(stages, key=lambda stage: stage.layer)],
@@ -119,7 +120,7 @@ def circuit_on(bench: Bench, target: Any, max_nodes: int, per: str, seed: int) -
         n_firing=len(firing),
         n_measured=len(measured),
         calls=case.meter.forward,
-        setting=setting_of(case, stages, target),
+        setting=setting_of(case, stages, target, nodes),
     )
 
 

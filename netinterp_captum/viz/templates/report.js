@@ -6,6 +6,7 @@ const byId = (id) => document.getElementById(id);
 const [search, sort, list, preview] = ["search", "sort", "list", "preview"].map(byId);
 const map = document.querySelector(".map");
 const pages = all(".page");
+const N_MATCHES = 4; // The most latents that a search lists under a unit.
 const reportTitle = document.title;
 const rows = all("li", list).map((element) => ({
   element,
@@ -25,33 +26,65 @@ function pattern(term) {
   return new RegExp(start + term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), "u");
 }
 
-/** 0: the terms are among the unit's own words. 1: they are in its examples. 2: they are not. */
+/** The unit's latents that have all the terms in their names, or the number that was typed after "latent". */
+function matchingLatents(row, terms) {
+  if (!terms.length) return [];
+  row.latents ??= all(".latent", byId(`unit-${row.unit}`)).map((element) => {
+    const title = element.querySelector("h4") ?? element;
+    return { id: element.id, title, name: fold(title.querySelector(".name")?.textContent ?? "") };
+  });
+  const id = fold(search.value).trim().replace(/\s+/, "-");
+  return row.latents.filter((latent) => latent.id === id || terms.every((term) => term.test(latent.name)));
+}
+
+function listMatches(row) {
+  row.element.querySelector(".matches")?.remove();
+  if (!row.matches.length) return;
+  const box = Object.assign(document.createElement("div"), { className: "matches" });
+  for (const { id, title } of row.matches.slice(0, N_MATCHES)) {
+    const link = Object.assign(document.createElement("a"), { href: `#${id}` });
+    link.append(...title.cloneNode(true).childNodes);
+    box.append(link);
+  }
+  if (row.matches.length > N_MATCHES) {
+    const textContent = `and ${row.matches.length - N_MATCHES} more`;
+    box.append(Object.assign(document.createElement("p"), { className: "note", textContent }));
+  }
+  row.element.append(box);
+}
+
+const [OWN_WORDS, LATENTS, EXAMPLES, NOWHERE] = [0, 1, 2, 3];
+
+/** Where the unit has the terms. */
 function distance(row, terms) {
-  if (!terms.length || search.value.trim().replace(/^(#|unit )/i, "") === row.unit) return 0;
+  if (!terms.length || search.value.trim().replace(/^(#|unit )/i, "") === row.unit) return OWN_WORDS;
   row.keywords ??= fold(row.element.dataset.keywords);
-  if (terms.every((term) => term.test(row.keywords))) return 0;
+  if (terms.every((term) => term.test(row.keywords))) return OWN_WORDS;
+  if (row.matches.length) return LATENTS;
   const examples = () => all(".top :is(.passage, .tag)", byId(`unit-${row.unit}`));
   row.text ??= fold([row.keywords, ...examples().map((each) => each.textContent)].join(" "));
-  return terms.every((term) => term.test(row.text)) ? 1 : 2;
+  return terms.every((term) => term.test(row.text)) ? EXAMPLES : NOWHERE;
 }
 
 function arrange() {
   const terms = fold(search.value).split(/\s+/).filter(Boolean).map(pattern);
   const measure = (row) => row.measures[sort.value][0] ?? -Number.MAX_VALUE;
   for (const row of rows) {
+    row.matches = matchingLatents(row, terms);
+    listMatches(row);
     row.distance = distance(row, terms);
-    row.element.hidden = row.distance === 2;
+    row.element.hidden = row.distance === NOWHERE;
     row.link.lastElementChild.textContent = row.measures[sort.value][1];
   }
   const ordered = [...rows].sort((a, b) => a.distance - b.distance || measure(b) - measure(a));
   listed = ordered.filter((row) => !row.element.hidden);
-  const firstLoose = listed.find((row) => row.distance === 1);
+  const firstLoose = listed.find((row) => row.distance === EXAMPLES);
   for (const row of rows) row.element.classList.toggle("first-loose", row === firstLoose);
   list.append(...ordered.map((row) => row.element));
   list.scrollTop = 0;
   byId("count").textContent = terms.length ? `${listed.length} of ${rows.length}` : "";
   byId("nothing").hidden = listed.length > 0 || !terms.length;
-  for (const node of all(".map a")) node.classList.toggle("dim", rows[node.dataset.unit].distance === 2);
+  for (const node of all(".map a")) node.classList.toggle("dim", rows[node.dataset.unit].distance === NOWHERE);
 }
 
 // Pages
@@ -74,11 +107,16 @@ function route() {
     (inList && current ? current : page.querySelector("h2")).focus({ preventScroll: true });
   }
   scrollTo(0, 0);
+  if (target?.matches(".latent")) {
+    target.closest("details")?.toggleAttribute("open", true);
+    scrollTo(0, target.getBoundingClientRect().top - innerHeight / 3);
+  }
   point(null);
 }
 
 function step(by) {
-  const at = listed.findIndex((row) => row.link.hash === location.hash);
+  const shown = byId(location.hash.slice(1))?.closest(".page");
+  const at = listed.findIndex((row) => row.link.hash === `#${shown?.id}`);
   const next = listed[at < 0 ? 0 : at + by];
   if (next) location.hash = next.link.hash;
 }
@@ -139,7 +177,12 @@ document.addEventListener("click", ({ target }) => {
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || event.target === sort) return;
-  const open = () => listed[0] && (listed[0].link.focus(), listed[0].link.click());
+  const open = () => {
+    const first = listed[0];
+    const link = first?.distance === LATENTS ? first.element.querySelector(".matches a") : first?.link;
+    link?.focus();
+    link?.click();
+  };
   const arrows = { ArrowDown: () => step(1), ArrowUp: () => step(-1) };
   const actions =
     event.target === search
