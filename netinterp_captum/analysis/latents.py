@@ -41,8 +41,10 @@ def summarize(fit: Fit, index: int, redactor: Redactor, k: int = N_PROTOTYPES) -
 def leading_latents(fit: Fit) -> list[list[int]]:
     """Each unit's latents that fired on the fitted data, by the sum of their codes on their best examples.
 
-    A unit that has one latent is that latent, so its list is empty.
+    A unit that has one latent is that latent, so its list is empty. All are where the latents are just the neurons.
     """
+    if fit.units.directions is None:
+        return [[] for _ in fit.units]
     hits = fit.units.latent_examples.hits
     strengths = np.bincount(hits["latent"], hits["code"], len(fit.latents))
     ranked = []

@@ -113,7 +113,7 @@ def _best(
         # Evidence alone favours a wide slice that holds the failing group among others. A user needs the group
         # itself, so where there is plenty, some is traded for a higher error rate. The rate is shrunk, or a
         # lucky part of the group would beat the whole.
-        excess = (wrong - size * total_wrong / total).clip(min=0) / (size + 2 * min_size)
+        excess = (wrong - size * total_wrong / total).clip(min=0) / (size + 3 * min_size)
         return evidence * excess ** (2 if loose.max() > PLENTY else 0.5), evidence
 
     loose = _evidence(holds @ errors, holds.sum(1), total_wrong, total) - costs

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ..analysis.circuits.result import Circuit
+from ..analysis.circuits.result import N_DRAWN, Circuit
 from ..units.collection import ConceptUnit
 from ..units.naming import placeholder_name
 from .cards import Card, LatentCard
@@ -20,7 +20,6 @@ from .pages import number
 from .pictures import Album, Picture
 
 PAD, LINE, THUMB = 7, 15, 40
-N_PROTOTYPES = 4
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class Painter:
 
     def card(self, node: Any) -> Card:
         """The node's unit. Its prototypes give way to those of the leading latent."""
-        count = 0 if self.latent(node) else N_PROTOTYPES
+        count = 0 if self.latent(node) else N_DRAWN
         return Card.of(self.unit(node), self.legend, self.albums.setdefault(node.layer, Album()), count)
 
     def _region(self, image: Image.Image | None, feature: int) -> list[Image.Image]:

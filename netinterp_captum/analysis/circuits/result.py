@@ -16,6 +16,7 @@ from .exports import as_digraph, latent_title, neuronpedia_graph, plain_records
 
 OUTPUT = "output"
 N_PRINTED, N_SOURCES = 4, 2
+N_DRAWN = 4  # of a unit's prototypes
 
 
 @dataclass(frozen=True, eq=False)

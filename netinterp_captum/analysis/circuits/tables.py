@@ -16,10 +16,9 @@ from ...fitting.redaction import Redactor
 from ...units.collection import ConceptUnits
 from ..latents import LatentSummary, summarize
 from .estimates import Estimates
-from .result import OUTPUT, Setting
+from .result import N_DRAWN, OUTPUT, Setting
 from .stages import Node, Stage
 
-N_PROTOTYPES = 4
 MAX_TOKENS = 512  # Naming a position reads the example again.
 
 
@@ -102,8 +101,8 @@ def _to_show(stage: Stage, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int,
     latents = {latent: summarize(fit, latent, redactor) for latent in set(nodes.latent.dropna().tolist())}
     illustrated = [latent for latent, summary in latents.items() if summary.prototypes]
     for unit in set(nodes.unit[~nodes.latent.isin(illustrated)].tolist()):
-        prototypes = units[unit].prototypes[:N_PROTOTYPES]
-        units[unit] = replace(units[unit], prototypes=tuple(map(redactor.prototype, prototypes)))
+        drawn, others = units[unit].prototypes[:N_DRAWN], units[unit].prototypes[N_DRAWN:]
+        units[unit] = replace(units[unit], prototypes=(*map(redactor.prototype, drawn), *others))
     return replace(fit.units, units=tuple(units)), latents
 
 
