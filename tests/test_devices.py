@@ -10,7 +10,9 @@ import torch
 from netinterp_captum import GraphCommunities, LayerConceptGraph
 from netinterp_captum.base.rows import Rows
 from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.dictionary.pursuit import pursuit_in_torch
 from netinterp_captum.discovery.activations import Activations
+from netinterp_captum.discovery.sizing import learn_dictionary
 from netinterp_captum.units.top_examples import TopExamples
 from tests.zoo import build
 
@@ -29,6 +31,35 @@ def test_the_work_on_each_batch_never_reads_from_the_device(network, monkeypatch
         present, *peaks = rows.map(units.transform).peaks()
         ranking.add(present, shuffle_keys(present), *peaks)
     assert summary.moments.count == 10_000 and summary.sample(5).is_meta
+
+
+def test_the_pursuit_never_reads_from_the_device():
+    chosen = pursuit_in_torch(torch.empty(50, 50, device="meta"), torch.empty(7, 50, device="meta"), 4)
+    assert chosen.is_meta and chosen.shape == (7, 4)
+
+
+def test_a_dictionary_keeps_growing_after_a_smaller_one_has_moved_to_the_model_s_device(network):
+    fit = LayerConceptGraph(network[0], "1").fit(network[1]).fitted
+
+    def recovered(dictionary):
+        return dictionary.to("meta").n_latents / 100
+
+    fit.activations.recovered, fit.activations.dictionary_size = recovered, None
+    learned = learn_dictionary(fit.activations, fit.units.scorer, fit.units.membership, None, None)
+    assert learned.dictionary.n_latents > len(fit.units) and learned.directions.isfinite().all()
+
+
+@needs_cuda
+def test_cuda_gives_the_cpu_s_codes_and_ledgers(network, tmp_path):
+    model, inputs, _ = network
+    on_gpu = LayerConceptGraph(model.cuda(), "1").fit(inputs)
+    codes, shares = on_gpu.codes(inputs, of="latents"), on_gpu.explain(inputs[:1])[0].shares
+    assert codes.is_cuda and on_gpu.recovery.recovered > 0.9
+    on_gpu.save(tmp_path / "fit")
+    on_cpu = LayerConceptGraph.load(tmp_path / "fit", model.cpu())
+    differences = (codes.cpu() - on_cpu.codes(inputs, of="latents")).to_dense().abs().amax(1)
+    assert (differences < 0.01).float().mean() > 0.95  # Rounding may tip a near tie between two latents.
+    np.testing.assert_allclose(on_cpu.explain(inputs[:1])[0].shares, shares, atol=0.01)
 
 
 @needs_cuda

@@ -247,13 +247,11 @@ def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> di
 
 def _firings(case: Case, account: Account) -> pd.DataFrame:
     """One row for each position and latent of a unit that fired there."""
-    indices, values, shares = (
-        part[None].flatten(0, -2).cpu().numpy()
-        for part in (account.latents.indices, account.latents.values.double(), account.latent_shares.double())
-    )
+    parts = account.latents.indices, account.latents.values, account.latent_shares
+    indices, values, shares = (part[None].flatten(0, -2).cpu().numpy() for part in parts)
     units = case.fit.units.dictionary.latent_units.cpu().numpy()[indices]
     fired = (values > 0) & (units >= 0)
-    columns = {"latent": indices, "unit": units, "share": shares, "code": values}
+    columns = {"latent": indices, "unit": units, "share": shares.astype(float), "code": values.astype(float)}
     return pd.DataFrame(
         {"position": fired.nonzero()[0]} | {name: cells[fired] for name, cells in columns.items()}
     )

@@ -160,11 +160,14 @@ def test_independent_neurons_give_a_warning_and_a_usable_empty_result(discovery,
 @pytest.mark.parametrize("width", [48, 256])
 def test_the_scale_of_the_activations_does_not_matter(width, scale):
     rows, _ = superposed(1000, width, 8)
-    plain, scaled = (find_units(rows * factor, GraphCommunities(n_latents=0)) for factor in (1, scale))
-    assert (
-        unit_stability(plain.transform(rows), find_units(rows * scale).transform(rows * scale)).min() > 0.99
-    )
-    assert unit_stability(plain.codes(rows), scaled.codes(rows * scale) / scale).min() > 0.9
+    expected = find_units(rows).transform(rows)
+    assert unit_stability(expected, find_units(rows * scale).transform(rows * scale)).min() > 0.99
+    errors = []
+    for factor in (1, scale):
+        dictionary = find_units(rows * factor, GraphCommunities(n_latents=0)).dictionary
+        rebuilt = dictionary.reconstruction(torch.tensor(rows * factor).float()).double().numpy() / factor
+        errors.append(np.square(rebuilt - rows).mean() / rows.var(0).mean())
+    assert errors[1] == pytest.approx(errors[0], abs=0.1)
 
 
 @pytest.mark.parametrize("n_rows", [30, 60])

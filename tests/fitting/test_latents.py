@@ -229,6 +229,6 @@ def test_a_picture_s_latent_has_a_place_and_the_name_of_its_class(tmp_path):
     for concepts in (live, reloaded(live, tmp_path / "fit")):
         latent = concepts.search(pictures[1], 1, of="latents")[0]
         best = latent.prototypes[0]
-        assert latent.name == latent.promotes[0] == "class 1" and best.index % 3 == 1
+        assert (latent.name, latent.promotes[0]) == ("mostly on class 1", "class 1") and best.index % 3 == 1
         assert best.position == (best.index // 3 % 3, best.index // 9 % 3) and best.excerpt.box is not None
         assert np.array_equal(best.example, pixels[best.index])

@@ -21,8 +21,17 @@ def assert_same(units, expected):
     np.testing.assert_allclose(units.graph.adjacency.toarray(), expected.graph.adjacency.toarray(), atol=1e-3)
     assert units.membership.tolist() == expected.membership.tolist()
     torch.testing.assert_close(units.directions, expected.directions, atol=5e-3, rtol=0)
+    torch.testing.assert_close(
+        units.dictionary.directions(), expected.dictionary.directions(), atol=5e-3, rtol=0
+    )
+    for latent in range(units.dictionary.n_latents):
+        best = (
+            fit.latent_examples.of(latent)[["example", "position"]][:1].tolist() for fit in (units, expected)
+        )
+        assert next(best) == next(best)
     for unit, other in zip(units, expected, strict=True):
         assert (unit.name, unit.label_counts) == (other.name, other.label_counts)
+        assert unit.latents.tolist() == other.latents.tolist()
         for one, two in zip(unit.prototypes, other.prototypes, strict=True):
             assert (one.index, one.position, one.label) == (two.index, two.position, two.label)
             assert torch.equal(torch.as_tensor(one.example), torch.as_tensor(two.example))
@@ -40,6 +49,8 @@ def test_one_pass_serves_all_layers_and_stops_at_the_last(monkeypatch):
     monkeypatch.setattr(pipeline, "with_promotions", lambda units, *_: units)
     # So does the measure of recovery, with the held-out examples.
     monkeypatch.setattr(pipeline, "discover", lambda summary, *_: (summary.units(summary.discovery), None))
+    # Pictures, as these inputs count, all go on to the output, since their latents are named by the predictions.
+    monkeypatch.setattr(pipeline, "is_named_by_classes", lambda *_: False)
     case = build("residual-call0")
     sites, inputs = ["first", Site("relu", call=0), "second"], case.inputs[0]
     alone = [LayerConceptGraph(case.model, site).fit(inputs) for site in sites]

@@ -47,6 +47,9 @@ def test_a_classifier_s_figures_are_those_of_its_margins():
     assert recovery.n_examples == len(intact) == 60 and 0 < recovery.agreement < 1
     assert recovery.recovered == pytest.approx(float(1 - errors[0] / errors[1]), abs=1e-4)
     assert recovery.agreement == pytest.approx(float((rebuilt.argmax(1) == intact.argmax(1)).float().mean()))
+    truth, *others = (scores.log_softmax(1) for scores in (intact, rebuilt, at_mean))
+    divergences = [nn.functional.kl_div(x, truth, reduction="sum", log_target=True) for x in others]
+    assert recovery.by_kl == pytest.approx(float(1 - divergences[0] / divergences[1]), abs=1e-3)
     n_fired = len(concepts.codes(inputs[held_out(concepts)], of="latents").values())
     assert recovery.active == pytest.approx(n_fired / 60)
 
@@ -106,7 +109,7 @@ def test_the_order_of_tensors_does_not_matter(n_distinct):
 def test_the_order_of_texts_and_their_padding_do_not_matter():
     class Reader(Net):
         def forward(self, input_ids, attention_mask):
-            words = self.embedding(input_ids)
+            words = self.embedding(input_ids) * (1 + torch.arange(input_ids.shape[1])[:, None] / 7)
             return (self.body(2 * words + words.cumsum(1)) * attention_mask[..., None]).sum(1)
 
     model, texts = Reader(None, body=network(5), embedding=nn.Embedding(12, 6)), random_texts(300)
