@@ -109,8 +109,9 @@ def test_the_order_of_tensors_does_not_matter(n_distinct):
 def test_the_order_of_texts_and_their_padding_do_not_matter():
     class Reader(Net):
         def forward(self, input_ids, attention_mask):
-            words = self.embedding(input_ids) * (1 + torch.arange(input_ids.shape[1])[:, None] / 7)
-            return (self.body(2 * words + words.cumsum(1)) * attention_mask[..., None]).sum(1)
+            words = self.embedding(input_ids) * attention_mask[..., None]
+            context = (words * torch.arange(1, 1 + input_ids.shape[1])[:, None].sqrt()).sum(1, keepdim=True)
+            return (self.body(2 * words + context / 3) * attention_mask[..., None]).sum(1)
 
     model, texts = Reader(None, body=network(5), embedding=nn.Embedding(12, 6)), random_texts(300)
     fits = [
