@@ -107,7 +107,7 @@ class Dictionary(TensorModule):
             torch.arange(self.n_latents) if latents is None else torch.as_tensor(latents, dtype=torch.long)
         )
         is_defined = chosen >= self.coder.n_latents
-        directions = torch.empty(len(chosen), self.coder.width)
+        directions = torch.empty(len(chosen), self.coder.width, dtype=torch.float32)
         directions[~is_defined] = self.coder.directions_of(chosen[~is_defined]).cpu()
         for row in is_defined.nonzero()[:, 0]:
             directions[row] = self.definitions[int(chosen[row]) - self.coder.n_latents].direction
@@ -115,10 +115,11 @@ class Dictionary(TensorModule):
 
     def mean_directions(self, use: Tensor) -> Tensor:
         """``(units, neurons)`` on the CPU: the mean of each unit's latents' directions, weighted by their ``use``."""
-        latent_units, means = self.latent_units.cpu(), torch.zeros(len(self), self.coder.width)
-        totals = torch.zeros(len(self) + 1).index_add_(0, latent_units % (len(self) + 1), use.float())
+        latent_units, use = self.latent_units.cpu(), use.float()
+        means = use.new_zeros(len(self), self.coder.width)
+        totals = use.new_zeros(len(self) + 1).index_add_(0, latent_units % (len(self) + 1), use)
         for latents in (latent_units >= 0).nonzero()[:, 0].split(BLOCK_CELLS // self.coder.width):
-            shares = use[latents].float() / totals[latent_units[latents]]
+            shares = use[latents] / totals[latent_units[latents]]
             means.index_add_(0, latent_units[latents], self.directions(latents) * shares[:, None])
         return means
 

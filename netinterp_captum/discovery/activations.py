@@ -193,7 +193,8 @@ class Activations:
 
         def is_wanted(contents: np.ndarray) -> np.ndarray:
             is_held_out = np.isin(contents, self._held_out)  # type: ignore[arg-type]
-            if held_out is None or is_held_out.all():  # All the other examples may be empty.
+            # A lone example is not held out, and all the examples on either side may be empty.
+            if held_out is None or is_held_out.all() or not is_held_out.any():
                 return np.ones_like(is_held_out)
             return is_held_out == held_out
 

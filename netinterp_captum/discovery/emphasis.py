@@ -36,7 +36,7 @@ def find_emphasis(gradients: Sequence[Tensor], deviations: Tensor) -> Tensor:
     accident of the draw, and count for less.
     """
     if len(gradients) < 2:
-        return torch.zeros(0, deviations.shape[1])
+        return deviations.new_zeros(0, deviations.shape[1])
     known, unseen = torch.nn.functional.normalize(_axes(gradients[::2])), torch.cat(list(gradients[1::2]))
     shared = (unseen @ known.T).square().sum() / unseen.square().sum().clamp(min=1e-30)
     axes = _axes(gradients)

@@ -143,7 +143,7 @@ class TrainingRows:
     def seed_directions(self, count: int) -> Tensor:
         """Up to ``count`` directions of rows, which are drawn in proportion to their weighted squared lengths."""
         energy = (self.deviations.norm(dim=1) * self.weights[:, 0]).square()
-        luck = torch.empty(len(self)).exponential_(generator=torch.Generator().manual_seed(0))
+        luck = torch.empty_like(energy).exponential_(generator=torch.Generator().manual_seed(0))
         chosen = (luck / energy).argsort(stable=True)[: min(count, int(energy.count_nonzero()))]
         return unit_length(self.deviations[chosen.sort().values])
 
@@ -165,7 +165,7 @@ def sums_by_latent(indices: Tensor, values: Tensor, rows: Tensor, n_latents: int
 
 def _products(indices: Tensor, values: Tensor, n_latents: int) -> Tensor:
     """``codes.T @ codes``."""
-    products = torch.zeros(n_latents**2)
+    products = values.new_zeros(n_latents**2)
     for some, amounts in zip(indices.split(8 * BLOCK_ROWS), values.split(8 * BLOCK_ROWS), strict=True):
         cells = some[:, :, None] * n_latents + some[:, None]
         products.index_add_(0, cells.flatten(), (amounts[:, :, None] * amounts[:, None]).flatten())
@@ -214,7 +214,7 @@ def learn_directions(
             amounts = torch.cat([amounts, typical * rows.ordinary[:, None] * rows.weights], 1)
             prior = functional.pad(prior, (0, 0, 0, 1))
         products = _products(free, amounts, len(prior))
-        pull = torch.full((len(prior),), PULL)
+        pull = products.new_full((len(prior),), PULL)
         pull[:n_free] += (ANCHOR if anchored else 1e-4) * products.diagonal()[:n_free]
         products.diagonal().add_(pull)
         sums = sums_by_latent(free, amounts * rows.weights, targets, len(prior)) + pull[:, None] * prior

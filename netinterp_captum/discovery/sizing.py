@@ -53,7 +53,7 @@ def _closest_units(learned: Learned, coder: PursuitCoder, scorer: Scorer) -> Ten
 def _assembled(
     learned: Learned, coder: PursuitCoder, latent_units: Tensor, n_units: int
 ) -> LearnedDictionary:
-    use = torch.full((coder.n_latents,), 1e-6 * learned.rows.min_length)
+    use = learned.values.new_full((coder.n_latents,), 1e-6 * learned.rows.min_length)
     use.index_add_(0, learned.indices.flatten(), learned.values.flatten())
     dictionary = Dictionary(coder, latent_units, n_units)
     return LearnedDictionary(dictionary, unit_length(dictionary.mean_directions(use)))

@@ -45,7 +45,7 @@ def _family_directions(families: Record, n_units: int) -> torch.Tensor:
     members = np.flatnonzero(membership >= 0)
     shares = totals[members] / np.bincount(membership[members], totals[members])[membership[members]]
     parts = families["decoder"][members] * torch.from_numpy(shares).float()[:, None]
-    return torch.zeros(n_units, parts.shape[1]).index_add_(
+    return parts.new_zeros(n_units, parts.shape[1]).index_add_(
         0, torch.from_numpy(membership[members]).long(), parts
     )
 

@@ -112,3 +112,23 @@ def test_a_sparse_layer_s_neurons_are_latents_and_carry_what_the_data_never_show
         assert {concepts.latents[neuron - 64].unit for neuron in unit.neurons} == {unit.index}
     unseen = torch.rand(100, 64) * (torch.rand(100, 64).argsort(1) < 5)
     assert agreement(concepts, unseen) > 0.95
+
+
+def test_one_long_example_sizes_the_dictionary_by_its_own_rows_and_reports_no_recovery(network):
+    model, inputs, _ = network
+    concepts, rows = LayerConceptGraph(model, "1").fit(inputs[None]), model[:2](inputs).detach()
+    assert concepts.recovery is None
+    assert (concepts.units.dictionary.reconstruction(rows) - rows).square().mean() < 0.1 * rows.var(0).mean()
+
+
+def test_the_default_dtype_changes_nothing(network):
+    model, inputs, _ = network
+    expected = LayerConceptGraph(model, "1").fit(inputs)
+    torch.set_default_dtype(torch.float64)
+    try:
+        concepts = LayerConceptGraph(model, "1").fit(inputs)
+        directions, (ledger,) = concepts.latents.directions, concepts.explain(inputs[:1])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(directions, expected.latents.directions, atol=0.01, rtol=0)
+    np.testing.assert_allclose(ledger.shares, expected.explain(inputs[:1])[0].shares, atol=0.01)
