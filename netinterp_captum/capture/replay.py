@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -77,8 +77,10 @@ def _record(tap: Tap, batch: Batch) -> tuple[tuple[Any, Tensor, Tensor | None], 
         is_early = not calls[lineage[-1]] and not (module is lineage[-1] and tap.layer.site.use_input)
         calls[module] += 1
         if is_early and not any(x.requires_grad for _, x in candidates(output) if isinstance(x, Tensor)):
-            holders[module] = parent if isinstance(parent, nn.Sequential | nn.ModuleList) else module
-            outputs[holders[module]] = copy.deepcopy(output)
+            holder = parent if isinstance(parent, nn.Sequential | nn.ModuleList) else module
+            with suppress(TypeError, copy.Error):  # A module whose output cannot be copied runs again.
+                outputs[holder] = copy.deepcopy(output)
+                holders[module] = holder
 
     def start(module: nn.Module, _: Any) -> None:
         """A layer whose input is read, or that is not replaced, marks the end as well."""

@@ -1,6 +1,7 @@
 """Running a batch again from a layer gives what a whole pass with the same edit gives."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -50,6 +51,11 @@ def keeps_state(net, x):
     return net.stack[1](net.noting(x, cache)) + sum(cache)
 
 
+def passes_a_lock(net, x):
+    """No copy can be made of what a lower module returns."""
+    return net.stack[1](net.locking(net.stack[0](x))[0])
+
+
 def noting(net, x, cache):
     cache.append(net.inner(x))
     return x.sin()
@@ -69,7 +75,7 @@ def test_the_zoo_s_outputs_are_their_twins(name):
                 torch.testing.assert_close(actual.float(), expected, atol=case.tolerance, rtol=case.tolerance)
 
 
-@pytest.mark.parametrize("forward", [skips, overwrites, shares_a_module, keeps_state])
+@pytest.mark.parametrize("forward", [skips, overwrites, shares_a_module, keeps_state, passes_a_lock])
 @pytest.mark.parametrize(
     "container", [nn.ModuleList, lambda some: nn.Sequential(*some)], ids=["list", "sequence"]
 )
@@ -77,6 +83,7 @@ def test_the_zoo_s_outputs_are_their_twins(name):
 def test_awkward_models_give_what_a_plain_hook_gives(forward, container, use_input):
     torch.manual_seed(0)
     model = Net(forward, stack=container(blocks(3)), noting=Net(noting, inner=blocks(1)[0]))
+    model.locking = Net(lambda _, x: (x.sin(), threading.Lock()))
     inputs = torch.randn(200, 2) @ torch.randn(2, WIDTH)
     tap, batches = tap_and_batches(model, Site("stack.1", use_input=use_input), inputs)
     replayer, layer = Replayer(tap), model.stack[1]
