@@ -295,7 +295,7 @@ def erase(
         "folded into the weights of '0'"
     """
     fit = concepts.fitted
-    chosen = Selection.of(fit.units, units)
+    chosen = Selection.of(fit.units, units).without_emptied_units()
     if not chosen:
         raise ValueError("There is no unit to erase. Pass their numbers, as in erase(concepts, [3], data).")
     if fit.tap.model.root is None or fit.tap.layer.name is None:

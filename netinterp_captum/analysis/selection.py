@@ -52,6 +52,13 @@ class Selection:
     def __len__(self) -> int:
         return len(self.items)
 
+    def without_emptied_units(self) -> "Selection":
+        """Without the units whose latents are all named too, which leaves nothing of them."""
+        filled = set(self.dictionary.latent_units.tolist())
+        return Selection(
+            self.units, tuple(item for number, item in enumerate(self.items) if number in filled)
+        )
+
     @property
     def labels(self) -> list[int | str]:
         """A unit goes by its number, and a latent as ``"latent 7"``."""

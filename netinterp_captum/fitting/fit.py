@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,9 @@ class Fit:
     @cached_property
     def latents(self) -> LatentSequence:
         feed = None if self.recording is None else self.recording.feed
-        return LatentSequence(self.units, self.reader, self.modality, feed)
+        return LatentSequence(
+            self.units, self.reader, self.modality, partial(_extra_for, feed, self.trial_batch)
+        )
 
     def feed(
         self,
@@ -136,6 +138,22 @@ class Fit:
         parts = [f"{len(self.units)} units {self.units.extent}, from {self.n_examples:,} examples"]
         parts += [str(self.recovery)] if self.recovery else []
         return "; ".join(parts + [f"chosen as {self.reason}"] * bool(self.reason))
+
+
+def _extra_for(feed: Feed | None, trial_batch: Batch | None, example: int) -> tuple[Any, ...]:
+    """A fitted example's ``additional_forward_args``. Without the data, only those that all share are known."""
+    if feed is not None and example in feed.examples.indices:
+        return feed.extra_for(np.array([example]))
+    if trial_batch is None:
+        return ()
+    if any(
+        isinstance(value, Tensor) and value.shape[:1] == (len(trial_batch),) for value in trial_batch.extra
+    ):
+        raise ValueError(
+            "The model needs each example's own additional_forward_args, and this fit no longer holds them. Use "
+            "steering_curve on examples of your own, or the unit's promotes."
+        )
+    return trial_batch.extra
 
 
 def checksums(layer: Layer) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, overload
@@ -12,7 +12,6 @@ import pandas as pd
 from torch import Tensor
 
 from ..capture.reader import Reader
-from ..data.feed import Feed
 from ..modalities import Modality
 from ..modalities.kinds import with_kind
 from ..units.collection import ConceptUnits
@@ -65,10 +64,19 @@ class Latent:
 
 
 class LatentSequence(Sequence[Latent]):
-    """All of a fit's latents, as ``concepts.latents`` gives them. ``feed`` holds the fitted data, if it is at hand."""
+    """All of a fit's latents, as ``concepts.latents`` gives them.
 
-    def __init__(self, units: ConceptUnits, reader: Reader, modality: Modality, feed: Feed | None) -> None:
-        self.units, self._reader, self._modality, self._feed = units, reader, modality, feed
+    ``extra_for`` gives a fitted example's ``additional_forward_args``.
+    """
+
+    def __init__(
+        self,
+        units: ConceptUnits,
+        reader: Reader,
+        modality: Modality,
+        extra_for: Callable[[int], tuple[Any, ...]],
+    ) -> None:
+        self.units, self._reader, self._modality, self._extra_for = units, reader, modality, extra_for
         self._table = units.latent_examples
         self._promotes: dict[int, tuple[str, ...]] = {}
 
@@ -162,7 +170,7 @@ class LatentSequence(Sequence[Latent]):
         missing = {latent: self.prototypes(latent) for latent in chosen if latent not in self._promotes}
         if missing:
             self._promotes |= latent_promotions(
-                missing, self.units.dictionary, self._reader, self._modality, self._feed
+                missing, self.units.dictionary, self._reader, self._modality, self._extra_for
             )
         return [self._promotes[latent] for latent in chosen]
 

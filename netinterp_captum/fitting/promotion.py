@@ -1,7 +1,7 @@
 """What a unit or a latent promotes: the outputs that fall when it is removed from its prototypes."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -149,9 +149,9 @@ def latent_promotions(
     dictionary: Dictionary,
     reader: Reader,
     modality: Modality,
-    feed: Feed | None,
+    extra_for: Callable[[int], tuple[Any, ...]],
 ) -> dict[int, tuple[str, ...]]:
-    """For the latents that have these ``prototypes``. ``feed`` holds the fitted data, if that is at hand."""
+    """For the latents that have these ``prototypes``. ``extra_for`` gives an example's ``additional_forward_args``."""
     promotions: dict[int, tuple[str, ...]] = dict.fromkeys(prototypes, ())
     if reader.tap.model.facts.task not in (*AT_A_POSITION, *ONE_OUTPUT):
         return promotions
@@ -164,10 +164,7 @@ def latent_promotions(
         )
     replayer, latents, drops = Replayer(reader.tap), dictionary.per_latent(), defaultdict(list)
     for index, places in _places_by_example(chosen).items():
-        extra = (
-            () if feed is None or index not in feed.examples.indices else feed.extra_for(np.array([index]))
-        )
-        batch = Batch.of(modality.encode([examples[index]]), extra).map(Tensor.detach)
+        batch = Batch.of(modality.encode([examples[index]]), extra_for(index)).map(Tensor.detach)
         for (latent, _), drop in zip(places, _drops(replayer, latents, batch, places), strict=True):
             drops[latent].append(drop)
     for latent, some in drops.items():

@@ -12,6 +12,7 @@ import netinterp_captum as nc
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Text, intervene
 from tests.parts import owners
 from tests.words import word_tokenizer
+from tests.zoo import Net
 
 TOPICS = [topic.split() for topic in ("cat dog pony fish", "rice soup cake milk", "sun moon star comet")]
 WORDS = [word for topic in TOPICS for word in topic]
@@ -195,6 +196,25 @@ def test_erasing_a_latent_makes_its_word_unreadable_and_leaves_the_others(fitted
     before, after = (run(WORDS, model) for model in (MODEL, erased))
     assert before.argmax(1).tolist() == list(range(12))
     assert (after.argmax(1) != before.argmax(1)).nonzero().tolist() == [[1]]
+
+
+def test_erasing_a_unit_and_its_only_latent_erases_that_latent(fitted):
+    single = fitted.refit(GraphCommunities(3, n_latents=0))
+    latent = single.latents[single.units[0].latents[0]]
+    torch.testing.assert_close(*(run(SOME, nc.erase(single, chosen, TEXTS)) for chosen in ([0], [0, latent])))
+
+
+def test_promotes_uses_the_fit_s_additional_forward_args_or_refuses(network, tmp_path):
+    body, inputs, _ = network
+    model = Net(lambda net, x, sign=1: sign * net.body(x), body=body)
+    flipped = LayerConceptGraph(model, "body.1").fit(inputs, additional_forward_args=-1)
+    expected = flipped.latents.promotes(range(5))
+    assert expected != LayerConceptGraph(model, "body.1").fit(inputs).latents.promotes(range(5))
+    assert reloaded(flipped, tmp_path / "fit").latents.promotes(range(5)) == expected
+    flipped.fit(inputs, additional_forward_args=-torch.ones(300, 1))
+    assert flipped.latents.promotes(range(5)) == expected
+    with pytest.raises(ValueError, match="additional_forward_args"):
+        reloaded(flipped, tmp_path / "fit").latents.promotes(range(5))
 
 
 def test_a_latent_of_another_fit_is_refused(fitted):
