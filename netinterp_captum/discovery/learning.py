@@ -211,7 +211,7 @@ def learn_directions(
         if moves_offset:
             typical = rows.min_length / SHORT_ROW
             free = functional.pad(free, (0, 1), value=n_free)
-            amounts = torch.cat([amounts, typical * rows.ordinary[:, None] * rows.weights], 1)
+            amounts = torch.cat([amounts, typical * rows.weights * rows.ordinary[:, None]], 1)
             prior = functional.pad(prior, (0, 0, 0, 1))
         products = _products(free, amounts, len(prior))
         pull = products.new_full((len(prior),), PULL)
