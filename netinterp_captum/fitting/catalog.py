@@ -146,7 +146,10 @@ class _LatentCollector:
             for place, example in enumerate(examples.tolist()):
                 if example in is_wanted:
                     grids[example] = grid
-                    if classes is not None and not isinstance(catalog.labels.get(example), str):
+                    # The model's names, which also name the units, go before the labels, which may be codes.
+                    if classes is not None and (
+                        class_names or not isinstance(catalog.labels.get(example), str)
+                    ):
                         predictions[example] = class_names.get(int(classes[place]), f"class {classes[place]}")
         held, room = {}, EXAMPLE_BYTES / processes.size
         for example in processes.paced(index for index in wanted.tolist() if index in grids and room > 0):

@@ -12,7 +12,7 @@ import pandas as pd
 from torch import Tensor
 
 from ..capture.reader import Reader
-from ..modalities import Modality
+from ..modalities import Images, Modality
 from ..modalities.kinds import with_kind
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
@@ -150,8 +150,10 @@ class LatentSequence(Sequence[Latent]):
         if latent not in table.names:
             hits = table.of(latent)
             held = [hit[2:] for hit in hits.tolist() if table.examples.get(hit[2]) is not None]
+            # Pictures have no word at a peak, and showing one would open its file.
+            peaks = [] if isinstance(self._modality, Images) else [self._show(*place) for place in held]
             table.names[latent] = latent_name(
-                [self._show(*place) for place in held],
+                peaks,
                 lambda: [self._ordinary[0](table.examples[example]) for example, _ in held],
                 lambda word: (self._ordinary[1][word] + 1) / (self._ordinary[2] + 1),
                 [
