@@ -80,7 +80,7 @@ def our_recovery(concepts, hooks, at_mean):
     return (
         figures
         | recovered(hooks, rebuilt, at_mean)
-        | {"printed": concepts.recovery.recovered, "printed by KL": concepts.recovery.by_kl}
+        | {"printed": concepts.recovery.recovered, "printed by margin": concepts.recovery.by_margin}
     )
 
 

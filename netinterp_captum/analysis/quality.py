@@ -137,7 +137,8 @@ def evaluate(
 ) -> pd.DataFrame:
     """Measure a fit's units: a table with one row a unit, and the whole layer's figures in its ``attrs``.
 
-    Those include ``recovered``, ``agreement`` and ``active``, if the units have directions: see ``LayerConceptGraph.recovery``.
+    Those include ``recovered``, ``agreement`` and ``active``, where the units have directions.
+    See ``LayerConceptGraph.recovery``.
 
     Args:
         data: Examples in any form that ``fit`` takes, best ones that the fit has not seen. By default its

@@ -47,7 +47,7 @@ def fit_record(concepts: Any) -> dict[str, Any]:
         "n_latents": len(concepts.latents),
         **{
             name: recovery and getattr(recovery, name)
-            for name in ("recovered", "by_kl", "agreement", "active")
+            for name in ("recovered", "by_kl", "by_margin", "agreement", "active")
         },
         "n_held_out": recovery and recovery.n_examples,
         "units": list(map(unit_record, concepts.units)),

@@ -154,7 +154,7 @@ def as_records(fit: StoredFit) -> dict[str, Any]:
         "census": units.census
         and _named(units.census, "firings totals n_rows min_firings explained grouped"),
         "recovery": fit.recovery
-        and _named(fit.recovery, "recovered active n_examples agreement by_kl is_held_out"),
+        and _named(fit.recovery, "recovered active n_examples agreement by_kl by_margin is_held_out"),
         "graph": units.graph and _graph(units.graph),
         "units": list(map(_unit, units)),
         "latents": _latent_examples(units.latent_examples),

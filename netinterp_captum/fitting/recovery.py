@@ -41,7 +41,8 @@ GENERATING = ("next_token", "sequence_to_sequence")
 MOST_EXAMPLES, FEWEST_EXAMPLES = 128, 8
 MOST_ROWS, MOST_PREDICTIONS, BATCH_ROWS = 2**14, 2**11, 2**10
 N_GRADIENTS = 32
-LITTLE = 0.5
+LITTLE, NOTABLE = 0.5, 0.03
+MANY_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Recovery:
         active: The mean number of latents that fire at a position.
         agreement: The share of the predictions that stay the same with the layer rebuilt. NaN where the output is
             an amount or a vector.
-        by_kl: As ``recovered``, with the KL divergence of all the classes in the place of the margin's error.
+        by_margin, by_kl: For a classifier, ``recovered`` by the squared error of the prediction's margin, and by the
+            KL divergence over all the classes. ``recovered`` is the first or, from 100 classes on, the second: among
+            so many, a few examples' margins say little about the next example's.
         is_held_out: False in a file of format 2 or 3, whose figures were measured on fitted examples.
     """
 
@@ -63,12 +66,13 @@ class Recovery:
     n_examples: int
     agreement: float = math.nan
     by_kl: float = math.nan
+    by_margin: float = math.nan
     is_held_out: bool = True
 
     def __str__(self) -> str:
         recovered = "not measurable" if math.isnan(self.recovered) else f"{self.recovered:.2f}"
-        if abs(self.by_kl - self.recovered) > 0.03:
-            recovered += f" of the margin ({self.by_kl:.2f} by KL)"
+        if abs(self.by_kl - self.by_margin) > NOTABLE:
+            recovered += f" ({self.by_kl:.2f} by KL, {self.by_margin:.2f} of the margin)"
         source = "held-out" if self.is_held_out else "fitted"
         kept = "" if math.isnan(self.agreement) else f" and kept {self.agreement:.0%} of the predictions"
         return (
@@ -124,6 +128,11 @@ class _Trial:
     live: Tensor
     run: Callable[[Edit], Any]
     decision: Decision | None
+
+    @property
+    def n_class_scores(self) -> int:
+        """0 unless the output is one row of class scores an example."""
+        return self.decision.intact.numel() if self.decision and self.decision.kind == "margin" else 0
 
     def outcome(self, live_rows: Tensor) -> tuple[float, ...]:
         """With these rows in the layer: the error, the divergence, the predictions that are kept, and their number."""
@@ -188,13 +197,18 @@ class HeldOut:
             codes = dictionary.encode(trial.rows[trial.live])
             rebuilt = codes.offset + dictionary.part(codes, torch.ones(len(dictionary)))
             n_active = dictionary.by_unit(codes, (codes.values > 0).float()).sum()
-            return *trial.outcome(rebuilt), float(n_active), len(rebuilt)
+            return *trial.outcome(rebuilt), float(n_active), len(rebuilt), trial.n_class_scores
 
-        *errors, n_kept, n_predictions, n_active, n_rows = self._totals(totals)
+        *errors, n_kept, n_predictions, n_active, n_rows, n_class_scores = self._totals(totals)
         pairs = zip(errors, self._errors_at_mean(dictionary.coder.offsets), strict=True)
         recovered, by_kl = (1 - error / at_mean if at_mean > 0 else math.nan for error, at_mean in pairs)
         agreement = n_kept / max(1, n_predictions)
-        return Recovery(recovered, n_active / max(1, n_rows), len(self._examples), agreement, by_kl)
+        by_margin = recovered if n_class_scores else math.nan
+        if n_class_scores >= MANY_CLASSES * n_predictions:
+            recovered = by_kl
+        return Recovery(
+            recovered, n_active / max(1, n_rows), len(self._examples), agreement, by_kl, by_margin
+        )
 
 
 def discover(
@@ -208,7 +222,11 @@ def discover(
 
     def recovered(dictionary: Dictionary) -> float:
         recovery = measured[dictionary.coder] = held_out.measure(dictionary)
-        return math.nan if recovery is None else recovery.recovered
+        if recovery is None:
+            return math.nan
+        return (
+            recovery.recovered if math.isnan(recovery.by_margin) else recovery.by_margin
+        )  # A ledger explains it.
 
     def gradients() -> list[Tensor]:
         if reader.tap.model.facts.task in GENERATING:  # Their output listens to nearly every axis.

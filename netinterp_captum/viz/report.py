@@ -74,8 +74,11 @@ def _trust(concepts: LayerConceptGraph) -> dict[str, Any]:
         else f", and {recovery.agreement:.0%} of the predictions stay the same"
     )
     by_kl = ""
-    if abs(recovery.by_kl - recovery.recovered) > 0.03:
-        by_kl = f" (that is for the margin; by KL over all the classes it is {max(0, recovery.by_kl):.0%})"
+    if abs(recovery.by_kl - recovery.by_margin) > 0.03:
+        by_kl = (
+            f" ({max(0, recovery.by_kl):.0%} by KL over all the classes, and {max(0, recovery.by_margin):.0%} of the "
+            "margin, which ledgers explain)"
+        )
     source = (
         "held-out examples, which the dictionary did not learn from"
         if recovery.is_held_out

@@ -54,6 +54,16 @@ def test_a_classifier_s_figures_are_those_of_its_margins():
     assert recovery.active == pytest.approx(n_fired / 60)
 
 
+def test_among_many_classes_recovered_is_by_kl():
+    model, inputs = network(120), 3 * torch.randn(600, 6)
+    concepts = LayerConceptGraph(model, "1", discovery=FEW).fit(inputs)
+    intact, *others = (scores.log_softmax(1) for scores in outputs(concepts, model, inputs))
+    divergences = [nn.functional.kl_div(x, intact, reduction="sum", log_target=True) for x in others]
+    errors = [(x - intact).gather(1, intact.topk(2).indices).diff().square().sum() for x in others]
+    assert concepts.recovery.recovered == pytest.approx(float(1 - divergences[0] / divergences[1]), abs=1e-3)
+    assert concepts.recovery.by_margin == pytest.approx(float(1 - errors[0] / errors[1]), abs=1e-3)
+
+
 def test_a_tagger_s_figures_are_those_of_its_distributions():
     model, inputs = network(5), 3 * torch.randn(200, 4, 6)
     concepts = LayerConceptGraph(model, "1", discovery=FEW).fit(inputs)
