@@ -12,7 +12,9 @@ from .codes import BLOCK_CELLS, Coder, Codes
 from .offsets import Offsets
 
 MAX_LATENTS, MAX_ACTIVE = 16_384, 64  # The Gram matrix of so many latents takes 1 GiB.
-MIN_GAIN = 1e-4  # A latent fires only if it accounts for about this share of the row's squared length.
+# A latent fires only if it accounts for a share of the row's squared length: at least the first, and at least the
+# second over the number of latents. With few directions, nearly every one would otherwise fire a little.
+MIN_GAIN, GAIN_AMONG_FEW = 1e-4, 0.04
 DAMPING = 0.1  # Holds back a direction that lies almost in the span of the chosen ones.
 MIN_PIVOT = 1e-3  # With less of its squared length outside that span it is barred, as in csrc/kernels.hpp.
 
@@ -23,7 +25,7 @@ def weighted_length(vectors: Tensor, emphasis: Tensor) -> Tensor:
     return torch.linalg.vector_norm(torch.cat([plain, vectors @ emphasis.T], -1), dim=-1, keepdim=True)
 
 
-def pursuit_in_torch(gram: Tensor, projections: Tensor, n_active: int) -> Tensor:
+def pursuit_in_torch(gram: Tensor, projections: Tensor, n_active: int, min_gain: float = MIN_GAIN) -> Tensor:
     """``(rows, n_active)``: the chosen latents, or -1. The steps are those of csrc/coder.hpp, for any device."""
     products, lengths = projections.clone(), gram.diagonal().expand_as(projections).clone()
     basis = projections.new_zeros(len(projections), n_active, len(gram))
@@ -31,7 +33,7 @@ def pursuit_in_torch(gram: Tensor, projections: Tensor, n_active: int) -> Tensor
     for step in range(n_active):
         gains = products.square() / (lengths.abs() + DAMPING + MIN_PIVOT)
         gain, latent = gains.where((products > 0) & (lengths > MIN_PIVOT), 0).max(1, keepdim=True)
-        is_open = is_open & (gain > MIN_GAIN)
+        is_open = is_open & (gain > min_gain)
         chosen.append(latent.where(is_open, -1))
         weights = basis[:, :step].take_along_dim(latent[:, None], 2)
         scale = lengths.gather(1, latent).clamp(min=MIN_PIVOT).rsqrt() * is_open
@@ -42,13 +44,14 @@ def pursuit_in_torch(gram: Tensor, projections: Tensor, n_active: int) -> Tensor
 
 
 def _choose(gram: Tensor, projections: Tensor, n_active: int) -> Tensor:
+    min_gain = max(MIN_GAIN, GAIN_AMONG_FEW / len(gram))
     if projections.is_cpu:
         arrays = gram.numpy(), projections.numpy()
         return torch.from_numpy(
-            compiled_pursuit(*arrays, n_active, MIN_GAIN, DAMPING, torch.get_num_threads())
+            compiled_pursuit(*arrays, n_active, min_gain, DAMPING, torch.get_num_threads())
         )
     step = max(1, 16 * BLOCK_CELLS // (n_active * len(gram)))
-    return torch.cat([pursuit_in_torch(gram, block, n_active) for block in projections.split(step)])
+    return torch.cat([pursuit_in_torch(gram, block, n_active, min_gain) for block in projections.split(step)])
 
 
 def _least_squares(gram: Tensor, projections: Tensor, active: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -141,10 +142,19 @@ class TrainingRows:
         return unit_length(sums)
 
     def seed_directions(self, count: int) -> Tensor:
-        """Up to ``count`` directions of rows, which are drawn in proportion to their weighted squared lengths."""
+        """Up to ``count`` directions of rows, which are drawn in proportion to their weighted squared lengths.
+
+        A row that repeats an earlier one, as a plain background does, comes after all the others.
+        """
         energy = (self.deviations.norm(dim=1) * self.weights[:, 0]).square()
-        luck = torch.empty_like(energy).exponential_(generator=torch.Generator().manual_seed(0))
-        chosen = (luck / energy).argsort(stable=True)[: min(count, int(energy.count_nonzero()))]
+        draws = torch.Generator().manual_seed(0)
+        luck = torch.empty_like(energy).exponential_(generator=draws)
+        probe = torch.randn(self.deviations.shape[1], generator=draws, dtype=energy.dtype)
+        shadows = torch.cat([(block * probe).sum(1) for block in self.deviations.split(BLOCK_ROWS)])
+        is_repeat = np.ones(len(self), bool)
+        is_repeat[np.unique(shadows.numpy(), return_index=True)[1]] = False
+        order = np.lexsort(((luck / energy).numpy(), is_repeat, (energy == 0).numpy()))
+        chosen = torch.from_numpy(order[: min(count, int(energy.count_nonzero()))])
         return unit_length(self.deviations[chosen.sort().values])
 
     def error(self, coder: PursuitCoder) -> float:

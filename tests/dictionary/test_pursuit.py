@@ -88,7 +88,10 @@ def test_neurons_as_latents_hold_the_largest_activations():
 def test_twin_directions_change_no_reconstruction():
     directions, _, rows = problem(24, 40)
     twins = np.concatenate([directions, directions[:5]])
-    rebuilt = [dense_codes(coder_of(some, 6), rows).numpy() @ some for some in (directions, twins)]
+    padded = np.concatenate(
+        [directions, 0 * directions[:5]]
+    )  # The least gain depends on the number of latents.
+    rebuilt = [dense_codes(coder_of(some, 6), rows).numpy() @ some for some in (padded, twins)]
     np.testing.assert_allclose(*rebuilt, atol=1e-4)
 
 

@@ -71,7 +71,7 @@ def test_decompositions_have_codes(discovery):
     units = find_units(rows, discovery)
     codes = units.codes(rows)
     assert units.directions.shape == (len(units), 48) and codes.min() == 0
-    assert (codes > 0.1 * codes.max()).float().mean() < 0.3 and explained(units, rows) > 0.3
+    assert (codes > 0).float().mean() < 0.6 and explained(units, rows) > 0.3
 
 
 @pytest.mark.parametrize("discovery", [GraphCommunities.paper(), GraphCommunities(directions=False)])

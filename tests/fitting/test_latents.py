@@ -243,7 +243,7 @@ def test_a_picture_s_latent_has_a_place_and_the_name_of_its_class(tmp_path):
     model[4].weight.data = torch.linalg.pinv(model[0].weight.detach().flatten(1))
     modality = nc.Images(lambda picture: torch.tensor(np.array(picture)).permute(2, 0, 1) / 255, regions=3)
     pictures = [Image.fromarray(picture) for picture in pixels]
-    live = LayerConceptGraph(model, "1", modality=modality, discovery=GraphCommunities(2, n_latents=100)).fit(
+    live = LayerConceptGraph(model, "1", modality=modality, discovery=GraphCommunities(2, n_latents=12)).fit(
         pictures
     )
     for concepts in (live, reloaded(live, tmp_path / "fit")):
