@@ -126,11 +126,12 @@ def left_after_removal(concepts, n_units=12):
 
 
 def stability(subject):
-    """Between fits of one size on the two halves of the data, on the test rows."""
-    first = LayerConceptGraph(subject.model, subject.layer, modality=subject.modality).fit(subject.train[::2])
-    size = GraphCommunities(n_latents=len(first.latents), n_active=first.units.dictionary.coder.n_active)
-    second = LayerConceptGraph(subject.model, first.layer, modality=subject.modality, discovery=size)
-    second.fit(subject.train[1::2])
+    """Between fits of 1,024 latents on the two halves of the data, on the test rows."""
+    options = {"modality": subject.modality, "discovery": GraphCommunities(n_latents=1024)}
+    first, second = (
+        LayerConceptGraph(subject.model, subject.layer, **options).fit(subject.train[half::2])
+        for half in (0, 1)
+    )
     rows = PlainHooks(subject, first.layer).rows[:STABILITY_ROWS]
 
     def between(read):
