@@ -133,4 +133,7 @@ def latent_name(
         return SLASH.join(terms[:3])
     # The name says where the latent fires, which need not be what it promotes: it may mark a breed's usual background.
     leaders = _leading_labels(labels)
-    return f"mostly on {SLASH.join(leaders)}" if leaders else ""
+    if leaders:
+        return f"mostly on {SLASH.join(leaders)}"
+    # Where each class has few examples, no label can lead, and the best example's is all that the data tells.
+    return f"shared, strongest on {labels[0]}" if len(labels) and isinstance(labels[0], str) else ""
