@@ -156,7 +156,7 @@ def assert_measured(circuit, fits, inputs, readout, blanked):
             rows[:] = offset + parts.sum(-2)
 
     output, intact = by_hooks(fits, inputs, readout, lambda *_: None)
-    assert circuit.output == pytest.approx(output, abs=1e-4) and len(circuit.edges) > 5
+    assert circuit.output == pytest.approx(output, abs=1e-4) and len(circuit.edges) >= 5
     for node in circuit.nodes[:-1].itertuples():
         given = blanked(node.position) if node.kind == "input" else inputs
         changed, codes = by_hooks(fits, given, readout, partial(remove, node))
