@@ -22,10 +22,10 @@ from netinterp_captum.analysis.circuits import selection
 from netinterp_captum.analysis.circuits.estimates import estimate
 from netinterp_captum.analysis.circuits.removals import Bench, Cut
 from netinterp_captum.analysis.circuits.stages import fits_of, stages_of
-from netinterp_captum.attribution.tasks import Margin
 from netinterp_captum.dictionary import Dictionary
 from netinterp_captum.dictionary.neurons import NeuronCoder
 from netinterp_captum.explain.case import cases
+from netinterp_captum.explain.tasks import Margin
 from tutorials.corpora import load_images, load_table
 
 MODELS = {

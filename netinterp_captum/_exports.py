@@ -14,17 +14,17 @@ from .analysis.matching import match_units
 from .analysis.quality import evaluate, probe
 from .analysis.shortcuts import audit_shortcuts
 from .analysis.steering import steering_curve
-from .attribution.goals import Structured, Tag, Token
-from .attributor import LayerConceptGraph
-from .capture.site import Site
+from .concept_graph import LayerConceptGraph
 from .discovery.arrays import find_units
 from .discovery.communities import GraphCommunities
 from .discovery.decomposition import SVD, Decomposition
 from .discovery.latents import Latents
 from .evaluation.consistency import graph_inconsistency, isomorphic
+from .explain.goals import Structured, Tag, Token
 from .explain.substitutes import Substitutes
 from .graph import NeighborhoodLasso, neighborhood_lasso, synthetic_graph
 from .modalities import BagOfWords, Features, Images, Modality, Tabular, Text
+from .model.site import Site
 from .units.collection import ConceptUnits
 from .units.excerpts import Excerpt
 from .viz import write_circuit, write_report

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from netinterp_captum import LayerConceptGraph
-from netinterp_captum.attribution import soundness
 from netinterp_captum.base.failures import Attempt, call_model
-from netinterp_captum.capture.embedding import _Lookup, embedding_tables
-from netinterp_captum.capture.model import Model
 from netinterp_captum.data.batch import Batch
+from netinterp_captum.explain import soundness
+from netinterp_captum.model.embedding import _Lookup, embedding_tables
+from netinterp_captum.model.model import Model
 
 FULL_MEMORY = [
     torch.OutOfMemoryError("Tried to take 2 GiB"),

@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 
 import netinterp_captum as nc
 from netinterp_captum import LayerConceptGraph, Tag, evaluate, intervene
-from netinterp_captum.attribution import ridge
+from netinterp_captum.explain import ridge
 
 SLIPS = {
     "unit.index": lambda concepts, _: intervene(concepts, ablate=[concepts.units[0]]).__enter__(),

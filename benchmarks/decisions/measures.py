@@ -7,7 +7,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from netinterp_captum import GraphCommunities, LayerConceptGraph, attributor, intervene
+from netinterp_captum import GraphCommunities, LayerConceptGraph, intervene
+from netinterp_captum import concept_graph as attributor
 from netinterp_captum.discovery import communities, sizing
 from netinterp_captum.discovery.learning import TrainingRows
 from netinterp_captum.evaluation.stability import unit_stability

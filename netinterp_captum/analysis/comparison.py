@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..attribution.games import Game
-from ..attribution.goals import one_each
-from ..attribution.tasks import require_known_threshold
-from ..attributor import LayerConceptGraph
+from ..concept_graph import LayerConceptGraph
 from ..evaluation.faithfulness import (
     MIN_JUDGED,
     adds_up,
@@ -22,8 +19,11 @@ from ..evaluation.faithfulness import (
 )
 from ..explain.case import Case, cases
 from ..explain.findings import Finding
+from ..explain.games import Game
+from ..explain.goals import one_each
 from ..explain.methods import Method, named_methods
 from ..explain.substitutes import Substitutes, with_removal
+from ..explain.tasks import require_known_threshold
 from .results import Comparison, ExampleComparison
 
 METHODS = ("concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission", "random")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..attributor import LayerConceptGraph
+from ..concept_graph import LayerConceptGraph
 from ..dictionary import Dictionary
 from ..explain.unit_shares import unit_drops
 from ..fitting.fit import Fit

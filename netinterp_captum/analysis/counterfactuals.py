@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..attribution.goals import one_each
-from ..attribution.tasks import Margin, require_known_threshold
-from ..attributor import LayerConceptGraph
+from ..concept_graph import LayerConceptGraph
 from ..explain.case import cases
 from ..explain.flips import PROPOSALS, Flip, Flips, find_flip
+from ..explain.goals import one_each
 from ..explain.substitutes import Substitutes, with_removal
+from ..explain.tasks import Margin, require_known_threshold
 
 __all__ = ["Flip", "Flips", "minimal_flip"]
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.classes import NO_CLASSES, class_shares, mean_shares, require_numbers
-from ..attribution.shares import Attribution
-from ..attribution.targets import as_readout
 from ..base.shuffling import shuffle_keys
-from ..capture.outputs import output_tensor
 from ..data.feed import Feed
+from ..explain.classes import NO_CLASSES, class_shares, mean_shares, require_numbers
+from ..explain.shares import Attribution
+from ..explain.targets import as_readout
 from ..fitting.fit import Fit
+from ..model.outputs import output_tensor
 
 BATCH_SIZE = 8
 MIN_EXAMPLES, MAX_EXAMPLES = 16, 256

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..attributor import LayerConceptGraph
-from ..capture.recording import Recording
+from ..concept_graph import LayerConceptGraph
 from ..fitting.catalog import ExampleCatalog
 from ..fitting.pipeline import MEMORY_BUDGET
 from ..modalities import Modality
+from ..model.recording import Recording
 from .repeats import repeat_groups
 
 MIN_EXAMPLES = 4

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..attributor import LayerConceptGraph
+from ..concept_graph import LayerConceptGraph
 from ..evaluation.stability import membership_agreement, unit_stability
 from ..units.collection import ConceptUnits
 

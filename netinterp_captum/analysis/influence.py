@@ -10,21 +10,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..attribution import surrogates
-from ..attribution.classes import class_shares, mean_shares, where_firing
-from ..attribution.shares import Attribution
-from ..attribution.targets import as_readout
-from ..attribution.tasks import require_known_threshold
-from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
-from ..capture.outputs import output_tensor
+from ..concept_graph import LayerConceptGraph
 from ..data.feed import Feed
 from ..evaluation.faithfulness import curve, deletion_order
+from ..explain import surrogates
 from ..explain.case import Case, cases
+from ..explain.classes import class_shares, mean_shares, where_firing
 from ..explain.ledgers import case_account
 from ..explain.routes import into_units, through_units
+from ..explain.shares import Attribution
+from ..explain.targets import as_readout
+from ..explain.tasks import require_known_threshold
 from ..fitting.fit import Fit
 from ..fitting.latents import Latent
+from ..model.outputs import output_tensor
 from .selection import Selection, UnitOrLatent, checked
 
 PARTS = ("neurons", "codes")

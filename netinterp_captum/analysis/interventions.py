@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attributor import LayerConceptGraph
 from ..base.tensors import at_least_float32, unit_length
-from ..capture.tap import Edit, editing
+from ..concept_graph import LayerConceptGraph
 from ..fitting.fit import Fit
 from ..fitting.latents import Latent
+from ..model.tap import Edit, editing
 from ..units.collection import ConceptUnits
 from ..units.scores import Scorer
 from .selection import Selection, UnitOrLatent, checked

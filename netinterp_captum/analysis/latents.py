@@ -8,7 +8,7 @@ import numpy as np
 
 from ..fitting.fit import Fit
 from ..fitting.latents import Latent
-from ..fitting.redaction import Redactor
+from ..io.redaction import Redactor
 from ..units.excerpts import Prototype
 
 __all__ = ["Latent", "LatentSummary", "latents_by_unit", "leading_latents", "summarize"]

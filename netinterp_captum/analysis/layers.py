@@ -9,22 +9,22 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from ..attributor import LayerConceptGraph, fit_together
 from ..base.files import PathLike
 from ..base.processes import ALONE, all_processes
-from ..capture.choice import Choice, choose_layers
-from ..capture.facts import checked_overrides
-from ..capture.model import Model
-from ..capture.site import Site
-from ..capture.survey import survey
+from ..concept_graph import LayerConceptGraph, fit_together
 from ..data.columns import detached
 from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Discovery
-from ..fitting.bundle import save_fits, unpacked
 from ..fitting.examination import examine
 from ..fitting.pipeline import Options, samples_of
+from ..io.bundle import save_fits, unpacked
 from ..modalities import Modality
+from ..model.choice import Choice, choose_layers
+from ..model.facts import checked_overrides
+from ..model.model import Model
+from ..model.site import Site
+from ..model.survey import survey
 
 
 def list_layers(

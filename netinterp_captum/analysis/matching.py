@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
-from ..capture.reader import stream
+from ..concept_graph import LayerConceptGraph
 from ..data.feed import Feed
 from ..evaluation.stability import standardized
 from ..fitting.fit import checksums
+from ..model.reader import stream
 from ..units.collection import ConceptUnits
 
 Source = LayerConceptGraph | ConceptUnits

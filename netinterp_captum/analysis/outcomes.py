@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.goals import Intact
 from ..base.labels import Labels, as_parts, as_text, number
-from ..capture.model import Model
-from ..capture.outputs import log_if_probabilities
 from ..data.batch import Batch
+from ..explain.goals import Intact
 from ..modalities import Modality, Text
+from ..model.model import Model
+from ..model.outputs import log_if_probabilities
 
 TASKS = ("classes", "score", "similarity", "labels", "tags", "regression")
 LARGE_ERRORS = 0.2  # Without a tolerance, this share of a regression's errors count as failures.

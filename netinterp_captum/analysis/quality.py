@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from tqdm.auto import trange
 
-from ..attributor import LayerConceptGraph
 from ..base.errors import require_choice
+from ..concept_graph import LayerConceptGraph
 from ..discovery.activations import Activations, Discovery
 from ..discovery.hierarchy import Inside, InsideFamily
 from ..evaluation.coherence import unit_coherence, unit_distinctness

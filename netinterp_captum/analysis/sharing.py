@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..attributor import LayerConceptGraph
-from ..fitting.redaction import Redactor, all_prototypes
+from ..concept_graph import LayerConceptGraph
+from ..io.redaction import Redactor, all_prototypes
 from ..units.excerpts import Prototype
 from .diagnosis import Diagnosis, Mistake
 

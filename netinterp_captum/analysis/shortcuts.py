@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..attributor import LayerConceptGraph
-from ..capture.recording import Recording
+from ..concept_graph import LayerConceptGraph
 from ..evaluation.copies import one_of_each
 from ..evaluation.dominance import dominance
 from ..fitting.catalog import ExampleCatalog
+from ..model.recording import Recording
 from ..units.naming import commonest_words, distinctive_words
 from .repeats import repeat_groups
 

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..attributor import LayerConceptGraph
-from ..capture.outputs import output_tensor
+from ..concept_graph import LayerConceptGraph
 from ..data.batch import Batch
 from ..fitting.fit import Fit
 from ..fitting.latents import Latent
 from ..modalities import Text
+from ..model.outputs import output_tensor
 from .interventions import steered
 from .outcomes import as_logits, at_real_places, divergence
 from .selection import UnitOrLatent

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..attribution.tasks import Margin
-from ..attributor import LayerConceptGraph
 from ..base.failures import is_model_failure
 from ..base.pictures import DamagedPicture
 from ..base.shuffling import shuffle_keys
+from ..concept_graph import LayerConceptGraph
 from ..data.feed import Feed
 from ..explain.ledgers import Ledger
+from ..explain.tasks import Margin
 from ..fitting.fit import Fit
 from .comparison import compare
 from .diagnosis import Diagnosis, diagnosed

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from ..analysis.diagnosis import diagnose
 from ..analysis.erasure import erase
-from ..attributor import LayerConceptGraph
 from ..base.files import write_atomically
+from ..concept_graph import LayerConceptGraph
 from ..modalities import Images
 from ..viz import plot_adjacency, plot_graph, plot_prototypes, write_report
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from ..base.failures import is_resource_failure
-from ..capture.site import find_layer
 from ..modalities import Images, Modality, Text
+from ..model.site import find_layer
 from .weights import require_whole
 
 try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .files import IMAGE_SUFFIXES, Columns, Data, read_data, require_image
 
 if TYPE_CHECKING:
-    from ..attributor import LayerConceptGraph
+    from ..concept_graph import LayerConceptGraph
     from .hub import HubModel
 
 
@@ -84,7 +84,7 @@ def hub_for_fit(options: Namespace) -> "tuple[HubModel, str | None]":
         raise FileNotFoundError(
             f"{options.fit} does not exist. Write it with `netinterp fit ... --save FILE`."
         )
-    from ..fitting.storage import read_fit
+    from ..io.storage import read_fit
     from .hub import HubModel
 
     saved = read_fit(options.fit).dtype

@@ -65,8 +65,8 @@ def run(options: argparse.Namespace) -> None:
 
     from .. import fit_layers, load_layers, trace, write_circuit
     from ..base.files import write_atomically
-    from ..fitting.bundle import unpacked
-    from ..fitting.storage import read_fit
+    from ..io.bundle import unpacked
+    from ..io.storage import read_fit
     from .hub import HubModel
 
     hub = HubModel.find(options.model)

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ..capture.model import Model
 from ..data.batch import Batch
 from ..modalities import Modality
+from ..model.model import Model
 
 # Parts that only pre-training runs, and constants that older versions of transformers saved.
 LEFTOVER = re.compile(

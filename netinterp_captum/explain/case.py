@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..attribution.games import Game, Meter
-from ..attribution.goals import Goal, Intact, one_each
-from ..attribution.gradients import layer_gradients
-from ..attribution.inputs import Continuous
-from ..attribution.tasks import class_name, settle
 from ..base.failures import UnsuitableModel, is_model_failure
-from ..capture.reader import Reader
-from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..modalities import Features, Modality
+from ..model.reader import Reader
+from ..model.tap import Tap
 from ..units.collection import ConceptUnits
+from .games import Game, Meter
+from .goals import Goal, Intact, one_each
+from .gradients import layer_gradients
+from .inputs import Continuous
 from .padding import unpadded
+from .tasks import class_name, settle
 
 
 class Fitted(Protocol):

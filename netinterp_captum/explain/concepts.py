@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.surrogates import require_few_players
 from ..base.errors import require_choice
 from ..base.tensors import at_least_float32
 from ..evaluation.faithfulness import MIN_JUDGED, deletion_order
@@ -15,6 +14,7 @@ from .copies import Pass, averaged, pull
 from .fallback import FLAG, by_omission, has_gradient
 from .findings import Finding, LeadingUnit
 from .routes import has_fine_grid, through_units, where_units_act
+from .surrogates import require_few_players
 
 MAX_UNITS = 10
 LITTLE = 0.5  # of what passes outside the leading units

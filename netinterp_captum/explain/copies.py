@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.balanced import InPlaceInSight, balanced
-from ..attribution.gradients import NoGradient, recording_gradients
+from .balanced import InPlaceInSight, balanced
 from .case import Case
 from .fallback import by_omission, has_gradient
 from .findings import Finding
+from .gradients import NoGradient, recording_gradients
 
 MOST_BLANKED = 0.5
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..attribution import surrogates
+from . import surrogates
 from .case import Case
 from .findings import Finding
 

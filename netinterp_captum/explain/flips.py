@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..attribution.games import Game
-from ..attribution.gradients import NoGradient
 from ..data.batch import Batch
 from ..evaluation.faithfulness import deletion_order
 from ..units.excerpts import Excerpt
 from .case import Case
 from .copies import balanced_pass, pull
 from .fallback import has_gradient
+from .games import Game
+from .gradients import NoGradient
 
 PROPOSALS = 4
 STRIDE = 0.2  # A step removes this share of what is gone already, so that long examples take few steps.

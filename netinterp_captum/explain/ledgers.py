@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..attribution.ledger import Account, accounts
 from ..base.errors import require_choice
+from .accounts import Account, accounts
 from .case import Case
 
 N_SHOWN, N_PLACES = 6, 3

@@ -12,13 +12,13 @@ import torch
 from captum import attr
 from torch import Tensor, nn
 
-from ..attribution import surrogates
-from ..attribution.gradients import recording_gradients
+from . import surrogates
 from .case import Case
 from .concepts import by_concepts
 from .copies import by_balanced
 from .fallback import by_omission, has_gradient
 from .findings import Finding
+from .gradients import recording_gradients
 
 IG_STEPS = 32
 COMPLETE = (attr.IntegratedGradients, attr.DeepLift, attr.ShapleyValueSampling, attr.KernelShap)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..capture.reader import Reader
 from ..data.batch import Batch
 from ..modalities import Features
+from ..model.reader import Reader
 
 
 def unpadded(reader: Reader, batch: Batch, features: Features) -> tuple[Features, Tensor | None]:

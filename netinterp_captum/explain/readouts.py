@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.goals import Goal, Intact, Structured, Tag, Token, one_each
-from ..attribution.targets import Readout, as_readout
-from ..attribution.tasks import Margin
 from ..base.tensors import stack_padded
-from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..data.feed import Feed
+from ..model.outputs import output_tensor
 from .case import Fitted, cases
+from .goals import Goal, Intact, Structured, Tag, Token, one_each
+from .targets import Readout, as_readout
+from .tasks import Margin
 
 PREDICTION = object()  # As a target: each example's own prediction, as in ``compare``.
 ONE_ROW = ("classes", "score", "similarity")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..attribution.gradients import NoGradient, recording_gradients
-from ..attribution.surrogates import require_few_players
 from ..base.rows import Rows
 from ..dictionary import Dictionary
 from ..modalities import Images
 from .case import Case
 from .copies import pull
 from .fallback import has_gradient
+from .gradients import NoGradient, recording_gradients
+from .surrogates import require_few_players
 
 
 def through_units(case: Case, units: Sequence[Dictionary], n_steps: int) -> np.ndarray:

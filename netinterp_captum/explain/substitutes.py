@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.model import Model
-from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..modalities import Modality, Text
 from ..modalities.words import Words
+from ..model.model import Model
+from ..model.outputs import output_tensor
 from .case import Case
 
 CONTEXT = 24  # Words on each side.

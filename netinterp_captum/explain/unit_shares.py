@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.inputs import baseline_batch, default_blanks
-from ..attribution.shares import Attribution
-from ..attribution.targets import Readout
-from ..attribution.tasks import Margin
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
 from .case import Fitted
+from .inputs import baseline_batch, default_blanks
 from .readouts import PREDICTION, by_batch
+from .shares import Attribution
+from .targets import Readout
+from .tasks import Margin
 
 
 def unit_shares(

@@ -9,12 +9,12 @@ import torch
 
 from ..base.processes import Processes
 from ..base.shuffling import shuffle_keys
-from ..capture.model import Model
 from ..data.batch import Batch
 from ..data.columns import is_table_row
 from ..data.draws import checksum
 from ..data.feed import Feed
 from ..modalities import Modality, Tabular
+from ..model.model import Model
 
 N_TYPICAL = 4096  # The rows from which typical values are taken.
 N_ENCODED, N_ENCODINGS = 4, 4

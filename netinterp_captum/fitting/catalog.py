@@ -15,14 +15,14 @@ from ..base.classes import configured_names
 from ..base.processes import ALONE, Processes
 from ..base.rows import Rows
 from ..base.shuffling import shuffle_keys
-from ..capture.recording import Recording
-from ..capture.selection import children_of
 from ..data.columns import detached
 from ..dictionary import Codes, Dictionary
 from ..discovery.activations import Activations
 from ..discovery.firings import Firings
 from ..modalities.base import Modality
 from ..modalities.kinds import with_kind
+from ..model.recording import Recording
+from ..model.selection import children_of
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.latents import LatentExamples, TopHits, most_used_examples

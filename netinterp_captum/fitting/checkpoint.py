@@ -16,11 +16,11 @@ from torch import Tensor
 from ..base.files import write_atomically
 from ..base.roles import ORDINARY
 from ..base.shuffling import examples_of
-from ..capture.reader import Reader, stream
-from ..capture.selection import children_of
 from ..data.columns import Columns
 from ..data.feed import Feed
 from ..discovery.activations import Activations
+from ..model.reader import Reader, stream
+from ..model.selection import children_of
 
 FORMAT = {"format": "netinterp_captum checkpoint", "format_version": "1"}
 

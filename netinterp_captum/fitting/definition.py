@@ -8,14 +8,14 @@ from itertools import islice
 import numpy as np
 import torch
 
-from ..capture.reader import Reader, stream
-from ..capture.recording import Recording
-from ..capture.surgery import first_linear_input
 from ..data.columns import detached
 from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..dictionary.definition import Definition
 from ..discovery.contrast import Bag, learn_definition
+from ..model.reader import Reader, stream
+from ..model.recording import Recording
+from ..model.surgery import first_linear_input
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.scores import Scorer
 from .catalog import with_prototypes

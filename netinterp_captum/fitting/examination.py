@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attribution.inputs import Continuous
-from ..attribution.soundness import is_sound, is_the_same_alone
 from ..base.failures import Attempt
-from ..capture.embedding import embedding_tables
-from ..capture.model import Model
-from ..capture.origins import OriginTracer, origin_of
-from ..capture.outputs import agree, output_tensor, rival_items
-from ..capture.reader import Reader
-from ..capture.tap import Tap
 from ..data.batch import Batch
+from ..explain.inputs import Continuous
+from ..explain.soundness import is_sound, is_the_same_alone
 from ..modalities import Modality
+from ..model.embedding import embedding_tables
+from ..model.model import Model
+from ..model.origins import OriginTracer, origin_of
+from ..model.outputs import agree, output_tensor, rival_items
+from ..model.reader import Reader
+from ..model.tap import Tap
 
 VECTORS = (
     "embeds",

@@ -11,11 +11,6 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import on_device_of, stack_padded
-from ..capture.layer import Layer
-from ..capture.model import checksum
-from ..capture.reader import Reader, stream
-from ..capture.recording import Recording
-from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.examples import Examples
 from ..data.feed import Feed
@@ -23,6 +18,11 @@ from ..discovery.activations import Activations, Discovery
 from ..discovery.communities import GraphCommunities
 from ..discovery.hierarchy import Inside, InsideFamily
 from ..modalities import Modality
+from ..model.layer import Layer
+from ..model.model import checksum
+from ..model.reader import Reader, stream
+from ..model.recording import Recording
+from ..model.tap import Tap
 from ..units.collection import ConceptUnits
 from .catalog import with_prototypes
 from .latents import LatentSequence

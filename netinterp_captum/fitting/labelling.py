@@ -9,11 +9,11 @@ import numpy as np
 
 from ..base.labels import Labels, as_parts, number
 from ..base.processes import ALONE, Processes
-from ..capture.model import Model
-from ..capture.outputs import are_probabilities
-from ..capture.recording import Recording
 from ..data.feed import Feed
 from ..modalities import Modality
+from ..model.model import Model
+from ..model.outputs import are_probabilities
+from ..model.recording import Recording
 
 N_TRIED = 200
 N_GIVEN, N_READ, N_RUN = 2000, 64, 16  # The labels looked at, the examples read for them, and those run.

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..capture.reader import Reader
 from ..modalities import Images, Modality
 from ..modalities.kinds import with_kind
+from ..model.reader import Reader
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.latents import latent_name

@@ -14,18 +14,18 @@ from torch import Tensor
 from ..base.failures import is_model_failure
 from ..base.files import PathLike
 from ..base.processes import ALONE, Processes, all_processes
-from ..capture.choice import choose_layer
-from ..capture.layer import Layer
-from ..capture.model import Model
-from ..capture.reader import Reader, stream
-from ..capture.recording import Recording
-from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import detached
 from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Activations, Discovery, reads_latents
 from ..modalities import Modality
+from ..model.choice import choose_layer
+from ..model.layer import Layer
+from ..model.model import Model
+from ..model.reader import Reader, stream
+from ..model.recording import Recording
+from ..model.tap import Tap
 from .adaptation import adapted, require_repeatable_encoding
 from .catalog import with_prototypes
 from .checkpoint import Checkpoint, evidence

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..capture.layer import Layer
-from ..capture.model import Model
-from ..capture.places import carry_the_same, enclosing_model, find_place
-from ..capture.site import Site, named_layers
 from ..data.batch import Batch
 from ..discovery.activations import Discovery
 from ..discovery.hierarchy import outermost
 from ..discovery.latents import Latents
+from ..model.layer import Layer
+from ..model.model import Model
+from ..model.places import carry_the_same, enclosing_model, find_place
+from ..model.site import Site, named_layers
 
 
 def _sites(root: nn.Module, place: str) -> list[Site]:

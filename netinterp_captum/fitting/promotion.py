@@ -13,13 +13,13 @@ from ..base.classes import configured_names
 from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
 from ..base.tensors import at_least_float32
-from ..capture.outputs import log_if_probabilities, output_tensor
-from ..capture.reader import Reader
-from ..capture.replay import Replayer
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..modalities import Images, Modality, Text
+from ..model.outputs import log_if_probabilities, output_tensor
+from ..model.reader import Reader
+from ..model.replay import Replayer
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Prototype
 from ..units.naming import unique_names

@@ -12,15 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attribution.decisions import Decision
-from ..attribution.gradients import layer_gradients
 from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
 from ..base.roles import PADDING
 from ..base.tensors import at_least_float32
-from ..capture.reader import Reader
-from ..capture.replay import Replayer
-from ..capture.tap import Edit
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
@@ -28,6 +23,11 @@ from ..dictionary.codes import Coder
 from ..dictionary.offsets import Offsets
 from ..discovery.activations import Activations
 from ..discovery.emphasis import strongest_rows
+from ..explain.decisions import Decision
+from ..explain.gradients import layer_gradients
+from ..model.reader import Reader
+from ..model.replay import Replayer
+from ..model.tap import Edit
 from ..units.collection import ConceptUnits
 
 ONE_OUTPUT = (

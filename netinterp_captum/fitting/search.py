@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ..base.labels import as_text
 from ..base.tensors import on_device_of
-from ..capture.reader import stream
 from ..data.columns import is_array
 from ..dictionary.definition import Definition
 from ..modalities import BagOfWords, Images, Modality, Tabular, Text
 from ..modalities.kinds import can_be_pictured
+from ..model.reader import stream
 from ..units.collection import ConceptUnit
 from .fit import Fit
 from .latents import Latent

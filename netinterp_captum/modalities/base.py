@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..capture.model import Model, parameters_of
-from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import collate, is_array
 from ..data.intake import Intake
+from ..model.model import Model, parameters_of
+from ..model.tap import Tap
 from ..units.excerpts import Excerpt
 from .kinds import can_be_pictured
 

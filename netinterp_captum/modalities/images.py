@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.pictures import converted, for_model
-from ..capture.model import Model
-from ..capture.tap import Tap
 from ..data.batch import Batch, Key
 from ..data.intake import Intake
+from ..model.model import Model
+from ..model.tap import Tap
 from ..units.excerpts import Excerpt
 from .base import Features, Modality, intake_of
 from .patches import Grid, find_grid, rows_and_columns

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from ..base.failures import Attempt
 from ..base.roles import FIRST, ORDINARY, PADDING
-from ..capture.model import Model
-from ..capture.outputs import agree
-from ..capture.tap import Tap
 from ..data.batch import Batch
+from ..model.model import Model
+from ..model.outputs import agree
+from ..model.tap import Tap
 from ..units.excerpts import Excerpt
 from . import text_models
 from .base import SEPARATOR, Features, Modality, intake_of

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..base.failures import Attempt, call_model
-from ..capture.embedding import embedding_tables, looked_up_as
-from ..capture.model import Model, parameters_of
-from ..capture.outputs import agree, output_tensor
 from ..data.batch import Batch, Key
+from ..model.embedding import embedding_tables, looked_up_as
+from ..model.model import Model, parameters_of
+from ..model.outputs import agree, output_tensor
 
 HINTS = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "len": "lengths"}
 FIELDS = ("attention_mask", "token_type_ids", "position_ids", "decoder_input_ids", "decoder_attention_mask")

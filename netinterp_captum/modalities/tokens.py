@@ -11,10 +11,10 @@ import torch
 from torch.nn import functional
 
 from ..base.text import well_formed
-from ..capture.facts import ModelFacts
 from ..data.batch import Batch
 from ..data.columns import is_array, with_arrays
 from ..data.intake import Intake
+from ..model.facts import ModelFacts
 from . import text_models
 from .base import Modality
 from .chats import Rendered, is_message, rendered

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..analysis.results import ExampleComparison
-from ..attributor import LayerConceptGraph
 from ..base.classes import configured_names
 from ..base.labels import as_text
+from ..concept_graph import LayerConceptGraph
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.naming import placeholder_name
 

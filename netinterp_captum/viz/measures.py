@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.quality import evaluate
-from ..attributor import LayerConceptGraph
+from ..concept_graph import LayerConceptGraph
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
 from ..units.collection import ConceptUnits

@@ -8,7 +8,7 @@ from ..analysis.circuits.result import Circuit
 from ..analysis.counterfactuals import Flip, Flips
 from ..analysis.latents import Latent, LatentSummary, leading_latents
 from ..analysis.results import Comparison, ExampleComparison
-from ..attributor import LayerConceptGraph
+from ..concept_graph import LayerConceptGraph
 from ..units.collection import ConceptUnit, ConceptUnits
 from .cards import Card, LatentCard
 from .circuits import circuit_html

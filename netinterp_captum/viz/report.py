@@ -17,9 +17,9 @@ from ..analysis.latents import latents_by_unit
 from ..analysis.results import Comparison, ExampleComparison
 from ..analysis.sharing import has_examples, redacted_diagnosis, redacted_fit
 from ..analysis.story import diagnosis_of, explained, ledgers_for, typical_examples
-from ..attributor import LayerConceptGraph
 from ..base.failures import Attempt, is_model_failure
 from ..base.files import PathLike, write_atomically
+from ..concept_graph import LayerConceptGraph
 from ..units.collection import ConceptUnits
 from .cards import Card, LatentCard
 from .circuits import CircuitView

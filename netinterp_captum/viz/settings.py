@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
-from ..attributor import LayerConceptGraph
+from ..concept_graph import LayerConceptGraph
 from ..modalities import Tabular
 from .labels import model_config, shorten
 from .pages import number

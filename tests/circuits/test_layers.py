@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from netinterp_captum import LayerConceptGraph, fit_layers, load_layers, trace
-from netinterp_captum.capture.choice import choose_layers
-from netinterp_captum.capture.model import Model
 from netinterp_captum.data.batch import Batch
-from tests.capture.test_choice import HUB
+from netinterp_captum.model.choice import choose_layers
+from netinterp_captum.model.model import Model
+from tests.model.test_choice import HUB
 from tests.zoo import Net
 
 

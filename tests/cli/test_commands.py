@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from netinterp_captum.cli import main
-from netinterp_captum.fitting.storage import read_fit
+from netinterp_captum.io.storage import read_fit
 from tests.modalities.test_text import SST2, TEXTS
 from tests.words import random_texts, word_tokenizer
 

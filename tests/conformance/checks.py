@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from netinterp_captum import Images, LayerConceptGraph, Text, compare
-from netinterp_captum.capture.replay import Replayer
+from netinterp_captum.model.replay import Replayer
 
 from .architectures import WORDS, tokenizer
 

@@ -5,9 +5,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from netinterp_captum import Modality, Text
-from netinterp_captum.capture.model import Model
 from netinterp_captum.data.examples import Examples
 from netinterp_captum.data.feed import Feed
+from netinterp_captum.model.model import Model
 from tests.words import random_texts, word_tokenizer
 
 generator = torch.Generator().manual_seed(0)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from netinterp_captum import GraphCommunities, Latents, LayerConceptGraph, Site, Text, fit_layers
-from netinterp_captum.capture.places import find_place
+from netinterp_captum.model.places import find_place
 from tests.words import random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The graph has no family")

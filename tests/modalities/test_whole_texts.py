@@ -7,7 +7,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from tokenizers import processors
 
 from netinterp_captum import SVD, BagOfWords, LayerConceptGraph, Text, Token, compare
-from netinterp_captum.capture.model import Model
+from netinterp_captum.model.model import Model
 from tests.words import LETTERS, random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer", "ignore:Some texts are longer")

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...attribution.balanced import InPlaceInSight, balanced
-from ...attribution.gradients import recording_gradients
 from ...base.tensors import at_least_float32
-from ...capture.tap import run_edited
 from ...data.batch import Batch
+from ...explain.balanced import InPlaceInSight, balanced
 from ...explain.case import Case
 from ...explain.copies import pull
+from ...explain.gradients import recording_gradients
+from ...model.tap import run_edited
 from .stages import Node, Stage
 
 

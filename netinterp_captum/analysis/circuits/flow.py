@@ -11,16 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ...attributor import LayerConceptGraph
 from ...base.errors import require_choice
 from ...base.rows import Rows
 from ...base.tensors import at_least_float32
-from ...capture.reader import stream
-from ...capture.tap import run_edited
+from ...concept_graph import LayerConceptGraph
 from ...data.batch import Batch
 from ...data.feed import Feed
 from ...fitting.fit import Fit
 from ...graph import Moments, learn_graph, require_width
+from ...model.reader import stream
+from ...model.tap import run_edited
 from .exports import as_digraph
 from .stages import fits_of, layer_name, running_order
 

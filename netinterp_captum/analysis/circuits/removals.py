@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...base.tensors import at_least_float32
-from ...capture.tap import run_edited
 from ...data.batch import Batch
 from ...explain.case import Case
+from ...model.tap import run_edited
 from .stages import Node, Stage
 
 # From a stage's depth and its rows (variants, cells, neurons) to the rows that the model goes on with.

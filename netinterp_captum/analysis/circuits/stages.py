@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...attributor import LayerConceptGraph
 from ...base.roles import PADDING
 from ...base.tensors import at_least_float32
-from ...capture.tap import Tap, read_all, run_edited
+from ...concept_graph import LayerConceptGraph
 from ...data.batch import Batch
 from ...dictionary import Codes, Dictionary
 from ...fitting.fit import Fit
+from ...model.tap import Tap, read_all, run_edited
 
 
 class Node(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...attribution.goals import Token
-from ...attribution.tasks import Margin
 from ...base.classes import configured_names
-from ...capture.outputs import output_tensor
 from ...explain.case import Case
-from ...fitting.redaction import Redactor
+from ...explain.goals import Token
+from ...explain.tasks import Margin
+from ...io.redaction import Redactor
+from ...model.outputs import output_tensor
 from ...units.collection import ConceptUnits
 from ..latents import LatentSummary, summarize
 from .estimates import Estimates

@@ -11,12 +11,12 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from ...attribution.tasks import Margin
-from ...attributor import LayerConceptGraph
 from ...base.errors import require_choice
+from ...concept_graph import LayerConceptGraph
 from ...data.columns import is_array
 from ...data.feed import Feed
 from ...explain.case import cases
+from ...explain.tasks import Margin
 from ...fitting.fit import Fit
 from .estimates import Estimates, estimate
 from .faithfulness import faithfulness

@@ -13,13 +13,13 @@ from PIL import Image
 from torch import Tensor
 
 from ..base.failures import Attempt
-from ..capture.layer import Layer
-from ..capture.tap import Tap
 from ..data.batch import Batch
+from ..fitting.fit import Fit, checksums
 from ..modalities import BagOfWords, Images, Modality, Tabular, Text
 from ..modalities.trimming import result_or_none
+from ..model.layer import Layer
+from ..model.tap import Tap
 from ..units.excerpts import Prototype
-from .fit import Fit, checksums
 from .stored import Evidence, StoredFit
 from .weights import HALVES, Fingerprint
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import at_least_float32, stack_padded
-from ..capture.reader import Reader
-from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..dictionary import Dictionary
+from ..model.reader import Reader
+from ..model.tap import Tap
 from .ablation import ablation_drops, layer_baseline
+from .accounts import accounts
 from .gradients import conductance, layer_gradients
-from .ledger import accounts
 from .targets import Readout
 
 METHODS = ("gradient", "conductance", "ablation", "code")

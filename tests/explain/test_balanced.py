@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, compare
-from netinterp_captum.attribution.balanced import InPlaceInSight, balanced
+from netinterp_captum.explain.balanced import InPlaceInSight, balanced
 from tests.zoo import Net
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}

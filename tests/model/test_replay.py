@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Site
-from netinterp_captum.capture.replay import Replayer
+from netinterp_captum.model.replay import Replayer
 from tests.zoo import CASES, Net, build
 
 WIDTH = 6

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..base.roles import PADDING
 from ..base.tensors import at_least_float32
-from ..capture.reader import Reader
 from ..data.batch import Batch
 from ..dictionary import Codes, Dictionary
+from ..model.reader import Reader
 from .gradients import layer_gradients
 from .targets import Readout
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..base.failures import Attempt, UnsuitableModel, call_model
-from ..capture.selection import candidates
+from ..model.selection import candidates
 from .gradients import recording_gradients
 
 STEPS = (0.01, 0.1)  # The small one passes between a router's jumps, and the large one rises above noise.

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..capture.layout import Layout
 from ..data.batch import Batch
 from ..discovery.activations import Discovery
+from ..fitting.recovery import Recovery
+from ..model.layout import Layout
 from ..units.collection import ConceptUnits
-from .recovery import Recovery
 from .thumbnails import Thumbnail
 from .weights import Fingerprint
 

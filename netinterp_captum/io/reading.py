@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..capture.layout import Layout
 from ..data.batch import Batch
 from ..dictionary import Dictionary
 from ..dictionary.autoencoder import Autoencoder, Encoder
@@ -20,13 +19,14 @@ from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
 from ..discovery.hierarchy import Inside, InsideFamily
 from ..discovery.latents import Latents
+from ..fitting.recovery import Recovery
 from ..graph import DependencyGraph
+from ..model.layout import Layout
 from ..units.census import Census
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.latents import HIT, LatentExamples
 from ..units.scores import Scorer
-from .recovery import Recovery
 from .stored import Evidence, StoredFit, UnsavedDiscovery
 from .thumbnails import Thumbnail
 from .weights import Fingerprint

@@ -11,16 +11,16 @@ import torch
 
 from ..base.failures import Attempt, is_resource_failure
 from ..base.files import PathLike
-from ..capture.layer import Layer
-from ..capture.model import Model
-from ..capture.site import Site
-from ..capture.tap import Tap
 from ..data.batch import Batch
+from ..fitting.adaptation import readapted
+from ..fitting.examination import attach, examine
+from ..fitting.fit import Fit, checksums
 from ..modalities import Modality, Tabular
+from ..model.layer import Layer
+from ..model.model import Model
+from ..model.site import Site
+from ..model.tap import Tap
 from ..units.collection import ConceptUnits
-from .adaptation import readapted
-from .examination import attach, examine
-from .fit import Fit, checksums
 from .packing import Packer, Unpackable
 from .redaction import Redactor, all_prototypes, without_examples
 from .storage import read_fit, write_fit

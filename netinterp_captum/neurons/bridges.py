@@ -6,9 +6,9 @@ import torch
 from captum.concept import Concept
 from torch import Tensor
 
-from ..capture.model import Model
-from ..capture.tap import Tap
 from ..data.batch import Batch
+from ..model.model import Model
+from ..model.tap import Tap
 from ..units.collection import ConceptUnit, ConceptUnits
 
 

@@ -11,17 +11,9 @@ from captum.log import log_usage
 from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
-from .attribution import bridges
-from .attribution.shares import GRAINS, METHODS
-from .attribution.tasks import Margin
 from .base.errors import require_choice
 from .base.files import PathLike
 from .base.rows import POOLS
-from .capture.facts import ModelFacts, checked_overrides
-from .capture.layer import Layer
-from .capture.model import Model, unwrapped
-from .capture.recording import Recording
-from .capture.site import Site
 from .data.batch import Batch
 from .data.columns import is_columns
 from .dictionary import Dictionary
@@ -30,6 +22,8 @@ from .discovery.communities import GraphCommunities
 from .discovery.hierarchy import outermost
 from .explain.case import cases
 from .explain.ledgers import Ledgers, ledgers
+from .explain.shares import GRAINS, METHODS
+from .explain.tasks import Margin
 from .explain.unit_shares import unit_drops, unit_shares
 from .fitting.catalog import best_examples
 from .fitting.definition import defined
@@ -37,10 +31,16 @@ from .fitting.fit import Fit, opened, rediscover
 from .fitting.latents import Latent, LatentSequence
 from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
 from .fitting.recovery import Recovery
-from .fitting.saving import load_fit, remembered, reminded, save_fit
 from .fitting.search import search_latents, search_units
 from .graph import DependencyGraph
+from .io.saving import load_fit, remembered, reminded, save_fit
 from .modalities import Modality, Tabular
+from .model.facts import ModelFacts, checked_overrides
+from .model.layer import Layer
+from .model.model import Model, unwrapped
+from .model.recording import Recording
+from .model.site import Site
+from .neurons import bridges
 from .units.collection import ConceptUnit, ConceptUnits
 from .units.excerpts import Prototype
 

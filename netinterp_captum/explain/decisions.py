@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import at_least_float32
-from ..capture.facts import ModelFacts
-from ..capture.outputs import log_if_probabilities, output_tensor
+from ..model.facts import ModelFacts
+from ..model.outputs import log_if_probabilities, output_tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.embedding import embedding_tables, looked_up_as
-from ..capture.facts import ModelFacts
-from ..capture.model import Model
 from ..data.batch import Batch, Key
 from ..data.columns import as_tensor, is_array
 from ..data.feed import Feed
 from ..modalities import Modality
+from ..model.embedding import embedding_tables, looked_up_as
+from ..model.facts import ModelFacts
+from ..model.model import Model
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..dictionary import Dictionary
 from ..dictionary.definition import Definition
+from ..fitting.latents import LatentSequence
 from ..modalities import Images, Modality
 from ..modalities.cropping import view_of
 from ..modalities.kinds import with_kind
@@ -17,7 +18,6 @@ from ..modalities.trimming import Trimmer, result_or_none
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import SLASH, placeholder_name
-from .latents import LatentSequence
 
 MIN_TEXTS = 3  # A word that stands in fewer of the prototypes could give one of them away.
 

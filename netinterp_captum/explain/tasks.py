@@ -11,11 +11,11 @@ from torch import Tensor
 from ..base.classes import configured_names
 from ..base.failures import UnsuitableModel
 from ..base.tensors import at_least_float32
-from ..capture.model import Model
-from ..capture.origins import origin_of
-from ..capture.outputs import output_tensor
 from ..data.batch import Batch
 from ..modalities import Text
+from ..model.model import Model
+from ..model.origins import origin_of
+from ..model.outputs import output_tensor
 from .goals import Goal, Intact, Structured, Tag, Token, choice, level, within
 from .targets import Readout, as_readout
 

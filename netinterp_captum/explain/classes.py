@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..base.failures import UnsuitableModel
-from ..capture.facts import ModelFacts
-from ..capture.outputs import output_tensor
 from ..data.batch import Batch
+from ..model.facts import ModelFacts
+from ..model.outputs import output_tensor
 from .shares import Attribution
 
 MAX_TAGS = 500

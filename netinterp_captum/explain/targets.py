@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..base.failures import UnsuitableModel
-from ..capture.outputs import output_tensor
 from ..data.batch import Batch
+from ..model.outputs import output_tensor
 
 # From the model's output and the batch that gave it, to one value a row.
 Readout = Callable[[Any, Batch], Tensor]

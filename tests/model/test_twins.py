@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Site, find_units
-from netinterp_captum.capture.layer import Layer
-from netinterp_captum.capture.model import Model
-from netinterp_captum.capture.tap import Tap, editing, run_edited
 from netinterp_captum.data.batch import Batch
+from netinterp_captum.model.layer import Layer
+from netinterp_captum.model.model import Model
+from netinterp_captum.model.tap import Tap, editing, run_edited
 from tests.zoo import CASES, build
 
 B = 8

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import netinterp_captum as nc
-from netinterp_captum.attribution.decisions import Decision
-from netinterp_captum.capture.facts import ModelFacts
+from netinterp_captum.explain.decisions import Decision
+from netinterp_captum.model.facts import ModelFacts
 from tests.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer")

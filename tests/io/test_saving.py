@@ -15,7 +15,7 @@ from sklearn.cluster import KMeans
 from torch import nn
 
 from netinterp_captum import SVD, Decomposition, LayerConceptGraph, Modality, evaluate, write_report
-from netinterp_captum.fitting.packing import Packer
+from netinterp_captum.io.packing import Packer
 from tests.zoo import build
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..base.failures import UnsuitableModel
 from ..base.tensors import at_least_float32
-from ..capture.outputs import log_if_probabilities, output_tensor
 from ..data.batch import Batch
 from ..modalities import Modality, Text
+from ..model.outputs import log_if_probabilities, output_tensor
 from .targets import Readout, as_readout
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..base.failures import UnsuitableModel, call_model
 from ..base.tensors import at_least_float32
-from ..capture.tap import Tap
 from ..data.batch import Batch
+from ..model.tap import Tap
 from .inputs import Continuous
 from .targets import Readout
 

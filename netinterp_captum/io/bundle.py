@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ..base.files import PathLike, write_atomically
-from .fit import Fit
+from ..fitting.fit import Fit
 from .saving import save_fit
 
 FORMAT = "netinterp_captum.layers"

@@ -9,11 +9,11 @@ from torch.nn.functional import one_hot
 from tqdm.auto import tqdm
 
 from ..base.tensors import at_least_float32
-from ..capture.layout import Layout
-from ..capture.tap import Tap
 from ..data.batch import Batch
 from ..data.columns import as_tensor
 from ..dictionary import Dictionary
+from ..model.layout import Layout
+from ..model.tap import Tap
 from .targets import Readout
 
 MAX_ABLATIONS = 100_000

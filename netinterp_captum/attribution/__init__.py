@@ -1,1 +1,0 @@
-"""From the output to the units."""

@@ -1,0 +1,1 @@
+"""Saved fits: one writer, one reader, and migrations from record to record."""

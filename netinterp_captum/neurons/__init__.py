@@ -1,0 +1,1 @@
+"""Bridges from units to Captum's layer and neuron classes."""
