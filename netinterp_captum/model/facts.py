@@ -76,6 +76,11 @@ class ModelFacts:
                 f"patch_grid is (rows, columns, tokens before, tokens after), not {self.patch_grid}."
             )
 
+    @property
+    def generates_tokens(self) -> bool:
+        """Whether the output scores the next token, as a language model's or a translator's does."""
+        return self.task in ("next_token", "sequence_to_sequence")
+
 
 def checked_overrides(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(overrides, Mapping | None):
