@@ -73,7 +73,8 @@ class GraphHistory(Mapping[float, ConceptUnits]):
         counter = itertools.count()
 
         def advance(*_: Any) -> None:
-            if (step := next(counter)) in wanted:
+            step = next(counter)
+            if step in wanted:
                 self.record(step)
 
         advance()
@@ -92,7 +93,7 @@ class GraphHistory(Mapping[float, ConceptUnits]):
         return len(self._units)
 
     def to_dataframe(self) -> pd.DataFrame:
-        """One row a step: the number of ``units`` and ``edges``, the ``density`` and the ``modularity``.
+        """One row for each step: the number of ``units`` and ``edges``, the ``density`` and the ``modularity``.
 
         Two columns say how much of the last snapshot is in place. ``same_neurons`` is the adjusted Rand index
         of the memberships. ``same_scores`` is the mean absolute correlation of the last units with their
@@ -100,18 +101,13 @@ class GraphHistory(Mapping[float, ConceptUnits]):
         """
         rows, last = [], max(self, default=0)
         for step, units in self.items():
-            graph = units.graph
-            matched = unit_stability(self._scores[last], self._scores[step])
-            rows.append(
-                (
-                    len(units),
-                    *([np.nan] * 3 if graph is None else [graph.n_edges, graph.density, graph.modularity]),
-                    membership_agreement(self[last].membership, units.membership),
-                    matched.mean() if len(matched) else np.nan,
-                )
-            )
+            graph, stability = units.graph, unit_stability(self._scores[last], self._scores[step])
+            of_graph = [np.nan] * 3 if graph is None else [graph.n_edges, graph.density, graph.modularity]
+            same_neurons = membership_agreement(self[last].membership, units.membership)
+            rows.append((len(units), *of_graph, same_neurons, stability.mean() if len(stability) else np.nan))
         columns = ["units", "edges", "density", "modularity", "same_neurons", "same_scores"]
         return pd.DataFrame(rows, pd.Index(list(self), name="step"), columns)
 
     def __repr__(self) -> str:
-        return f"GraphHistory of {len(self)} steps" + f"\n{self.to_dataframe().round(3)}" * bool(self)
+        title = f"GraphHistory of {len(self)} steps"
+        return f"{title}\n{self.to_dataframe().round(3)}" if self else title

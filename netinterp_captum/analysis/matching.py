@@ -7,27 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.optimize import linear_sum_assignment
 
 from ..base.errors import require_choice
 from ..concept_graph import LayerConceptGraph
 from ..data.feed import Feed
-from ..evaluation.stability import standardized
-from ..fitting.fit import checksums
+from ..evaluation.stability import pair_units
+from ..fitting.fit import Fit, checksums
 from ..model.reader import stream
 from ..units.collection import ConceptUnits
 
-Source = LayerConceptGraph | ConceptUnits
 
-
-def _scores(concepts: LayerConceptGraph, feed: Feed, per: str) -> tuple[np.ndarray, np.ndarray]:
+def _scores(fit: Fit, feed: Feed, per: str) -> tuple[np.ndarray, np.ndarray]:
     """``(rows, units)`` scores in the order of the data, and each row's example and position."""
-    fit = concepts.fitted
     if checksums(fit.tap.layer) != fit.checksums:
         warnings.warn(
             f"The model's weights have changed since layer {fit.tap.layer.label} was fitted, so old units are "
             "scored on new activations. Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if per == "example":
         return fit.scores(feed, per).cpu().numpy(), feed.examples.indices
@@ -40,9 +36,26 @@ def _scores(concepts: LayerConceptGraph, feed: Feed, per: str) -> tuple[np.ndarr
     return torch.cat(scores).numpy()[order], places[:, order]
 
 
+def _scores_of_both(first: Fit, second: Fit, feed: Feed, per: str) -> tuple[np.ndarray, np.ndarray]:
+    has_changed = any(second.checksums.get(part, value) != value for part, value in first.checksums.items())
+    if has_changed and first.tap.layer.module is second.tap.layer.module:
+        raise ValueError(
+            "Both fits refer to one model, whose weights changed between them, so the earlier weights are gone. "
+            "Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory."
+        )
+    scores, places = _scores(first, feed, per)
+    other_scores, other_places = _scores(second, replace(feed, encoder=second.modality), per)
+    if not np.array_equal(places, other_places):
+        raise ValueError(
+            f"The two layers read these inputs at different positions ({len(scores):,} and "
+            f"{len(other_scores):,} of them). Pass per='example' to compare each example's highest scores."
+        )
+    return scores, other_scores
+
+
 def match_units(
-    first: Source,
-    second: Source,
+    first: LayerConceptGraph | ConceptUnits,
+    second: LayerConceptGraph | ConceptUnits,
     inputs: Any,
     *,
     per: str = "position",
@@ -72,49 +85,25 @@ def match_units(
     """
     require_choice("per", per, ("position", "example"))
     if isinstance(first, ConceptUnits) and isinstance(second, ConceptUnits):
-        mine, theirs = first, second
+        units, other_units = first, second
         rows, other_rows = inputs if isinstance(inputs, tuple) else (inputs, inputs)
-        one, other = (
-            torch.as_tensor(units.transform(values)).detach().cpu().numpy()
-            for units, values in ((mine, rows), (theirs, other_rows))
-        )
-        if len(one) != len(other):
-            raise ValueError(f"Both fits must score the same rows; got {len(one)} and {len(other)} rows.")
+        scores = torch.as_tensor(first.transform(rows)).numpy(force=True)
+        other_scores = torch.as_tensor(second.transform(other_rows)).numpy(force=True)
     elif isinstance(first, LayerConceptGraph) and isinstance(second, LayerConceptGraph):
-        mine, theirs = first.units, second.units
-        is_one_layer = first.fitted.tap.layer.module is second.fitted.tap.layer.module
-        if is_one_layer and any(
-            second.fitted.checksums.get(part, value) != value
-            for part, value in first.fitted.checksums.items()
-        ):
-            raise ValueError(
-                "Both fits refer to one model, whose weights changed between them, so the earlier weights are gone. "
-                "Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory."
-            )
+        units, other_units = first.units, second.units
         feed = first.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-        one, places = _scores(first, feed, per)
-        other, other_places = _scores(second, replace(feed, encoder=second.fitted.modality), per)
-        if not np.array_equal(places, other_places):
-            raise ValueError(
-                f"The two layers read these inputs at different positions ({len(one):,} and {len(other):,} of "
-                "them). Pass per='example' to compare each example's highest scores."
-            )
+        scores, other_scores = _scores_of_both(first.fitted, second.fitted, feed, per)
     else:
         raise TypeError(
             f"Pass two LayerConceptGraphs or two ConceptUnits, not a {type(first).__name__} and a "
             f"{type(second).__name__}."
         )
-
-    correlations = standardized(one).T @ standardized(other)
-    units, partners = linear_sum_assignment(abs(correlations), maximize=True)
-    partner, correlation = np.full(len(mine), -1), np.zeros(len(mine))
-    partner[units], correlation[units] = partners, correlations[units, partners]
-    correlations[units, partners] = 0
+    partner, correlation, runner_up = pair_units(scores, other_scores)
     table = {
-        "name": [unit.name for unit in mine],
+        "name": [unit.name for unit in units],
         "partner": partner,
-        "partner_name": [theirs[index].name if index >= 0 else "" for index in partner],
+        "partner_name": [other_units[index].name if index >= 0 else "" for index in partner],
         "correlation": correlation,
-        "runner_up": abs(correlations).max(axis=1, initial=0),
+        "runner_up": runner_up,
     }
-    return pd.DataFrame(table, pd.RangeIndex(len(mine), name="unit"))
+    return pd.DataFrame(table, pd.RangeIndex(len(units), name="unit"))

@@ -30,7 +30,7 @@ def unit_coherence(
     items = [*background, *(item for top in tops for item in top)]
     vectors = np.asarray(embed(items), dtype=np.float64)
     if vectors.ndim != 2 or len(vectors) != len(items):
-        raise ValueError(f"embed must return one vector an item, ({len(items)}, width); got {vectors.shape}.")
+        raise ValueError(f"embed must return one vector for each item, ({len(items)}, width); got {vectors.shape}.")
     vectors = vectors[len(background) :] - vectors[: len(background)].mean(axis=0)
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.finfo(float).tiny)
     coherence = np.full(len(tops), np.nan)
@@ -41,7 +41,7 @@ def unit_coherence(
 
 
 def unit_distinctness(tops: Sequence[Sequence[Hashable]]) -> NDArray:
-    """Each unit's share of top items that are its own, ``(units,)``.
+    """Each unit's share of top items that no other unit has, ``(units,)``.
 
     An item that tops n units counts 1/n for each, so the mean is the share of all top items that are distinct.
     """

@@ -36,7 +36,7 @@ class Inconsistency:
         return self.edit_distance == self.lower_bound
 
 
-def _edges(graph: Any) -> sparse.csr_array:
+def _adjacency(graph: Any) -> sparse.csr_array:
     """Symmetric booleans, without loops."""
     if isinstance(graph, DependencyGraph):
         graph = graph.adjacency
@@ -58,7 +58,7 @@ def _without_singletons(edges: sparse.csr_array) -> sparse.csr_array:
     return edges[joined][:, joined]
 
 
-def _completion(
+def _bound_and_pairing(
     first: np.ndarray, second: np.ndarray, order: np.ndarray, done: int
 ) -> tuple[int, np.ndarray]:
     """A lower bound on the edits of every pairing that starts with ``order[:done]``, and one such pairing.
@@ -75,13 +75,13 @@ def _completion(
     return int(np.ceil(bound)), np.concatenate([order[:done], order[done:][columns]])
 
 
-def _polished(first: np.ndarray, second: np.ndarray, order: np.ndarray, deadline: float) -> int:
+def _edits_after_swaps(first: np.ndarray, second: np.ndarray, order: np.ndarray, deadline: float) -> int:
     """The edits of a pairing, after swapping two partners for as long as that saves some."""
     second = second[np.ix_(order, order)]
     while time.monotonic() < deadline:
         shared = first @ second
-        own = shared.diagonal()
-        gains = shared + shared.T - own - own[:, None] + 2 * first * second
+        kept = shared.diagonal()
+        gains = shared + shared.T - kept - kept[:, None] + 2 * first * second
         i, j = np.unravel_index(gains.argmax(), gains.shape)
         if gains[i, j] <= 0:
             break
@@ -96,15 +96,15 @@ def _edge_edits(first: np.ndarray, second: np.ndarray, deadline: float) -> tuple
     busiest = np.argsort(-first.sum(1), kind="stable")  # Pairing them first raises the bound soonest.
     first = first[np.ix_(busiest, busiest)]
     # The first guess pairs each node with its own number, which suits two graphs of one layer.
-    best = _polished(first, second, busiest, deadline)
-    stack = [(*_completion(first, second, busiest, 0), 0)]
+    best = _edits_after_swaps(first, second, busiest, deadline)
+    stack = [(*_bound_and_pairing(first, second, busiest, 0), 0)]
     while stack and time.monotonic() < deadline:
         bound, order, done = stack.pop()
         if bound >= best:
             continue
         # A search that cannot finish stays in one corner, so it also tries pairings from elsewhere.
         for guess in (order, rng.permutation(size)):
-            best = min(best, _polished(first, second, guess, deadline))
+            best = min(best, _edits_after_swaps(first, second, guess, deadline))
         branches = []
         for choice in range(done, size):
             if time.monotonic() >= deadline:
@@ -112,9 +112,9 @@ def _edge_edits(first: np.ndarray, second: np.ndarray, deadline: float) -> tuple
                 break
             swapped = order.copy()
             swapped[[done, choice]] = order[[choice, done]]
-            raised, completed = _completion(first, second, swapped, done + 1)
+            raised, completed = _bound_and_pairing(first, second, swapped, done + 1)
             branches.append((max(bound, raised), completed, done + 1))
-        stack += sorted((each for each in branches if each[0] < best), key=lambda each: -each[0])
+        stack += sorted((branch for branch in branches if branch[0] < best), key=lambda branch: -branch[0])
     return best, min([best, *(bound for bound, _, _ in stack)])
 
 
@@ -135,7 +135,7 @@ def graph_inconsistency(first: Any, second: Any, *, timeout: float = 5.0) -> Inc
     """
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout}.")
-    deadline, graphs = time.monotonic() + timeout, [_edges(first), _edges(second)]
+    deadline, graphs = time.monotonic() + timeout, [_adjacency(first), _adjacency(second)]
     cores = [_without_singletons(graph) for graph in graphs]
     size = max(core.shape[0] for core in cores)
     if size > MAX_NODES:
@@ -156,7 +156,7 @@ def isomorphic(first: Any, second: Any) -> bool:
         >>> isomorphic(nx.path_graph(3), nx.star_graph(2))
         True
     """
-    one, other = _edges(first), _edges(second)
+    one, other = _adjacency(first), _adjacency(second)
     if one.shape != other.shape or one.nnz != other.nnz:
         return False
     if (one != other).nnz == 0:
@@ -166,5 +166,5 @@ def isomorphic(first: Any, second: Any) -> bool:
         # Colours that describe each node's surroundings spare the search nearly all of its wrong turns.
         nx.set_node_attributes(core, dict(core.degree), "colour")
         hashes = nx.weisfeiler_lehman_subgraph_hashes(core, node_attr="colour", iterations=4)
-        nx.set_node_attributes(core, {node: each[-1] for node, each in hashes.items()}, "colour")
+        nx.set_node_attributes(core, {node: rounds[-1] for node, rounds in hashes.items()}, "colour")
     return bool(nx.vf2pp_is_isomorphic(*cores, node_label="colour"))

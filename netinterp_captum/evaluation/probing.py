@@ -50,7 +50,7 @@ def probe_units(
 
     Args:
         scores: Unit scores, ``(rows, units)``.
-        labels: One label a row.
+        labels: One label for each row.
         groups: The sentence or image of each row. A group is never split between the halves.
         min_count: Labels with fewer rows than this in either half are left out.
         both_sides: If false, a unit must detect the label by scoring high.
@@ -80,11 +80,9 @@ def probe_units(
         wanted, n_train = codes[~train] == code, (codes[train] == code).sum()
         if not n_units or min(wanted.sum(), n_train) < max(min_count, 1):
             continue
-        found = ranked_codes == code
-        f1 = found.cumsum(axis=1, dtype=np.float32) / np.arange(
-            n_train + 1, n_train + 1 + train.sum(), dtype="f"
-        )
-        best, cut = np.unravel_index(np.argmax(f1 * can_cut), f1.shape)
+        hits = (ranked_codes == code).cumsum(axis=1, dtype=np.float32)
+        half_f1 = hits / np.arange(n_train + 1, n_train + 1 + train.sum(), dtype=np.float32)
+        best, cut = np.unravel_index(np.argmax(half_f1 * can_cut), half_f1.shape)
         threshold = float(ranked[best, cut : cut + 2].mean())
         predicted = signed[best, ~train] >= threshold
         table[name] = (
@@ -121,7 +119,7 @@ def linear_probe(
 
     Args:
         features: ``(rows, neurons)`` activations or ``(rows, units)`` scores.
-        labels: One label a row.
+        labels: One label for each row.
         groups: The sentence or image of each row. A group is never split between training and test.
 
     Example:
@@ -133,9 +131,7 @@ def linear_probe(
     codes = pd.factorize(labels)[0]
     train = _training_half(len(labels), groups, seed)
     if len(np.unique(codes[train])) < 2 or train.all():
-        raise ValueError(
-            "A probe needs at least two different labels in its training half; give it more rows."
-        )
+        raise ValueError("A probe needs two different labels in its training half; give it more rows.")
 
     def accuracy(targets: NDArray) -> float:
         probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-3, max_iter=1000))
@@ -152,8 +148,8 @@ def correlations(scores: ArrayLike, values: ArrayLike) -> NDArray:
     """``(units,)``: each score's correlation with continuous labels or, of several, the one it follows most."""
     columns, table = pd.DataFrame(list(values), dtype=float), pd.DataFrame(np.asarray(scores, float))  # type: ignore[arg-type]
     with np.errstate(all="ignore"):
-        found = np.nan_to_num([table.corrwith(columns[each]) for each in columns.columns[:100]])
-    return np.take_along_axis(found, abs(found).argmax(0)[None], 0)[0]
+        by_label = np.nan_to_num([table.corrwith(columns[name]) for name in columns.columns[:100]])
+    return np.take_along_axis(by_label, abs(by_label).argmax(0)[None], 0)[0]
 
 
 @dataclass(frozen=True)
@@ -171,7 +167,7 @@ class ValueProbeResult:
 def value_probe(
     features: ArrayLike, labels: ArrayLike, *, groups: ArrayLike | None = None, seed: int = 0
 ) -> ValueProbeResult:
-    """As :func:`linear_probe`, by ridge regression. For several values an example, the correlations' mean."""
+    """As :func:`linear_probe`, by ridge regression. Several values to an example give a mean."""
     features, labels = _checked(features, labels)
     values, train = pd.DataFrame(list(labels), dtype=float), _training_half(len(labels), groups, seed)
 
