@@ -213,6 +213,20 @@ class Modality:
         object.__setattr__(other, "_intake", replace(intake, dtype=intake.dtype or self._intake.dtype))
         return other
 
+    def saved_settings(self) -> dict[str, Any]:
+        """What a saved fit remembers of this modality."""
+        return {name: getattr(self, name) for name in self.remembered}
+
+    def restored(self: M, saved: Mapping[str, Any]) -> M:
+        """This modality with a fit's settings, except for those that the user has changed from their defaults."""
+        changes = {
+            name: saved[name]
+            for name in self.remembered
+            if name in saved
+            and repr(getattr(self, name)) == repr(getattr(type(self), name)) != repr(saved[name])
+        }
+        return replace(self, **changes) if changes else self  # type: ignore[type-var]
+
     def in_float64(self: M) -> M:
         """This modality for a function that takes float64, which a function's signature cannot show."""
         return self._taking(replace(self._intake, dtype=torch.float64))

@@ -53,6 +53,17 @@ class Tabular(Modality):
     def _names(self) -> list[str]:
         return list(map(str, self.feature_names))
 
+    @classmethod
+    def implied(cls, columns: Sequence[str]) -> "Tabular":
+        """The modality of a table that the user passed without one."""
+        return cls(columns, _is_implied=True)
+
+    def saved_settings(self) -> dict[str, Any]:
+        baseline = self.baseline
+        if isinstance(baseline, Mapping | pd.Series):  # It may have columns that the model never reads.
+            baseline = {name: value for name, value in baseline.items() if str(name) in self._names}
+        return super().saved_settings() | {"baseline": baseline}
+
     def fitted_to(self, table: np.ndarray) -> "Tabular":
         """This modality with the typical values of some ``(rows, columns)`` of the fitted table."""
         groups = one_hot_groups(table)
