@@ -22,4 +22,4 @@ QUICK |= {"mixtral", "t5", "deit", "swin", "convnext", "dinov2", "segformer", "y
 @pytest.mark.parametrize("architecture", [each for each in ALL if each.model_type in QUICK], ids=str)
 def test_every_result_is_that_of_plain_hooks(architecture):
     verdict, details = outcome(architecture)
-    assert verdict == "right", details
+    assert verdict == "right" and "does not add up" not in details, details
