@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .shuffling import content_hashes
+from .hashing import content_hashes
 from .tensors import on_device_of
 
 POOLS = ("mean", "max", "first", "last")
@@ -38,7 +38,7 @@ class Rows:
     @classmethod
     def one_each(cls, examples: np.ndarray, values: Tensor) -> "Rows":
         """For rows that are examples of their own."""
-        contents = content_hashes([values.cpu().contiguous().numpy()])
+        contents = content_hashes(values.cpu().numpy())
         return cls(examples, np.ones(len(examples), bool), values, contents=contents)
 
     @classmethod

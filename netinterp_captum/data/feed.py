@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..base.shuffling import shuffle_keys
+from ..base.sampling import shuffle_keys, subsample
 from .batch import Batch
 from .columns import Columns, shapes
 from .draws import checksum
@@ -91,6 +91,27 @@ class Feed:
                 "It must return one example a row, batch first."
             )
         return batch
+
+    def one(self, index: int) -> Batch:
+        """One example as a batch that takes no part in the user's autograd graph."""
+        return self.encode(np.array([index]), [self.examples[index]]).map(Tensor.detach)
+
+    def only(self, indices: np.ndarray) -> "Feed":
+        """The feed of these examples, which keep their indices."""
+        return replace(self, examples=replace(self.examples, indices=np.asarray(indices)))
+
+    def sample(self, count: int) -> "Feed":
+        """The feed of a uniform sample of up to ``count`` examples."""
+        return self.only(subsample(self.examples.indices, count))
+
+    def labels(self) -> dict[int, Any]:
+        """Each example's label or None, by its index. Labels that lie in the data are read from it."""
+        examples = self.examples
+        if examples.labels is not None:
+            return {index: examples.labels[index - examples.offset] for index in examples.indices.tolist()}
+        groups = np.split(examples.indices, range(self.batch_size, len(examples), self.batch_size))
+        labels = [label for _, group_labels in examples.read(groups) for label in group_labels]
+        return dict(zip(examples.indices.tolist(), labels, strict=True))
 
     def whole(self) -> Batch:
         """All the examples as one batch."""

@@ -17,7 +17,8 @@ class Offsets(TensorModule):
         means: ``(kinds, neurons)``: each kind's mean row.
         origins: ``(kinds, neurons)``: the offsets. They are the means, unless another point serves far better.
         weights: ``(kinds, neurons)``, and
-        bias: ``(kinds,)``: a linear classifier of a row's direction from the ordinary mean.
+        bias: ``(kinds,)``: a linear classifier of a row less the ordinary mean.
+        by_direction: Whether that difference is scaled to length 1 first.
     """
 
     means: Tensor
@@ -25,29 +26,38 @@ class Offsets(TensorModule):
     weights: Tensor
     bias: Tensor
 
-    def __init__(self, means: Tensor, origins: Tensor, weights: Tensor, bias: Tensor) -> None:
+    def __init__(
+        self, means: Tensor, origins: Tensor, weights: Tensor, bias: Tensor, by_direction: bool = True
+    ) -> None:
         super().__init__()
+        self.by_direction = by_direction
         self.hold(means=means, origins=origins, weights=weights, bias=bias)
 
     @staticmethod
     def single(mean: Tensor) -> "Offsets":
         return Offsets(mean[None], mean[None], torch.zeros_like(mean)[None], mean.new_zeros(1))
 
+    @staticmethod
+    def nearest(means: Tensor) -> "Offsets":
+        """Each row is of the kind whose mean is nearest."""
+        apart = means - means[0]
+        return Offsets(means, means, apart, -apart.square().sum(1) / 2, by_direction=False)
+
+    of = nearest
+
     def with_origin(self, origin: Tensor) -> "Offsets":
         """With another offset for the ordinary rows."""
         origins = torch.cat([origin[None].to(self.origins), self.origins[1:]])
-        return Offsets(self.means, origins, self.weights, self.bias)
-
-    def _heading(self, deviations: Tensor) -> Tensor:
-        return unit_length(deviations)
+        return Offsets(self.means, origins, self.weights, self.bias, self.by_direction)
 
     def kinds(self, rows: Tensor) -> Tensor:
         self.follow(rows)
         if len(self.means) == 1:
             return rows.new_zeros(rows.shape[:-1], dtype=torch.long)
         with in_full_precision(rows):
-            heading = self._heading(rows.detach().float() - self.means[0])
-            return functional.linear(heading, self.weights, self.bias).argmax(-1)
+            deviations = rows.detach().float() - self.means[0]
+            features = unit_length(deviations) if self.by_direction else deviations
+            return functional.linear(features, self.weights, self.bias).argmax(-1)
 
     def origin_of(self, rows: Tensor) -> Tensor:
         kinds = self.kinds(rows)
@@ -58,13 +68,4 @@ class Offsets(TensorModule):
         return self.means[kinds].to(rows.dtype)
 
 
-class Sinks(Offsets):
-    """Kinds beyond the first are attention sinks, so far from ordinary rows that the nearest mean tells them."""
-
-    @classmethod
-    def of(cls, means: Tensor) -> "Sinks":
-        apart = means - means[0]
-        return cls(means, means, apart, -apart.square().sum(1) / 2)
-
-    def _heading(self, deviations: Tensor) -> Tensor:
-        return deviations
+Sinks = Offsets  # forward

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.hashing import content_hashes
 from ..base.roles import ORDINARY, PADDING
 from ..base.rows import Rows
-from ..base.shuffling import content_hashes
 from ..data.batch import Batch
 from ..data.feed import Encoder
 from .outputs import output_tensor
@@ -33,6 +33,11 @@ class Reader:
     pool: str | None = None
     special: bool = False
     predicts: bool = False
+
+    @property
+    def for_codes(self) -> "Reader":
+        """The reader of every position but padding, unpooled."""
+        return replace(self, pool=None, special=True)
 
     def given_mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
         """The positions that count, by the user's function or else by the modality."""
@@ -68,6 +73,10 @@ class Reader:
             return np.where(real, ORDINARY, PADDING)
         roles = known.cpu().numpy()
         return np.where(real & (roles == PADDING), ORDINARY, roles)
+
+    def not_padding(self, batch: Batch, values: Tensor, own: Tensor | None) -> Tensor:
+        """Booleans ``(examples, *positions)`` on the device of ``values``: the positions that have codes."""
+        return torch.from_numpy(self.roles(batch, values, own) != PADDING).to(values.device)
 
     def rows(self, indices: np.ndarray, batch: Batch, values: Tensor, own: Tensor | None) -> Rows:
         roles = self.roles(batch, values, own)
@@ -105,7 +114,7 @@ def _contents(batch: Batch, live: np.ndarray) -> np.ndarray:
             columns.append([array[kept] for array, kept in zip(arrays, real, strict=True)])
         else:
             columns.append(list(np.ascontiguousarray(arrays.reshape(len(arrays), -1))))
-    return content_hashes(columns)
+    return content_hashes(zip(*columns, strict=True))
 
 
 def stream(

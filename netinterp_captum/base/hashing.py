@@ -1,0 +1,75 @@
+"""Hashing the texts, numbers and arrays inside a nested value."""
+
+import hashlib
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """What is inside mappings, lists, tuples and arrays of objects. A list of plain numbers is one leaf."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
+        value = list(value)
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
+        for part in value:
+            yield from _leaves(part)
+    else:
+        yield value
+
+
+def _bytes(leaf: Any) -> bytes | memoryview:
+    if isinstance(leaf, str):
+        return leaf.encode(errors="replace")
+    if isinstance(leaf, int | float):
+        return repr(leaf).encode()
+    if isinstance(leaf, list | tuple):
+        return "".join(map(repr, leaf)).encode()
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not (leaf.is_meta or leaf.is_quantized):
+        leaf = leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufU":
+        return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data
+    return b""
+
+
+def checksum(value: Any, total: int = 0) -> int:
+    """The CRC-32 of a value's texts, Python numbers and dense arrays, continued from ``total``.
+
+    Saved fits and checkpoints hold these numbers, so they must never change.
+    """
+    for leaf in _leaves(value):
+        total = zlib.crc32(_bytes(leaf), total)
+    return total
+
+
+def content_hash(example: Any) -> int:
+    """A 64-bit hash that tells examples apart. Unlike :func:`checksum`, it covers pictures and NumPy's scalars."""
+    digest = hashlib.sha1(usedforsecurity=False)
+    for leaf in _leaves(example):
+        if isinstance(leaf, Image.Image):
+            # A picture that comes straight from a file is not decoded here.
+            digest.update(_bytes(leaf.size) if leaf.format else leaf.tobytes())
+        else:
+            digest.update(_bytes(np.asarray(leaf) if isinstance(leaf, np.generic) else leaf))
+    return int.from_bytes(digest.digest()[:8], "little")
+
+
+def content_hashes(examples: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(map(content_hash, examples), np.uint64)
+
+
+def size_in_bytes(example: Any) -> int:
+    """About how much memory an example takes."""
+    return sum(
+        leaf.width * leaf.height * len(leaf.getbands())
+        if isinstance(leaf, Image.Image)
+        else getattr(leaf, "nbytes", None) or sys.getsizeof(leaf)
+        for leaf in _leaves(example)
+    )
