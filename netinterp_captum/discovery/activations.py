@@ -30,6 +30,7 @@ LATENTS_SHARE = 0.25  # Of the usual sample, since families learn next to nothin
 class Discovery(Protocol):
     def prepare(self, rows: Tensor) -> Tensor:
         """The step, on each row alone, whose result the moments see. ``(rows, neurons)`` in and out."""
+        return rows
 
     def discover(self, activations: "Activations") -> ConceptUnits:
         """Units, without prototypes."""

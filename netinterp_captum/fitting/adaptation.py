@@ -53,7 +53,7 @@ def adapted(modality: Modality, model: Model, feed: Feed, processes: Processes) 
         columns = [list(row.keys()) if is_table_row(row) else None for row in firsts]
         names = next(names for shard in processes.exchange(columns) for names in shard)
         if names:
-            modality = Tabular(names, _is_implied=True)
+            modality = Tabular.implied(names)
     if isinstance(modality, Tabular):
         modality = modality.fitted_to(_sampled_table(modality, feed, processes))
     if any(processes.exchange(_function_takes_float64(modality, model, feed))):
@@ -66,9 +66,7 @@ def readapted(
 ) -> Modality:
     """As :func:`adapted`, from what a saved fit holds."""
     if type(modality) is Modality and remembered.get("_is_implied"):
-        modality = Tabular(
-            remembered["_fitted_names"], **{name: remembered[name] for name in Tabular.remembered}
-        )
+        modality = Tabular(remembered["_fitted_names"]).restored(remembered)
     if isinstance(modality, Tabular) and modality.baseline is None and "baseline" not in remembered:
         modality = replace(modality, baseline=0.0)  # Fits in formats 1 and 2 removed a column by 0.
     if model.root is None and trial_batch is not None and _has_float64(trial_batch):
