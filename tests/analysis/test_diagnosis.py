@@ -9,7 +9,7 @@ from scipy import sparse, stats
 from torch import nn
 
 import netinterp_captum as nc
-from netinterp_captum.evaluation.slices import find_slices, held_out_half
+from netinterp_captum.analysis.diagnosis.slices import find_slices, held_out_half
 from tests.words import LETTERS, random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer")

@@ -10,22 +10,22 @@ import pandas as pd
 import torch
 from scipy import sparse
 
-from ..base.labels import MISSING, Labels, as_text, listed, number
-from ..base.rows import Rows
-from ..concept_graph import LayerConceptGraph
-from ..data.columns import detached
-from ..data.feed import Feed
-from ..dictionary import Codes
-from ..evaluation.copies import WIDTH, copy_groups, one_of_each
-from ..evaluation.slices import Condition, against_confidence, failing_words, find_slices, held_out_half
-from ..explain.classes import require_numbers
-from ..fitting.fit import Fit
-from ..fitting.labelling import AMOUNTS
-from ..modalities.kinds import with_kind
-from ..model.outputs import output_tensor
-from ..units.excerpts import Excerpt
+from ...base.labels import MISSING, Labels, as_text, listed, number
+from ...base.rows import Rows
+from ...concept_graph import LayerConceptGraph
+from ...data.columns import detached
+from ...data.feed import Feed
+from ...dictionary import Codes
+from ...evaluation.copies import WIDTH, copy_groups, one_of_each
+from ...explain.classes import require_numbers
+from ...fitting.fit import Fit
+from ...fitting.labelling import AMOUNTS
+from ...modalities.kinds import with_kind
+from ...model.outputs import output_tensor
+from ...units.excerpts import Excerpt
+from ..repeats import input_sketches
 from .outcomes import TASKS, Outcomes, UnsuitableLabels, kept_output, outcomes
-from .repeats import input_sketches
+from .slices import Condition, against_confidence, failing_words, find_slices, held_out_half
 
 MIN_EXAMPLES, N_SHOWN = 40, 8
 ALPHA, MIN_SIZE = 0.02, 10

@@ -13,20 +13,28 @@ import torch
 from scipy import linalg
 from torch import Tensor, nn
 
-from ..base.labels import Labels
-from ..concept_graph import LayerConceptGraph
-from ..data.batch import Batch
-from ..data.feed import Feed
-from ..fitting.fit import Fit
-from ..fitting.labelling import AMOUNTS
-from ..graph import Moments
-from ..model.model import Model
-from ..model.outputs import output_tensor
-from ..model.reader import Reader, stream
-from ..model.surgery import Affine, built_in, first_linear_input
-from ..model.tap import Tap, run_edited
-from .outcomes import TASKS, UnsuitableLabels, as_logits, at_real_places, divergence, kept_output, outcomes
-from .selection import Selection, UnitOrLatent
+from ...base.labels import Labels
+from ...concept_graph import LayerConceptGraph
+from ...data.batch import Batch
+from ...data.feed import Feed
+from ...fitting.fit import Fit
+from ...fitting.labelling import AMOUNTS
+from ...graph import Moments
+from ...model.model import Model
+from ...model.outputs import output_tensor
+from ...model.reader import Reader, stream
+from ...model.surgery import Affine, built_in, first_linear_input
+from ...model.tap import Tap, run_edited
+from ..diagnosis.outcomes import (
+    TASKS,
+    UnsuitableLabels,
+    as_logits,
+    at_real_places,
+    divergence,
+    kept_output,
+    outcomes,
+)
+from ..selection import Selection, UnitOrLatent
 
 MAX_NEURONS, MAX_CLASSES = 8192, 100
 RIDGE = 1e-4  # of the mean variance, with many rows
