@@ -15,11 +15,11 @@ def has_examples(concepts: LayerConceptGraph) -> bool:
 
 def redacted_fit(concepts: LayerConceptGraph) -> LayerConceptGraph:
     fit = concepts.fitted
-    return concepts._holding(replace(fit, units=Redactor.of(fit.modality, for_page=True).units(fit.units)))
+    return concepts._holding(replace(fit, units=Redactor(fit.modality, for_page=True).units(fit.units)))
 
 
 def redacted_diagnosis(diagnosis: Diagnosis, concepts: LayerConceptGraph) -> Diagnosis:
-    redactor = Redactor.of(concepts.fitted.modality, for_page=True)
+    redactor = Redactor(concepts.fitted.modality, for_page=True)
 
     def redacted(mistakes: Sequence[Mistake]) -> tuple[Mistake, ...]:
         shown = (redactor.prototype(Prototype(x.index, 0.0, x.example, excerpt=x.excerpt)) for x in mistakes)

@@ -84,10 +84,10 @@ def hub_for_fit(options: Namespace) -> "tuple[HubModel, str | None]":
         raise FileNotFoundError(
             f"{options.fit} does not exist. Write it with `netinterp fit ... --save FILE`."
         )
-    from ..io.storage import read_fit
+    from ..io.container import read_fit
     from .hub import HubModel
 
-    saved = read_fit(options.fit).dtype
+    saved = read_fit(options.fit).record["settings"]["dtype"]
     return HubModel.find(options.model), options.dtype or saved
 
 

@@ -65,8 +65,7 @@ def run(options: argparse.Namespace) -> None:
 
     from .. import fit_layers, load_layers, trace, write_circuit
     from ..base.files import write_atomically
-    from ..io.bundle import unpacked
-    from ..io.storage import read_fit
+    from ..io.container import read_fits
     from .hub import HubModel
 
     hub = HubModel.find(options.model)
@@ -80,8 +79,7 @@ def run(options: argparse.Namespace) -> None:
     )
     dtype = options.dtype
     if data is None:
-        with unpacked(options.source) as members:
-            dtype = dtype or read_fit(members[0]).dtype
+        dtype = dtype or read_fits(options.source)[0].record["settings"]["dtype"]
     model, modality = hub.load(options.device, dtype)
     if data is None:
         fits = load_layers(options.source, model, modality=modality, strict=options.strict)

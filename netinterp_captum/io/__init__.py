@@ -1,1 +1,5 @@
-"""Saved fits: one writer, one reader, and migrations from record to record."""
+"""Saved fits, as docs/file-format.md describes them.
+
+Saving runs ``redaction``, ``writer`` and ``container``. Loading runs ``container``, ``migrations``, ``reader`` and
+``verification``.
+"""

@@ -1,43 +1,54 @@
 """From each older file format to the next, as plain records. A step is frozen once its format has been released."""
 
-from collections.abc import Callable, Mapping
+import io
+import os
 from typing import Any
 
 import numpy as np
 import torch
-
-from ..modalities.kinds import with_kind
-from ..units.excerpts import Excerpt
+from PIL import Image
 
 Record = dict[str, Any]
 
 
 def _prototypes(fit: Record) -> list[Record]:
     return [
-        best
+        prototype
         for unit in fit["units"]
-        for some in (unit["prototypes"], *unit["quantiles"].values())
-        for best in some
+        for group in (unit["prototypes"], *unit["quantiles"].values())
+        for prototype in group
     ]
 
 
-def _from_1(fit: Record, examples: Mapping[int, Any]) -> None:
-    """Format 2 added directions, and the kind of each excerpt."""
+def _from_1(fit: Record, examples: dict[int, Any]) -> None:
+    """Format 2 added directions, and the kind of each excerpt. Without a kind, the example's type decides."""
     for prototype in _prototypes(fit):
-        is_in_a_sequence = isinstance(prototype["position"], int)
-        excerpt = with_kind(Excerpt(**prototype["excerpt"]), examples[prototype["index"]], is_in_a_sequence)
-        prototype["excerpt"] |= {"kind": excerpt.kind, "fields": excerpt.fields}
+        prototype["excerpt"] |= {"kind": None, "fields": ()}
     fit |= {"codes": None, "recovery": None}
     fit["settings"] |= {"reason": None, "facts": {}, "inside": None}
 
 
-def _from_2(fit: Record, examples: Mapping[int, Any]) -> None:
+def _from_2(fit: Record, examples: dict[int, Any]) -> None:
     """Format 3 added what units promote, defined units, families, and the modality's settings."""
     for unit in fit["units"]:
         unit |= {"promotes": (), "correlation": None, "accuracy": None}
     fit["scorer"]["loss"] = (2.0, 0.0, 0.0)
     fit |= {"definitions": [], "thumbnails": {}, "families": None}
-    fit["settings"] |= {"remembered": {}, "dtype": None}
+    # Until then, a table's column was removed by setting it to 0.
+    fit["settings"] |= {"remembered": {"baseline": 0.0}, "dtype": None}
+
+
+def _replace_moved_pictures(fit: Record, examples: dict[int, Any]) -> None:
+    """Format 3 holds the paths of picture files, and small copies that stand in for those that have moved."""
+    thumbnails = fit.pop("thumbnails", {})
+    moved = {index: copy for index, copy in thumbnails.items() if not os.path.isfile(copy["path"])}
+    for index, copy in moved.items():
+        examples[index] = Image.open(io.BytesIO(copy["content"].tobytes()), formats=["WEBP"]).copy()
+        examples[index].info["is_thumbnail"] = True
+    for prototype in _prototypes(fit):
+        box = prototype["excerpt"]["box"]
+        if box and prototype["index"] in moved:
+            prototype["excerpt"]["box"] = tuple(edge * moved[prototype["index"]]["scale"] for edge in box)
 
 
 def _family_directions(families: Record, n_units: int) -> torch.Tensor:
@@ -50,8 +61,9 @@ def _family_directions(families: Record, n_units: int) -> torch.Tensor:
     )
 
 
-def _from_3(fit: Record, examples: Mapping[int, Any]) -> None:
-    """Format 4 holds every kind of fit as one dictionary of latents, and the evidence that ``load`` checks."""
+def _from_3(fit: Record, examples: dict[int, Any]) -> None:
+    """Format 4 holds every kind of fit as one dictionary of latents, and what ``load`` checks the model by."""
+    _replace_moved_pictures(fit, examples)
     codes, families, definitions = fit.pop("codes"), fit.pop("families"), fit.pop("definitions")
     settings, n_units, directions = fit["settings"], len(fit["units"]) - len(definitions), None
     fit["census"] = None
@@ -94,10 +106,7 @@ def _from_3(fit: Record, examples: Mapping[int, Any]) -> None:
     fit["evidence"] = {"weights": {}, "batch": None, "response": {}, "signature": {}, "prototypes": None}
 
 
-STEPS: tuple[Callable[[Record, Mapping[int, Any]], None], ...] = (_from_1, _from_2, _from_3)
-
-
-def migrate(fit: Record, examples: Mapping[int, Any], version: int) -> None:
-    """Bring the record of a fit from format ``version`` to the newest, in place."""
-    for step in STEPS[version - 1 :]:
+def migrate(fit: Record, examples: dict[int, Any], version: int) -> None:
+    """Bring a fit's record and its examples from format ``version`` to the newest, in place."""
+    for step in (_from_1, _from_2, _from_3)[version - 1 :]:
         step(fit, examples)

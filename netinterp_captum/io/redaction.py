@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,12 @@ from ..dictionary import Dictionary
 from ..dictionary.definition import Definition
 from ..fitting.latents import LatentSequence
 from ..modalities import Images, Modality
-from ..modalities.cropping import view_of
 from ..modalities.kinds import with_kind
-from ..modalities.trimming import Trimmer, result_or_none
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import SLASH, placeholder_name
+from .cropping import visible_box
+from .trimming import Trimmer, result_or_none
 
 MIN_TEXTS = 3  # A word that stands in fewer of the prototypes could give one of them away.
 
@@ -51,7 +51,6 @@ def all_prototypes(units: ConceptUnits) -> list[Prototype]:
     return prototypes
 
 
-@dataclass(frozen=True, eq=False)
 class Redactor:
     """Cuts examples, and their excerpts with them, down to what the model was given.
 
@@ -59,14 +58,14 @@ class Redactor:
     that cannot be trimmed is left for its modality to show.
     """
 
-    modality: Modality
-    trimmer: Trimmer
-    for_page: bool
-    _examples: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    def __init__(self, modality: Modality, for_page: bool = False) -> None:
+        self.modality, self.for_page = modality, for_page
+        self._trimmer = Trimmer(modality)
+        self._examples: dict[int, tuple[Any, Any]] = {}
 
     @classmethod
     def of(cls, modality: Modality, for_page: bool = False) -> "Redactor":
-        return cls(modality, Trimmer(modality), for_page)
+        return cls(modality, for_page)
 
     def units(self, units: ConceptUnits) -> ConceptUnits:
         units = map_prototypes(units, self.prototype)
@@ -74,7 +73,7 @@ class Redactor:
             return units
         definitions = []
         for definition in units.definitions:
-            trials = [list(map(self.trimmer.trimmed, examples)) for examples in definition.trials]
+            trials = [list(map(self._trimmer.trimmed, examples)) for examples in definition.trials]
             is_whole = all(example is not None for examples in trials for example in examples)
             definitions.append(replace(definition, trials=(trials[0], trials[1]) if is_whole else ((), ())))
         table = units.latent_examples
@@ -86,7 +85,7 @@ class Redactor:
     def _trimmed(self, index: int, example: Any) -> tuple[Any, Any]:
         """The example as it was first seen, and what is left of it."""
         if index not in self._examples:
-            self._examples[index] = example, None if example is None else self.trimmer.trimmed(example)
+            self._examples[index] = example, None if example is None else self._trimmer.trimmed(example)
         return self._examples[index]
 
     def prototype(self, prototype: Prototype) -> Prototype:
@@ -113,7 +112,7 @@ class Redactor:
         caption = prototype.excerpt.text if self.for_page else ""
         if box is None:
             return Excerpt(caption, kind=kind)
-        old, new = (np.reshape(view_of(modality, x), (2, 2)) for x in (prototype.example, example))
+        old, new = (np.reshape(visible_box(modality, x), (2, 2)) for x in (prototype.example, example))
         if not np.array_equal(old, new):
             corners = new[0] + (np.reshape(box, (2, 2)) - old[0]) * (new[1] - new[0]) / (old[1] - old[0])
             box = tuple(corners.ravel().tolist())

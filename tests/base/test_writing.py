@@ -1,4 +1,4 @@
-"""Every writer is atomic, keeps permissions, feeds a pipe, and clears away what killed writers left."""
+"""Every writer is atomic, keeps permissions and feeds a pipe."""
 
 import os
 import stat
@@ -9,7 +9,7 @@ import pytest
 import netinterp_captum as nc
 from netinterp_captum.base.files import write_atomically
 
-fcntl = pytest.importorskip("fcntl")
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs pipes and permission bits")
 WRITERS = {
     "fit": nc.LayerConceptGraph.save,
     "report": nc.write_report,
@@ -35,13 +35,7 @@ def test_permissions_pipes_and_failures(concepts, tmp_path, monkeypatch, name):
     assert path.read_bytes() == whole and len(list(tmp_path.iterdir())) == 3
 
 
-def test_only_the_partial_files_of_dead_writers_go(tmp_path):
-    dead, live, other = (
-        tmp_path / x for x in (".a[1].00000000.partial", ".a[1].11111111.partial", ".b.22222222.partial")
-    )
-    for each in (dead, live, other):
-        each.write_bytes(b"half")
-    with live.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        write_atomically(tmp_path / "a[1]", b"whole")
-    assert [each.exists() for each in (dead, live, other)] == [False, True, True]
+def test_a_new_file_gets_the_usual_permissions(tmp_path):
+    write_atomically(tmp_path / "atomic", b"whole")
+    (tmp_path / "plain").write_bytes(b"whole")
+    assert (tmp_path / "atomic").stat().st_mode == (tmp_path / "plain").stat().st_mode

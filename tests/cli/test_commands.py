@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from netinterp_captum.cli import main
-from netinterp_captum.io.storage import read_fit
+from netinterp_captum.io.container import read_fit
 from tests.modalities.test_text import SST2, TEXTS
 from tests.words import random_texts, word_tokenizer
 
@@ -59,8 +59,10 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
     assert main(["fit", SST2, table, "--report", "report.html", "--save", "fit"]) == 0
     printed = capsys.readouterr()
     assert "concept units" in printed.out and "16/16" in printed.err
-    for each in read_fit("fit").units[0].prototypes:
-        assert (each.example, each.label) == (TEXTS[each.index], str("dull" in each.example))
+    saved = read_fit("fit")
+    for prototype in saved.record["units"][0]["prototypes"]:
+        text = TEXTS[prototype["index"]]
+        assert (saved.examples[prototype["index"]], prototype["label"]) == (text, str("dull" in text))
     assert "cinematography" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     assert main(["explain", SST2, "fit", "a dreadful film", "--methods", "concepts", "omission"]) == 0
@@ -84,7 +86,10 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
         assert sum(shares) == pytest.approx(unit["share"], abs=1e-4)
     assert len(as_json("search", SST2, "fit", "dull", "-k", "2")) == 2
     (latent,) = as_json("search", SST2, "fit", "dull", "-k", "1", "--of", "latents")
-    assert latent["latent"] in read_fit("fit").units[latent["unit"]].latents and latent["prototypes"]
+    assert (
+        saved.record["dictionary"]["latent_units"][latent["latent"]] == latent["unit"]
+        and latent["prototypes"]
+    )
     (tmp_path / "test.csv").write_text("text,label\n" + "a lovely film,up\n" * 30 + "awful,up\n" * 10)
     assert as_json("diagnose", SST2, "fit", "test.csv", "--class-names", "down", "up")["error_rate"] == 0.25
     assert main(["diagnose", SST2, "fit", "test.csv"]) == 1 and "--class-names" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from torch import nn
 
 import netinterp_captum as nc
 from netinterp_captum.io.redaction import all_prototypes
-from netinterp_captum.modalities.trimming import Trimmer
+from netinterp_captum.io.trimming import Trimmer
 from tests.released.problems import PROBLEMS
 from tests.words import random_texts, word_tokenizer
 

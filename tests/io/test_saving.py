@@ -15,7 +15,7 @@ from sklearn.cluster import KMeans
 from torch import nn
 
 from netinterp_captum import SVD, Decomposition, LayerConceptGraph, Modality, evaluate, write_report
-from netinterp_captum.io.packing import Packer
+from netinterp_captum.io.container import Packer
 from tests.zoo import build
 
 
@@ -130,6 +130,33 @@ def test_code_is_passed_again(network, tmp_path):
     loaded = LayerConceptGraph.load(path, model, layer="1", mask=mask)
     assert_same(concepts, loaded, inputs)
     with pytest.raises(RuntimeError, match=r"KMeans.*Set \.discovery"):
+        loaded.fit(inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class LeadingDirections:
+    count: int
+    scales_rows: bool = False
+
+    def prepare(self, rows):
+        return SVD(self.count, self.scales_rows).prepare(rows)
+
+    def discover(self, activations):
+        return SVD(self.count, self.scales_rows).discover(activations)
+
+
+def test_a_discovery_of_ones_own_comes_back_with_its_settings(network, tmp_path, monkeypatch):
+    model, inputs, _ = network
+    concepts = LayerConceptGraph(model, "1", discovery=LeadingDirections(3, True)).fit(inputs)
+    concepts.save(tmp_path / "fit")
+    loaded = LayerConceptGraph.load(tmp_path / "fit", model)
+    assert loaded.discovery == LeadingDirections(3, True)
+    assert_same(concepts, loaded.fit(inputs), inputs)
+
+    monkeypatch.delattr(sys.modules[__name__], "LeadingDirections")
+    loaded = LayerConceptGraph.load(tmp_path / "fit", model)
+    assert_same(concepts, loaded, inputs)
+    with pytest.raises(RuntimeError, match=r"LeadingDirections\(count=3.*Set \.discovery"):
         loaded.fit(inputs)
 
 

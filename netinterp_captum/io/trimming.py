@@ -8,7 +8,6 @@ import os
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,8 @@ from torch import Tensor
 
 from ..base.failures import is_resource_failure
 from ..data.batch import Batch
-from .bag_of_words import BagOfWords
-from .base import Modality
+from ..modalities import BagOfWords, Images, Modality, Tabular, Text
 from .cropping import Cropper, is_raw_picture, without_metadata
-from .images import Images
-from .tabular import Tabular
-from .text import Text
 
 SHORT_AXIS = 32
 WHOLE_ARRAY_READERS = tuple(kind.encode for kind in (Modality, BagOfWords, Images, Tabular, Text))
@@ -57,7 +52,7 @@ def _equal(one: Any, other: Any) -> bool:
     return torch.equal(one, other) or torch.allclose(one, other, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
-def _least(limit: int, is_enough: Callable[[int], bool]) -> int:
+def _smallest(limit: int, is_enough: Callable[[int], bool]) -> int:
     """The smallest number up to ``limit`` that is enough, by bisection. ``limit`` itself always is."""
     return bisect_left(range(limit), True, key=is_enough)
 
@@ -70,9 +65,9 @@ def _without_unread_ends(whole: Any, padding: Any, is_same: IsSame) -> Any:
     start, end = 0, len(whole)
     words = whole.rsplit(maxsplit=1) if isinstance(whole, str) else ()
     if is_same(whole + padding) or (len(words) == 2 and is_same(words[0])):
-        end = _least(end, lambda length: is_same(whole[:length]))
+        end = _smallest(end, lambda length: is_same(whole[:length]))
     if is_same(padding + whole[:end]):
-        start = end - _least(end, lambda length: is_same(whole[end - length : end]))
+        start = end - _smallest(end, lambda length: is_same(whole[end - length : end]))
     return whole if end - start == len(whole) else whole[start:end]
 
 
@@ -93,9 +88,9 @@ def _with_unread_cells_zeroed(array: np.ndarray, is_same: IsSame) -> np.ndarray:
             yield from (slice(i, i + 1) for i in range(length) if is_unread(axis, slice(i, i + 1)))
             return
         if is_unread(axis, slice(-1, None)):
-            yield slice(_least(length, lambda end: is_unread(axis, slice(end, None))), None)
+            yield slice(_smallest(length, lambda end: is_unread(axis, slice(end, None))), None)
         if is_unread(axis, slice(1)):
-            yield slice(length - _least(length, lambda count: is_unread(axis, slice(length - count))))
+            yield slice(length - _smallest(length, lambda count: is_unread(axis, slice(length - count))))
 
     for axis, length in enumerate(array.shape):
         for span in unread_spans(axis, length):
@@ -103,13 +98,13 @@ def _with_unread_cells_zeroed(array: np.ndarray, is_same: IsSame) -> np.ndarray:
     return array
 
 
-@dataclass(frozen=True, eq=False)
 class Trimmer:
     """Trims the examples of one data set. It remembers which fields are read, so wide tables stay quick."""
 
-    modality: Modality
-    _read_fields: set[Any] = field(default_factory=set)
-    _cropper: Cropper = field(default_factory=Cropper)
+    def __init__(self, modality: Modality) -> None:
+        self.modality = modality
+        self._read_fields: set[Any] = set()
+        self._cropper = Cropper(modality) if isinstance(modality, Images) else None
 
     def trimmed(self, example: Any) -> Any:
         """The example itself if the model was given all of it, and None if it cannot be trimmed."""
@@ -125,12 +120,12 @@ class Trimmer:
                 return False
             return all(_equal(value, other[key]) for key, value in inputs.items())
 
-        if not is_same(example):  # The modality reads at random, so no trial can be judged.
+        if not is_same(example):  # The modality reads at random, so nothing can be told to be unread.
             return None
         try:
-            result = self._part(example, is_same)
+            result = self._trim(example, is_same)
             if result is not example and not isinstance(self.modality, Images):
-                result = self._part(result, is_same)  # Where one text of a pair is cut depends on the other.
+                result = self._trim(result, is_same)  # Where one text of a pair is cut depends on the other.
         except Untrimmable:
             return None
         return result
@@ -138,28 +133,27 @@ class Trimmer:
     def _inputs(self, example: Any) -> Mapping[Any, Any] | None:
         return result_or_none(lambda: Batch.of(self.modality.encode([example])).inputs)
 
-    def _part(self, value: Any, is_same: IsSame) -> Any:
-        if isinstance(value, pd.Series):
-            plain = value.to_dict() if is_same(value.to_dict()) else None
-            return value if plain is None else self._record(plain, is_same)
+    def _trim(self, value: Any, is_same: IsSame) -> Any:
+        if isinstance(value, pd.Series) and is_same(value.to_dict()):
+            value = value.to_dict()
         if isinstance(value, Mapping):
-            return self._record(value, is_same)
+            return self._trim_record(value, is_same)
         if isinstance(value, tuple | list):
-            return self._sequence(value, is_same)
-        if isinstance(self.modality, Images) and is_raw_picture(value):
-            picture = result_or_none(self._cropper.cropped, self.modality, value, is_same)
+            return self._trim_sequence(value, is_same)
+        if self._cropper is not None and is_raw_picture(value):
+            picture = result_or_none(self._cropper.cropped, value, is_same)
             if picture is None:
                 raise Untrimmable
             return picture
         if isinstance(value, str | os.PathLike):
-            return self._text(value, is_same)
+            return self._trim_text(value, is_same)
         if isinstance(value, Image.Image):
-            return self._picture(value, is_same)
+            return self._trim_picture(value, is_same)
         if isinstance(value, Tensor | np.ndarray) and type(self.modality).encode not in WHOLE_ARRAY_READERS:
-            return self._array(value, is_same)
+            return self._trim_array(value, is_same)
         return value
 
-    def _record(self, record: Mapping[Any, Any], is_same: IsSame) -> Mapping[Any, Any]:
+    def _trim_record(self, record: Mapping[Any, Any], is_same: IsSame) -> Mapping[Any, Any]:
         kept = {key: value for key, value in record.items() if key in self._read_fields}
         if len(kept) < len(record) and not is_same(kept):
             kept = dict(record)
@@ -172,11 +166,11 @@ class Trimmer:
                     self._read_fields.add(key)
         for key in kept:
             if key != "role" and not str(key).endswith("mask"):  # These only describe the field beside them.
-                kept[key] = self._part(kept[key], lambda value, key=key: is_same(kept | {key: value}))  # type: ignore[misc]
+                kept[key] = self._trim(kept[key], lambda value, key=key: is_same(kept | {key: value}))  # type: ignore[misc]
         is_whole = len(kept) == len(record) and all(kept[key] is record[key] for key in kept)
         return record if is_whole else kept
 
-    def _sequence(self, whole: Any, is_same: IsSame) -> Any:
+    def _trim_sequence(self, whole: Any, is_same: IsSame) -> Any:
         kind = tuple if isinstance(whole, tuple) else list
         items = list(whole)
         if len(items) > 2:
@@ -190,11 +184,11 @@ class Trimmer:
                 return is_same(kind([*items[:place], item, *items[place + 1 :]]))
 
             is_unread = items[place] is not None and is_same_with(None)
-            items[place] = None if is_unread else self._part(items[place], is_same_with)
+            items[place] = None if is_unread else self._trim(items[place], is_same_with)
         is_whole = len(items) == len(whole) and all(a is b for a, b in zip(items, whole, strict=True))
         return whole if is_whole else kind(items)
 
-    def _text(self, text: str | os.PathLike[str], is_same: IsSame) -> Any:
+    def _trim_text(self, text: str | os.PathLike[str], is_same: IsSame) -> Any:
         reads_texts = isinstance(self.modality, Text | BagOfWords)
         if isinstance(text, os.PathLike) or (not reads_texts and os.path.isfile(text)):
             raise Untrimmable  # The model was given the file's content, and never its path.
@@ -202,7 +196,7 @@ class Trimmer:
             return text
         return _without_unread_ends(text, " x ", is_same)
 
-    def _array(self, value: Tensor | np.ndarray, is_same: IsSame) -> Any:
+    def _trim_array(self, value: Tensor | np.ndarray, is_same: IsSame) -> Any:
         if isinstance(value, np.ndarray):
             return _with_unread_cells_zeroed(value, is_same) if value.dtype.kind in "biuf" else value
         array = value.detach().cpu()
@@ -212,7 +206,7 @@ class Trimmer:
         )
         return torch.tensor(zeroed).to(value)
 
-    def _picture(self, picture: Image.Image, is_same: IsSame) -> Image.Image:
+    def _trim_picture(self, picture: Image.Image, is_same: IsSame) -> Image.Image:
         """For a user's own modality, which may or may not apply the EXIF orientation."""
         bare = next(filter(is_same, map(without_metadata, (picture, ImageOps.exif_transpose(picture)))), None)
         if bare is None:

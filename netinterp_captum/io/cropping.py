@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,7 @@ from torch import Tensor
 from ..base.pictures import converted, open_picture
 from ..data.batch import Batch
 from ..data.columns import as_tensor, is_array
-from .images import Box, Images
-
-# The pixels of border before a picture and after it, on both axes.
-Border = tuple[int, int]
+from ..modalities.images import Box, Images
 
 
 def without_metadata(picture: Image.Image) -> Image.Image:
@@ -32,7 +28,7 @@ def is_raw_picture(value: Any) -> bool:
     return isinstance(value, Image.Image | str | os.PathLike)
 
 
-def view_of(modality: Images, example: Any) -> Box:
+def visible_box(modality: Images, example: Any) -> Box:
     """The part of the example's picture that the model sees, in its pixels."""
     box = modality.outline(example, modality.features(example)).box
     assert box is not None
@@ -59,56 +55,61 @@ def _as_picture(modality: Images, pixels: Tensor) -> Image.Image | None:
     return Image.frombytes(modality.mode, (width, height), levels.astype(dtype).tobytes())
 
 
-def _framed(picture: Image.Image, border: Border) -> Image.Image:
-    before, after = border
-    return picture.crop((-before, -before, picture.width + after, picture.height + after))
+def _original(modality: Images, value: Any, pixels: Tensor) -> Any:
+    """The picture with its full depth, or None if the preprocessing crops or shrinks it."""
+    picture = open_picture(value) if isinstance(value, str | os.PathLike) else value
+    if isinstance(picture, Image.Image):
+        is_deep = picture.mode == "F" or picture.mode.startswith("I")
+        picture = without_metadata(converted(picture, picture.mode if is_deep else modality.mode))
+        width, height = picture.size
+    else:
+        has_channels_first = isinstance(picture, Tensor) or picture.shape[-1] > 4
+        height, width = picture.shape[-2:] if has_channels_first else picture.shape[:2]
+    if width * height > pixels.shape[-2:].numel():
+        return None
+    return picture if np.allclose(visible_box(modality, value), (0, 0, width, height), atol=0.5) else None
 
 
-@dataclass(eq=False)
 class Cropper:
     """Remembers the black border that the preprocessing crops off again, since all pictures need the same."""
 
-    _border: Border = (0, 0)
-    _searches_left: int = 2
+    def __init__(self, modality: Images) -> None:
+        self.modality = modality
+        self._border = (0, 0)
+        self._searches_left = 2  # No border helps where the preprocessing swaps channels, for example.
 
-    def cropped(self, modality: Images, value: Any, is_same: Callable[[Any], bool]) -> Any:
+    def cropped(self, value: Any, is_same: Callable[[Any], bool]) -> Any:
         """The first form that gives the model the same inputs. If none does, the crop is the closest."""
-        form = next(filter(is_same, self._forms(modality, value)), None)
-        return without_metadata(modality.picture(value)) if form is None else form
+        for form in self._forms(value, is_same):
+            if form is not None and is_same(form):
+                return form
+        return without_metadata(self.modality.picture(value))
 
-    def _forms(self, modality: Images, value: Any) -> Iterator[Any]:
-        pixels = _pixels(modality, value)
-        yield from self._originals(modality, value, pixels)
-        seen = _as_picture(modality, pixels)
+    def _forms(self, value: Any, is_same: Callable[[Any], bool]) -> Iterator[Any]:
+        pixels = _pixels(self.modality, value)
+        yield _original(self.modality, value, pixels)
+        seen = _as_picture(self.modality, pixels)
         if seen is not None:
-            mask = Batch.of(modality.encode([value])).kwargs.get("pixel_mask")
+            mask = Batch.of(self.modality.encode([value])).kwargs.get("pixel_mask")
             if mask is not None:  # Without its padding, the picture gets the same mask again.
                 yield seen.crop(Image.fromarray(mask[0].bool().cpu().numpy()).getbbox())
             yield _framed(seen, self._border)
-            for border in self._borders(min(seen.size)):
-                earlier, self._border = self._border, border
-                yield _framed(seen, border)
-                self._border = earlier  # The caller came back for more, so this border was wrong.
+            yield self._search_border(seen, is_same)
         yield pixels
 
-    def _borders(self, side: int) -> Iterator[Border]:
-        """Where no border helps, as when the preprocessing swaps channels, later pictures skip the search."""
-        if self._searches_left:
-            for total in range(side + 1):
-                yield from {(total // 2, total - total // 2), (total - total // 2, total // 2)}
-            self._searches_left -= 1
+    def _search_border(self, picture: Image.Image, is_same: Callable[[Any], bool]) -> Image.Image | None:
+        if not self._searches_left:
+            return None
+        for total in range(min(picture.size) + 1):
+            for border in {(total // 2, total - total // 2), (total - total // 2, total // 2)}:
+                if is_same(_framed(picture, border)):
+                    self._border = border
+                    return _framed(picture, border)
+        self._searches_left -= 1
+        return None
 
-    @staticmethod
-    def _originals(modality: Images, value: Any, pixels: Tensor) -> Iterator[Any]:
-        """A picture that is neither cropped nor shrunk stays as it is, with its full depth."""
-        picture = open_picture(value) if isinstance(value, str | os.PathLike) else value
-        if isinstance(picture, Image.Image):
-            is_deep = picture.mode == "F" or picture.mode.startswith("I")
-            picture = without_metadata(converted(picture, picture.mode if is_deep else modality.mode))
-            width, height = picture.size
-        else:
-            has_channels_first = isinstance(picture, Tensor) or picture.shape[-1] > 4
-            height, width = picture.shape[-2:] if has_channels_first else picture.shape[:2]
-        is_shrunk = width * height > pixels.shape[-2:].numel()
-        if not is_shrunk and np.allclose(view_of(modality, value), (0, 0, width, height), atol=0.5):
-            yield picture
+
+def _framed(picture: Image.Image, border: tuple[int, int]) -> Image.Image:
+    """``border`` has the black pixels before the picture and after it, on both axes."""
+    before, after = border
+    return picture.crop((-before, -before, picture.width + after, picture.height + after))
