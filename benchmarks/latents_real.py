@@ -12,7 +12,7 @@ from sklearn.preprocessing import normalize
 
 from netinterp_captum import Latents
 from netinterp_captum.discovery.firings import Firings
-from netinterp_captum.discovery.partition import count_units, exactly, renumbered
+from netinterp_captum.discovery.partition import count_units, leiden_communities, renumber
 from netinterp_captum.evaluation.coherence import unit_coherence
 from netinterp_captum.evaluation.stability import membership_agreement, unit_redundancy, unit_stability
 
@@ -50,21 +50,19 @@ def clusterings(latents, rows, seed):
     decoder, fired = normalize(latents.decoder.numpy()[kept]), (rows[:, kept] > 0).astype(np.float32)
     shares, both = fired.mean(axis=0), (fired.T @ fired).toarray() / np.float32(rows.shape[0])
     spreads = np.sqrt(shares * (1 - shares))
+    phi = (both - np.outer(shares, shares)) / np.outer(spreads, spreads)
+    jaccard = both / (shares + shares[:, None] - both)
     rivals = {
         "Decoder cosines, k-means": KMeans(count, n_init=1, random_state=seed).fit_predict(decoder),
-        "Decoder cosines, Leiden": exactly(count, nearest(decoder @ decoder.T), seed),
-        "Co-occurrence (phi), Leiden": exactly(
-            count, nearest((both - np.outer(shares, shares)) / np.outer(spreads, spreads)), seed
-        ),
-        "Co-occurrence (Jaccard), Leiden": exactly(
-            count, nearest(both / (shares + shares[:, None] - both)), seed
-        ),
+        "Decoder cosines, Leiden": leiden_communities(nearest(decoder @ decoder.T), count, seed),
+        "Co-occurrence (phi), Leiden": leiden_communities(nearest(phi), count, seed),
+        "Co-occurrence (Jaccard), Leiden": leiden_communities(nearest(jaccard), count, seed),
         "Random, of the families' sizes": np.random.default_rng(seed).permutation(families[kept]),
     }
     found = {"Families": families}
     for name, clusters in rivals.items():
         found[name] = np.full(len(families), -1)
-        found[name][kept] = renumbered(clusters)
+        found[name][kept] = renumber(clusters)
     return found
 
 

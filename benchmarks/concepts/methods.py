@@ -1,6 +1,7 @@
 """Every way of finding units that is compared. Each gives (memberships, a function from rows to scores)."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -13,9 +14,10 @@ from sklearn.pipeline import make_pipeline
 
 from netinterp_captum import SVD, Decomposition, GraphCommunities
 from netinterp_captum.base.rows import Rows
-from netinterp_captum.discovery import communities, signals
 from netinterp_captum.discovery.activations import Activations
-from netinterp_captum.discovery.refinement import Subspace, compete, sharpen
+from netinterp_captum.discovery.communities import graph_communities, scores
+from netinterp_captum.discovery.communities.refinement import Subspace, sharpen, soft_kmeans
+from netinterp_captum.discovery.communities.settings import SETTINGS
 
 from .autoencoder import train_autoencoder
 
@@ -26,7 +28,7 @@ class Trial:
     def __init__(self, rows, seed, n_units=None, activations=None):
         self.rows, self.seed, self.n_units = rows, seed, n_units
         # Rivals get rows of length 1 where the default does, since that helps them too.
-        self.wide = rows.shape[1] >= signals.WIDE
+        self.wide = rows.shape[1] >= SETTINGS.wide_layer
         self._activations = activations
 
     def activations(self, discovery):
@@ -42,7 +44,7 @@ class Trial:
 
     @functools.cached_property
     def layer(self):
-        return signals.Statistics(self.activations(GraphCommunities()))
+        return scores.LayerStatistics(self.activations(GraphCommunities()))
 
     @functools.cached_property
     def subspace(self):
@@ -59,7 +61,9 @@ class Trial:
 
 
 def default(trial):
-    with mock.patch.object(communities, "without_twins", wraps=signals.without_twins) as joining:
+    with mock.patch.object(
+        graph_communities, "merge_equal_scores", wraps=scores.merge_equal_scores
+    ) as joining:
         fit = trial.run(GraphCommunities(seed=trial.seed, directions=False))
     trial.n_units = joining.call_args.args[2].n_units
     return fit
@@ -77,12 +81,14 @@ def one_direction_codes(trial):
 
 
 def unrefined(trial):
-    with mock.patch.multiple(signals, ROWS_PER_UNIT=np.inf, ROWS_PER_NEURON=np.inf):
+    with mock.patch.object(
+        scores, "SETTINGS", replace(SETTINGS, rows_per_unit=np.inf, rows_per_neuron=np.inf)
+    ):
         return default(trial)
 
 
 def unsharpened(trial):
-    with mock.patch.object(signals, "sharpen", lambda space, coordinates, centres: centres):
+    with mock.patch.object(scores, "sharpen", lambda space, coordinates, centres: centres):
         return default(trial)
 
 
@@ -92,8 +98,8 @@ def ward(trial):
 
 
 def random_groups(trial):
-    membership = np.full(len(trial.layer.live), -1)
-    live = np.random.default_rng(trial.seed).permutation(np.flatnonzero(trial.layer.live))
+    membership = np.full(len(trial.layer.is_live), -1)
+    live = np.random.default_rng(trial.seed).permutation(np.flatnonzero(trial.layer.is_live))
     membership[live] = np.arange(len(live)) % trial.n_units
     return trial.signals(membership)
 
@@ -101,7 +107,7 @@ def random_groups(trial):
 def refined_random_groups(trial):
     space, coordinates = trial.subspace
     profiles = trial.layer.standardized(random_groups(trial)[1].weights.numpy())[1]
-    return trial.sharpened(compete(space, coordinates, (profiles * trial.layer.std) @ space.axes))
+    return trial.sharpened(soft_kmeans(space, coordinates, (profiles * trial.layer.std) @ space.axes))
 
 
 def _kmeans(trial):

@@ -1,12 +1,12 @@
 """The coder of a sparse autoencoder, whose encoder someone else trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .codes import BLOCK_CELLS, Coder, Codes, join_slots
+from .codes import BLOCK_CELLS, Coder, Codes
 from .module import TensorModule
 from .offsets import Offsets
 
@@ -21,11 +21,18 @@ def _nonzero_slots(values: Tensor) -> tuple[Tensor, Tensor]:
     return largest.indices, largest.values
 
 
-class Encoder(TensorModule):
-    """A latent's *drive* is ``weights @ (row - shift) + bias``. Its value is ``relu(gain * drive + lift)`` if it fires.
+def _join_slots(blocks: Sequence[Tensor]) -> Tensor:
+    """Stack blocks ``(rows, slots)`` whose numbers of slots differ. The added slots are empty."""
+    n_slots = max(block.shape[1] for block in blocks)
+    return torch.cat([functional.pad(block, (0, n_slots - block.shape[1])) for block in blocks])
 
-    It fires if its drive is among the ``k`` largest or, without ``k``, above its ``threshold``. With ``grouped``
-    the latents form ``k`` equal runs, and the largest of each fires. ``weights`` is ``(latents, neurons)``.
+
+class Encoder(TensorModule):
+    """ReLU, JumpReLU, gated and top-k encoders, with pre-activations ``z = weights @ (row - shift) + bias``.
+
+    A latent fires if its ``z`` is among the ``k`` largest or, without ``k``, above its ``threshold``. Its value is
+    then ``relu(gain * z + lift)``. With ``grouped`` the latents form ``k`` equal runs, and the largest of each
+    fires. ``weights`` is ``(latents, neurons)``.
     """
 
     weights: Tensor
@@ -53,16 +60,16 @@ class Encoder(TensorModule):
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Indices and values ``(rows, slots)``."""
         self.follow(rows)
-        drives = functional.linear(rows - self.shift, self.weights, self.bias)
+        z = functional.linear(rows - self.shift, self.weights, self.bias)
         if self.k is None:
-            fires = drives > self.threshold
+            fires = z > self.threshold
             indices = _nonzero_slots(fires.float())[0]
         elif self.grouped:
-            runs = drives.unflatten(1, (self.k, -1))
-            indices = runs.argmax(-1) + torch.arange(self.k, device=drives.device) * runs.shape[-1]
+            runs = z.unflatten(1, (self.k, -1))
+            indices = runs.argmax(-1) + torch.arange(self.k, device=z.device) * runs.shape[-1]
         else:
-            indices = drives.topk(self.k, sorted=False).indices
-        values = (drives.gather(1, indices) * self.gain[indices] + self.lift[indices]).relu()
+            indices = z.topk(self.k, sorted=False).indices
+        values = (z.gather(1, indices) * self.gain[indices] + self.lift[indices]).relu()
         return indices, values if self.k else values.where(fires.gather(1, indices), 0)
 
 
@@ -106,14 +113,13 @@ class Autoencoder(Coder):
                 "that it was trained on (list_layers shows each one's width), or load that layer's autoencoder."
             )
 
-    def frame(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def centre_and_scale(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's centre and scale, ``(..., 1)``."""
         is_centred = self.normalize in ("center", "layer_norm")
         centre = rows.mean(-1, keepdim=True) if is_centred else torch.zeros_like(rows[..., :1])
         if self.normalize == "layer_norm":
-            return centre, torch.linalg.vector_norm(rows - centre, dim=-1, keepdim=True) / (
-                self.width - 1
-            ) ** 0.5
+            length = torch.linalg.vector_norm(rows - centre, dim=-1, keepdim=True)
+            return centre, length / (self.width - 1) ** 0.5
         if self.normalize == "length":
             length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True) / self.width**0.5
             return centre, length.where(length > 0, 1.0)
@@ -141,21 +147,21 @@ class Autoencoder(Coder):
     def encode(self, rows: Tensor) -> Codes:
         self.require_width(rows.shape[1])
         self.follow(rows)
-        centre, scale = self.frame(rows)
-        seen = (rows - centre) / (scale + LAYER_NORM_EPSILON if self.normalize == "layer_norm" else scale)
-        step = max(1, 2 * BLOCK_CELLS // self.n_latents)
-        indices, values = map(join_slots, zip(*map(self._encode_block, seen.split(step)), strict=True))
-        return self.as_codes(rows, indices, values)
+        centre, scale = self.centre_and_scale(rows)
+        if self.normalize == "layer_norm":
+            scale = scale + LAYER_NORM_EPSILON
+        blocks = ((rows - centre) / scale).split(max(1, 2 * BLOCK_CELLS // self.n_latents))
+        indices, values = zip(*map(self._encode_block, blocks), strict=True)
+        return self.codes_from(rows, _join_slots(indices), _join_slots(values))
 
-    def as_codes(self, rows: Tensor, indices: Tensor, values: Tensor) -> Codes:
-        """The codes of ``rows`` on which the encoder is known to give these latents."""
+    def codes_from(self, rows: Tensor, indices: Tensor, values: Tensor) -> Codes:
         self.follow(rows)
-        centre, scale = self.frame(rows)
+        centre, scale = self.centre_and_scale(rows)
         offset, values = centre + scale * self.bias, values.to(rows)
         if self.offsets is not None and len(self.offsets.means) > 1:
             is_ordinary = self.offsets.kinds(rows)[:, None] == 0
-            offset, values = (
-                offset.where(is_ordinary, self.offsets.origin_of(rows)),
-                values.where(is_ordinary, 0),
-            )
+            offset = offset.where(is_ordinary, self.offsets.origin_of(rows))
+            values = values.where(is_ordinary, 0)
         return Codes(indices, values, offset, scale)
+
+    as_codes = codes_from

@@ -1,6 +1,5 @@
 """Sparse codes, and what every way of computing them has in common."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,15 +39,8 @@ class Codes:
         *rows, slots = self.values.nonzero(as_tuple=True)
         places = torch.stack([*rows, self.indices[(*rows, slots)]])
         shape = *self.values.shape[:-1], n_latents
-        return torch.sparse_coo_tensor(
-            places, self.values[(*rows, slots)], shape, check_invariants=False
-        ).coalesce()
-
-
-def join_slots(blocks: Sequence[Tensor]) -> Tensor:
-    """Stack blocks ``(rows, slots)`` whose numbers of slots differ. The added slots are empty."""
-    n_slots = max(block.shape[1] for block in blocks)
-    return torch.cat([functional.pad(block, (0, n_slots - block.shape[1])) for block in blocks])
+        values = self.values[(*rows, slots)]
+        return torch.sparse_coo_tensor(places, values, shape, check_invariants=False).coalesce()
 
 
 class Coder(TensorModule):
@@ -71,6 +63,10 @@ class Coder(TensorModule):
     def encode(self, rows: Tensor) -> Codes:
         raise NotImplementedError
 
+    def codes_from(self, rows: Tensor, indices: Tensor, values: Tensor) -> Codes:
+        """The codes of ``rows`` whose latents are known already. A coder may use those to spare its work."""
+        return self.encode(rows)
+
     def directions_of(self, latents: Tensor) -> Tensor:
         return self.directions[latents.to(self.directions.device)]
 
@@ -85,7 +81,7 @@ class Coder(TensorModule):
     def slopes(self, indices: Tensor, gradient: Tensor) -> Tensor:
         """``(rows, slots)``: each slot's direction, dotted with the gradient at its row."""
         step = max(1, BLOCK_CELLS // max(1, indices.shape[1] * self.width))
-        blocks = zip(indices.split(step), gradient.split(step), strict=True)
-        return torch.cat(
-            [(self.directions[some].to(slope) @ slope[:, :, None])[..., 0] for some, slope in blocks]
-        )
+        slopes = []
+        for latents, block in zip(indices.split(step), gradient.split(step), strict=True):
+            slopes.append((self.directions[latents].to(block) @ block[:, :, None])[..., 0])
+        return torch.cat(slopes)

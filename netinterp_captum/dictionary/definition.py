@@ -41,4 +41,5 @@ class Definition:
         return self.reading(rows) / self.spread
 
     def code(self, rows: Tensor) -> Tensor:
-        return (reading := self.reading(rows)).where(reading > self.threshold, 0)
+        reading = self.reading(rows)
+        return reading.where(reading > self.threshold, 0)

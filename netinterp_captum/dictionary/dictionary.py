@@ -3,24 +3,26 @@
 Shares, ablations, interventions and games are written against :class:`Dictionary` alone.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..base.tensors import at_least_float32, in_full_precision
 from .codes import BLOCK_CELLS, Coder, Codes
 from .definition import Definition
 from .module import TensorModule
 from .neurons import NeuronCoder
+from .offsets import Offsets
 
 
 def _flat(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """``(rows, last axis)``, after broadcasting the other axes to ``shape``."""
-    return tensor.expand(*shape, -1).reshape(int(np.prod(shape)), tensor.shape[-1])
+    return tensor.expand(*shape, -1).reshape(math.prod(shape), tensor.shape[-1])
 
 
 class Dictionary(TensorModule):
@@ -47,21 +49,18 @@ class Dictionary(TensorModule):
     ) -> None:
         super().__init__()
         self.coder, self.n_units, self.definitions = coder, n_units, tuple(definitions)
-        self.hold(
-            latent_units=torch.as_tensor(latent_units, dtype=torch.long, device=next(coder.buffers()).device)
-        )
+        device = next(coder.buffers()).device
+        self.hold(latent_units=torch.as_tensor(latent_units, dtype=torch.long, device=device))
 
     @classmethod
     def of_neurons(cls, groups: Sequence[Any], width: int) -> "Dictionary":
         """Each group's part is its neurons. A group is a list of them or a mask, and groups may overlap."""
-        members = [np.empty(0, np.int64)]
-        for group in groups:
+        is_member = np.zeros((len(groups), width), bool)
+        for unit, group in enumerate(groups):
             chosen = np.asarray(group.cpu() if isinstance(group, Tensor) else group)
-            members.append(
-                np.unique(np.arange(width)[chosen if chosen.dtype == bool else chosen.astype(int)])
-            )
-        units = np.repeat(np.arange(len(groups)), [len(neurons) for neurons in members[1:]])
-        return cls(NeuronCoder(np.concatenate(members), width), np.tile(units, 2), len(groups))
+            is_member[unit, chosen if chosen.dtype == bool else chosen.astype(int)] = True
+        units, neurons = is_member.nonzero()
+        return cls(NeuronCoder(neurons.copy(), width), np.tile(units, 2), len(groups))
 
     @classmethod
     def of_membership(cls, membership: np.ndarray, n_units: int, signed: bool = True) -> "Dictionary":
@@ -75,6 +74,11 @@ class Dictionary(TensorModule):
     @property
     def n_latents(self) -> int:
         return len(self.latent_units)
+
+    @property
+    def offsets(self) -> Offsets | None:
+        """The layer's mean rows. None if the latents are the neurons, which rebuild a row from zero."""
+        return self.coder.offsets
 
     def regrouped(self, latent_units: Any, n_units: int) -> "Dictionary":
         """The same latents in other units."""
@@ -97,20 +101,20 @@ class Dictionary(TensorModule):
         latent_units[drawn] = rng.permutation(latent_units[drawn])
         return self.regrouped(latent_units, len(self))
 
-    def with_definition(self, definition: Definition) -> "Dictionary":
-        latent_units = [*self.latent_units.tolist(), len(self)]
-        return Dictionary(self.coder, latent_units, len(self) + 1, (*self.definitions, definition))
+    def with_definitions(self, definitions: Sequence[Definition]) -> "Dictionary":
+        """With these in the place of its definitions. Each further one becomes a new last unit."""
+        new_units = range(len(self), len(self) + len(definitions) - len(self.definitions))
+        latent_units = [*self.latent_units.tolist(), *new_units]
+        return Dictionary(self.coder, latent_units, new_units.stop, definitions)
 
     def directions(self, latents: Sequence[int] | Tensor | None = None) -> Tensor:
         """``(latents, neurons)`` on the CPU, of these latents or of all."""
-        chosen = (
-            torch.arange(self.n_latents) if latents is None else torch.as_tensor(latents, dtype=torch.long)
-        )
-        is_defined = chosen >= self.coder.n_latents
+        chosen = torch.as_tensor(range(self.n_latents) if latents is None else latents, dtype=torch.long)
+        is_coded = chosen < self.coder.n_latents
         directions = torch.empty(len(chosen), self.coder.width, dtype=torch.float32)
-        directions[~is_defined] = self.coder.directions_of(chosen[~is_defined]).cpu()
-        for row in is_defined.nonzero()[:, 0]:
-            directions[row] = self.definitions[int(chosen[row]) - self.coder.n_latents].direction
+        directions[is_coded] = self.coder.directions_of(chosen[is_coded]).cpu()
+        for latent, definition in enumerate(self.definitions, self.coder.n_latents):
+            directions[chosen == latent] = definition.direction
         return directions
 
     def mean_directions(self, use: Tensor) -> Tensor:
@@ -126,22 +130,25 @@ class Dictionary(TensorModule):
     def encode(self, rows: Tensor) -> Codes:
         """The latents that fire on each row, as indices and values. Defined ones have the last slots."""
         self.follow(rows)
-        rest, defined = at_least_float32(rows).reshape(-1, rows.shape[-1]), list[Tensor]()
+        rest = at_least_float32(rows).reshape(-1, rows.shape[-1])
+        defined_values: list[Tensor] = []
         for definition in reversed(self.definitions):
-            defined.insert(0, definition.code(rest))
-            rest = rest - defined[0] * definition.direction.to(rest)
+            defined_values.insert(0, definition.code(rest))
+            rest = rest - defined_values[0] * definition.direction.to(rest)
         with in_full_precision(rows):
             codes = self.coder.encode(rest)
-        if defined:
-            last = torch.arange(self.coder.n_latents, self.n_latents, device=rows.device).expand(
-                len(rest), -1
-            )
-            codes = replace(
-                codes,
-                indices=torch.cat([codes.indices, last], 1),
-                values=torch.cat([codes.values, *defined], 1),
-            )
-        return Codes(*(part.reshape(*rows.shape[:-1], part.shape[1]) for part in vars(codes).values()))
+        indices, values = codes.indices, codes.values
+        if self.definitions:
+            defined_latents = torch.arange(self.coder.n_latents, self.n_latents, device=rows.device)
+            indices = torch.cat([indices, defined_latents.expand(len(rest), -1)], 1)
+            values = torch.cat([values, *defined_values], 1)
+        parts = indices, values, codes.offset, codes.scale
+        return Codes(*(part.reshape(*rows.shape[:-1], part.shape[1]) for part in parts))
+
+    def codes_from(self, rows: Tensor, indices: Tensor, values: Tensor) -> Codes:
+        """As :meth:`encode`, for ``(rows, neurons)`` on which the coder is known to give these latents."""
+        self.follow(rows)
+        return self.encode(rows) if self.definitions else self.coder.codes_from(rows, indices, values)
 
     def _combine(self, codes: Codes) -> Tensor:
         shape, n_coded = codes.values.shape[:-1], codes.values.shape[-1] - len(self.definitions)
@@ -161,13 +168,10 @@ class Dictionary(TensorModule):
         shape, n_coded = codes.values.shape[:-1], codes.values.shape[-1] - len(self.definitions)
         gradient = _flat(gradient.to(codes.values).expand_as(codes.offset), shape)
         with in_full_precision(gradient):
-            slopes = [
-                self.coder.slopes(_flat(codes.indices, shape)[:, :n_coded], gradient)
-                * _flat(codes.scale, shape)
-            ]
-            slopes += [
-                gradient @ definition.direction.to(gradient)[:, None] for definition in self.definitions
-            ]
+            indices, scale = _flat(codes.indices, shape), _flat(codes.scale, shape)
+            slopes = [self.coder.slopes(indices[:, :n_coded], gradient) * scale]
+            for definition in self.definitions:
+                slopes.append(gradient @ definition.direction.to(gradient)[:, None])
         return codes.values * torch.cat(slopes, 1).view_as(codes.values)
 
     def _slot_units(self, codes: Codes) -> Tensor:
@@ -175,7 +179,7 @@ class Dictionary(TensorModule):
         return self.latent_units[codes.indices] % (len(self) + 1)
 
     def by_unit(self, codes: Codes, amounts: Tensor | None = None) -> Tensor:
-        """``(..., units)``: the sums of ``amounts``, which have one number a slot, or else of the values."""
+        """``(..., units)``: the sums of ``amounts``, which have a number for each slot, or else of the values."""
         amounts = codes.values if amounts is None else amounts
         sums = amounts.new_zeros(*amounts.shape[:-1], len(self) + 1)
         return sums.scatter_add(-1, self._slot_units(codes), amounts)[..., :-1]
@@ -198,7 +202,7 @@ class Dictionary(TensorModule):
     def part(self, codes: Codes, weights: Tensor) -> Tensor:
         """The sum of the units' parts, each times its weight. ``weights`` broadcast against ``(..., units)``."""
         weights = weights.to(codes.values).expand(*weights.shape[:-1], len(self))
-        weights = torch.cat([weights, weights.new_zeros(*weights.shape[:-1], 1)], -1)
+        weights = functional.pad(weights, (0, 1))  # For the latents without a unit.
         shape = torch.broadcast_shapes(weights.shape[:-1], codes.values.shape[:-1])
         factors = weights.expand(*shape, -1).gather(-1, self._slot_units(codes).expand(*shape, -1))
         return self._combine(codes.weighted(factors))
@@ -216,6 +220,5 @@ class Dictionary(TensorModule):
     def reconstruction(self, rows: Tensor, kept: Tensor | None = None) -> Tensor:
         """The offset and the parts of the ``kept`` units, or of all, without the remainder."""
         codes = self.encode(rows)
-        return (codes.offset + self.part(codes, torch.ones(len(self)) if kept is None else kept)).to(
-            rows.dtype
-        )
+        rebuilt = codes.offset + self.part(codes, torch.ones(len(self)) if kept is None else kept)
+        return rebuilt.to(rows.dtype)

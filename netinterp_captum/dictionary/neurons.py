@@ -47,18 +47,15 @@ class NeuronCoder(Coder):
         indices = torch.arange(len(self.neurons), device=rows.device).expand_as(values)
         if self.signed:
             is_negative = values < 0
-            indices, values = (
-                indices + len(self.neurons) * is_negative,
-                torch.where(is_negative, -values, values),
-            )
+            indices = indices + len(self.neurons) * is_negative
+            values = torch.where(is_negative, -values, values)
         else:
             values = values.clamp(min=0)
         return Codes(indices, values, rows.new_zeros(()).expand_as(rows), rows.new_ones(len(rows), 1))
 
     def combine(self, indices: Tensor, values: Tensor) -> Tensor:
-        return values.new_zeros(len(values), self.width).index_add(
-            1, self.neurons, values * self._signs(indices)
-        )
+        rows = values.new_zeros(len(values), self.width)
+        return rows.index_add(1, self.neurons, values * self._signs(indices))
 
     def slopes(self, indices: Tensor, gradient: Tensor) -> Tensor:
         return gradient[:, self.neurons] * self._signs(indices)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import in_full_precision
+from ..graph import _solver
 from ..graph.dense import inner
-from ..graph.lasso import compiled_pursuit
 from .codes import BLOCK_CELLS, Coder, Codes
 from .offsets import Offsets
 
@@ -37,7 +37,8 @@ def pursuit_in_torch(gram: Tensor, projections: Tensor, n_active: int, min_gain:
         chosen.append(latent.where(is_open, -1))
         weights = basis[:, :step].take_along_dim(latent[:, None], 2)
         scale = lengths.gather(1, latent).clamp(min=MIN_PIVOT).rsqrt() * is_open
-        basis[:, step] = axis = (gram[latent[:, 0]] - (weights.mT @ basis[:, :step])[:, 0]) * scale
+        axis = (gram[latent[:, 0]] - (weights.mT @ basis[:, :step])[:, 0]) * scale
+        basis[:, step] = axis
         products -= axis * (products.gather(1, latent) * scale)
         lengths -= axis.square()
     return torch.cat(chosen, 1)
@@ -46,9 +47,9 @@ def pursuit_in_torch(gram: Tensor, projections: Tensor, n_active: int, min_gain:
 def _choose(gram: Tensor, projections: Tensor, n_active: int) -> Tensor:
     min_gain = max(MIN_GAIN, GAIN_AMONG_FEW / len(gram))
     if projections.is_cpu:
-        arrays = gram.numpy(), projections.numpy()
+        options = {"min_gain": min_gain, "damping": DAMPING, "n_threads": torch.get_num_threads()}
         return torch.from_numpy(
-            compiled_pursuit(*arrays, n_active, min_gain, DAMPING, torch.get_num_threads())
+            _solver.pursue(gram.numpy(), projections.numpy(), max_active=n_active, **options)
         )
     step = max(1, 16 * BLOCK_CELLS // (n_active * len(gram)))
     return torch.cat([pursuit_in_torch(gram, block, n_active, min_gain) for block in projections.split(step)])
@@ -64,7 +65,8 @@ def _nonnegative_fit(gram: Tensor, projections: Tensor, active: Tensor) -> Tenso
     """A latent that a later choice makes negative is dropped, and the others are fitted again."""
     with torch.no_grad():
         values = _least_squares(gram, projections, active)
-        while len(again := (values < 0).any(1).nonzero()[:, 0]):
+        while (values < 0).any():
+            again = (values < 0).any(1)
             values[again] = _least_squares(gram[again], projections[again], values[again] > 0)
     # The same values, with the derivative that they have while the choice stays as it is.
     return _least_squares(gram, projections, values > 0).clamp(min=0) if projections.requires_grad else values
@@ -96,12 +98,8 @@ class PursuitCoder(Coder):
         neurons: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.offsets, self.min_length, self.n_active, self.n_learned = (
-            offsets,
-            min_length,
-            n_active,
-            len(learned),
-        )
+        self.offsets, self.min_length = offsets, min_length
+        self.n_active, self.n_learned = n_active, len(learned)
         neurons = torch.zeros(0, dtype=torch.long) if neurons is None else neurons
         neurons, emphasis = neurons.to(learned.device), emphasis.to(learned)
         axes = learned.new_zeros(len(neurons), learned.shape[1]).scatter_(1, neurons[:, None], 1.0)

@@ -1,7 +1,6 @@
 """Units from matrix factorisations and clusterings of the rows: the usual alternatives to the graph."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,37 +14,22 @@ from ..base.tensors import unit_length
 from ..units.collection import ConceptUnits
 from ..units.scores import Scorer
 from .activations import Activations
-from .sizing import fixed_dictionary
+from .arguments import require_count
+from .custom import units_from_loadings
 
-
-def require_unit_count(n_units: Any) -> None:
-    if not isinstance(n_units, Integral) or isinstance(n_units, bool) or n_units < 1:
-        raise ValueError(f"n_units must be a whole number of at least 1, got {n_units!r}.")
+BETA_LOSSES = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}
+SKEW_ROWS = 16_384
 
 
 def _tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.array(values, dtype=np.float32, order="C"))
 
 
-def _positively_skewed(scorer: Scorer, rows: Tensor) -> Scorer:
+def _positively_skewed(scorer: Scorer, activations: Activations) -> Scorer:
     """Turn each unit so that its long tail is the positive one, where prototypes are looked for."""
-    scores = scorer(rows).cpu().double()
+    scores = scorer(activations.sample(SKEW_ROWS)).cpu().double()
     sign = torch.where((scores - scores.mean(0)).pow(3).sum(0) < 0, -1.0, 1.0).cpu()
     return Scorer(scorer.weights * sign[:, None], scorer.bias * sign, scorer.unit_rows)
-
-
-def _units(loadings: np.ndarray, scorer: Scorer, activations: Activations) -> ConceptUnits:
-    """Give each live neuron to the component on which it loads most, so that units can be ablated.
-
-    The loadings are the directions too, turned the way in which their scores rise.
-    """
-    shares = np.abs(loadings) / np.maximum(np.linalg.norm(loadings, axis=1, keepdims=True), 1e-30)
-    live = (activations.moments.std > 0) & shares.any(axis=0)
-    directions = _tensor(loadings)
-    if scorer.link == "linear":
-        directions *= torch.where((directions * scorer.weights).sum(1, keepdim=True) < 0, -1, 1)
-    fixed = fixed_dictionary(activations, scorer, directions, from_zero=scorer.link == "nonnegative")
-    return ConceptUnits.from_membership(np.where(live, shares.argmax(axis=0), -1), scorer, None, *fixed)
 
 
 @dataclass(frozen=True)
@@ -73,7 +57,7 @@ class SVD:
     graph: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
-        require_unit_count(self.n_units)
+        require_count("n_units", self.n_units)
 
     def prepare(self, rows: Tensor) -> Tensor:
         return unit_length(rows) if self.unit_rows else rows
@@ -86,7 +70,7 @@ class SVD:
         vectors = linalg.eigh(activations.moments.covariance(), subset_by_index=leading, overwrite_a=True)[1]
         directions = vectors.T[::-1]
         scorer = Scorer(_tensor(directions), _tensor(-directions @ activations.moments.mean), self.unit_rows)
-        return _units(directions, _positively_skewed(scorer, activations.sample(16_384)), activations)
+        return units_from_loadings(activations, directions, _positively_skewed(scorer, activations))
 
 
 @dataclass(frozen=True)
@@ -133,9 +117,7 @@ class Decomposition:
         rows = self.prepare(activations.sample()).cpu().numpy()
         if isinstance(estimator, NMF | MiniBatchNMF):
             loadings = estimator.fit(rows.clip(min=0, out=rows)).components_
-            beta = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}.get(
-                estimator.beta_loss, estimator.beta_loss
-            )
+            beta = BETA_LOSSES.get(estimator.beta_loss, estimator.beta_loss)
             penalty = rows.shape[1] * estimator.alpha_W
             loss = float(beta), penalty * estimator.l1_ratio, penalty * (1 - estimator.l1_ratio)
             scorer = Scorer(
@@ -146,11 +128,9 @@ class Decomposition:
             loadings = centres - activations.moments.mean
             scorer = Scorer(_tensor(centres), torch.zeros(len(centres)), self.unit_rows, "distance")
         else:
-            scorer = _positively_skewed(
-                self._linear_scorer(estimator, rows[:256]), activations.sample(16_384)
-            )
+            scorer = _positively_skewed(self._linear_scorer(estimator, rows[:256]), activations)
             loadings = estimator.mixing_.T if hasattr(estimator, "mixing_") else scorer.weights.numpy()
-        return _units(loadings, scorer, activations)
+        return units_from_loadings(activations, loadings, scorer)
 
     def _linear_scorer(self, estimator: Any, rows: np.ndarray) -> Scorer:
         """Read the affine map off ``transform``, since estimators differ in how they centre and scale."""

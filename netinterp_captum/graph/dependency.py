@@ -14,22 +14,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, sparray, spmatrix
 
+from ..base.errors import require_choice
 from ..base.files import write_atomically
-from .lasso import paper_penalty, solve, solve_sparse
+from .lasso import paper_penalty, solve
 from .moments import Moments
-from .sparse import prepare
+from .sparse import SparseRows
 
+RULES = ("or", "and")
 # The endings by which NetworkX chooses to compress a file, and to read it back.
-_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     ".gz": gzip.compress,
     ".gzip": gzip.compress,
     ".bz2": bz2.compress,
 }
-
-
-def _require_rule(rule: str) -> None:
-    if rule not in ("or", "and"):
-        raise ValueError(f"rule must be 'or' or 'and', got {rule!r}.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +49,7 @@ class DependencyGraph:
     communities: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        _require_rule(self.rule)
+        require_choice("rule", self.rule, RULES)
 
     def __repr__(self) -> str:
         return f"DependencyGraph({self.coefficients.shape[0]} neurons, {self.n_edges} edges)"
@@ -70,8 +67,8 @@ class DependencyGraph:
     @property
     def density(self) -> float:
         """The share of pairs of neurons that are joined."""
-        p = self.adjacency.shape[0]
-        return self.adjacency.nnz / max(1, p * (p - 1))
+        n_nodes = self.adjacency.shape[0]
+        return self.adjacency.nnz / max(1, n_nodes * (n_nodes - 1))
 
     @property
     def modularity(self) -> float:
@@ -80,8 +77,10 @@ class DependencyGraph:
             return 0.0
         if self.communities is None:
             raise ValueError("This graph has no communities, so it has no modularity. Find its units first.")
-        p = len(self.communities)
-        labels = np.where(self.communities < 0, self.communities.max() + 1 + np.arange(p), self.communities)
+        n_nodes = len(self.communities)
+        labels = np.where(
+            self.communities < 0, self.communities.max() + 1 + np.arange(n_nodes), self.communities
+        )
         edges = self.adjacency.tocoo()
         weights = edges.data / edges.data.sum(dtype=np.float64)
         inside = weights[labels[edges.row] == labels[edges.col]].sum()
@@ -98,7 +97,7 @@ class DependencyGraph:
         """Write ``to_networkx()`` in the format that Gephi and Cytoscape read."""
         content = io.BytesIO()
         nx.write_graphml(self.to_networkx(), content)
-        compress = _COMPRESSORS.get(Path(path).suffix, bytes)
+        compress = COMPRESSORS.get(Path(path).suffix, bytes)
         write_atomically(path, compress(content.getvalue()))
 
 
@@ -124,7 +123,7 @@ def learn_graph(
     >>> bool(graph.adjacency[truth.nonzero()].all())  # every true edge was found
     True
     """
-    _require_rule(rule)
+    require_choice("rule", rule, RULES)
     std = moments.std
     penalty = _penalties(moments.count, len(std), alpha, min_penalty)
     if standardize:
@@ -160,9 +159,10 @@ def learn_sparse_graph(
     >>> learn_sparse_graph(csr_array(active[:, [0, 1, 2, 0]])).adjacency.nonzero()[0].tolist()
     [0, 3]
     """
-    _require_rule(rule)
-    by_row, by_column, (mean, std) = prepare(rows)
-    penalty = _penalties(by_row.shape[0], len(std), alpha, min_penalty)
+    require_choice("rule", rule, RULES)
+    sparse_rows = SparseRows(rows)
+    std = sparse_rows.std
+    penalty = _penalties(rows.shape[0], len(std), alpha, min_penalty)
     if standardize:
         spread, unit = std, 1.0
     else:
@@ -170,9 +170,7 @@ def learn_sparse_graph(
         unit = np.mean(std**2) or 1.0
         spread = np.sqrt(unit)
     scale = np.divide(1, spread, out=np.zeros_like(std), where=std > 0)
-    coefficients, residuals = solve_sparse(
-        by_row, by_column, (mean, std), scale, penalty / unit, n_threads=n_threads, nodes=nodes
-    )
+    coefficients, residuals = sparse_rows.solve(scale, penalty / unit, n_threads, nodes)
     return DependencyGraph(coefficients, penalty, residuals * unit, rule)
 
 

@@ -78,9 +78,8 @@ class NeighborhoodLasso(BaseEstimator):
         )
         # Each total is a new one, so that a call that fails or is interrupted can be repeated.
         if issparse(rows if seen is None else seen):
-            rows = (
-                rows if issparse(rows) else csr_array(rows.astype(np.promote_types(rows.dtype, np.float32)))
-            )
+            if not issparse(rows):
+                rows = csr_array(rows.astype(np.promote_types(rows.dtype, np.float32)))
             total = rows if seen is None else vstack([seen, rows], format="csr")
             self.graph_ = learn_sparse_graph(total, **self.get_params())
             self.rows_ = total.copy() if seen is None else total  # the caller may reuse its arrays

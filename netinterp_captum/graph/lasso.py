@@ -1,4 +1,4 @@
-"""One lasso for each node of a correlation matrix. The only module that calls the C++ solver."""
+"""One lasso for each node of a correlation matrix, by the C++ solver."""
 
 import math
 import operator
@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csc_array, csr_array
+from scipy.sparse import csr_array
 from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
@@ -46,16 +46,16 @@ def neighborhood_lasso(
     """For each node i, minimise ``½ bᵀRb - R[i]ᵀb + penalty[i]·‖b‖₁`` with ``b[i] = 0``.
 
     Args:
-        correlation: R, a symmetric positive semi-definite ``(p, p)`` matrix, float32 or float64.
+        correlation: R, a symmetric positive semi-definite ``(nodes, nodes)`` matrix, float32 or float64.
             A covariance matrix works too.
-        penalty: The soft threshold, a number or ``(p,)``.
+        penalty: The soft threshold, a number or ``(nodes,)``.
         tol: The largest absolute KKT residual allowed. Missing it gives a ``ConvergenceWarning``.
         n_threads: Every available core by default. The result does not depend on it.
         nodes: Solve only these rows; the others are left empty.
         max_iter: The most rounds that one node may take.
 
     Returns:
-        A sparse float64 ``(p, p)`` array whose row i predicts node i.
+        A sparse float64 ``(nodes, nodes)`` array whose row i predicts node i.
 
     >>> neighborhood_lasso([[1.0, 0.5], [0.5, 1.0]], 0.1).toarray().round(3).tolist()
     [[0.0, 0.4], [0.4, 0.0]]
@@ -80,11 +80,8 @@ def lasso_path(
     matrix = _as_matrix(correlation)
     path: list[csr_array] = []
     for penalty in penalties:
-        start = path[-1] if path else None
         path.append(
-            solve(matrix, penalty, tol=tol, n_threads=n_threads, nodes=nodes, max_iter=max_iter, start=start)[
-                0
-            ]
+            solve(matrix, penalty, tol, n_threads, nodes, max_iter, start=path[-1] if path else None)[0]
         )
     return path
 
@@ -92,7 +89,6 @@ def lasso_path(
 def solve(
     correlation: ArrayLike,
     penalty: ArrayLike,
-    *,
     tol: float = TOL,
     n_threads: int | None = None,
     nodes: ArrayLike | None = None,
@@ -103,40 +99,12 @@ def solve(
     matrix = _as_matrix(correlation)
     begin = None if start is None else (start.indptr, start.indices, start.data)
     call = partial(_solver.solve, matrix, start=begin)
-    return _run(call, len(matrix), penalty, tol, n_threads, nodes, max_iter)
+    return run_solver(call, len(matrix), penalty, tol, n_threads, nodes, max_iter)
 
 
-def solve_sparse(
-    by_row: csr_array,
-    by_column: csc_array,
-    moments: tuple[np.ndarray, np.ndarray],
-    scale: np.ndarray,
-    penalty: ArrayLike,
-    *,
-    n_threads: int | None = None,
-    nodes: ArrayLike | None = None,
-) -> tuple[csr_array, np.ndarray]:
-    """``solve`` for the covariance of the columns times ``scale``. The first three come from ``sparse.prepare``."""
-    n_rows, p = by_row.shape
-    call = partial(
-        _solver.solve_sparse, _lines(by_row), _lines(by_column), *moments, scale / math.sqrt(n_rows)
-    )
-    return _run(call, p, penalty, TOL, n_threads, nodes, MAX_ITER)
-
-
-def column_moments(columns: csc_array) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and standard deviation in float64, with no copy of the values."""
-    return _solver.describe(_lines(columns))
-
-
-def _lines(matrix: csr_array | csc_array) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    values = np.require(matrix.data, requirements=("C", "A"))
-    return matrix.indptr, matrix.indices, values, matrix.shape[matrix.format == "csr"]
-
-
-def _run(
+def run_solver(
     call: Callable[..., tuple[np.ndarray, ...]],
-    p: int,
+    n_nodes: int,
     penalty: ArrayLike,
     tol: float,
     n_threads: int | None,
@@ -144,19 +112,22 @@ def _run(
     max_iter: int,
 ) -> tuple[csr_array, np.ndarray]:
     penalties = np.asarray(penalty, dtype=np.float64)
-    if penalties.shape not in ((), (p,)):
-        raise ValueError(f"penalty must be one number or one for each of {p} nodes, got {penalties.shape}.")
+    if penalties.shape not in ((), (n_nodes,)):
+        raise ValueError(
+            f"penalty must be one number or one for each of {n_nodes} nodes, got {penalties.shape}."
+        )
     indptr, indices, values, residuals = call(
-        np.full(p, penalties),
-        _as_nodes(nodes, p),
+        np.full(n_nodes, penalties),
+        _as_nodes(nodes, n_nodes),
         tol=tol,
         max_iter=operator.index(max_iter),
         n_threads=_available_cores() if n_threads is None else operator.index(n_threads),
         vector_path=os.environ.get("NETINTERP_VECTOR_PATH") or _solver.vector_paths()[0],
     )
-    if missed := np.count_nonzero(~(residuals <= tol)):
+    missed = np.count_nonzero(~(residuals <= tol))
+    if missed:
         warnings.warn(
-            f"{missed} of {p} nodes did not reach a KKT residual of {tol:g} (the worst is "
+            f"{missed} of {n_nodes} nodes did not reach a KKT residual of {tol:g} (the worst is "
             f"{residuals.max():.3g}). Raise the penalty, tol or max_iter, and check that the matrix is "
             "positive semi-definite.",
             ConvergenceWarning,
@@ -164,20 +135,7 @@ def _run(
         )
     if indptr[-1] < 2**31:
         indptr = indptr.astype(np.int32)  # or SciPy would widen the indices, which scikit-learn refuses
-    return csr_array((values, indices, indptr), shape=(p, p)), residuals
-
-
-def compiled_pursuit(
-    gram: np.ndarray, projections: np.ndarray, n_active: int, min_gain: float, damping: float, n_threads: int
-) -> np.ndarray:
-    """For each row of ``projections``, up to ``n_active`` directions by the greedy steps of csrc/coder.hpp, or -1.
-
-    >>> compiled_pursuit(np.eye(3), np.array([[2.0, 3.0, -5.0]]), 3, 0.0, 0.0, 1).tolist()
-    [[1, 0, -1]]
-    """
-    return _solver.pursue(
-        gram, projections, max_active=n_active, min_gain=min_gain, damping=damping, n_threads=n_threads
-    )
+    return csr_array((values, indices, indptr), shape=(n_nodes, n_nodes)), residuals
 
 
 def _as_matrix(correlation: ArrayLike) -> np.ndarray:
@@ -192,12 +150,12 @@ def _as_matrix(correlation: ArrayLike) -> np.ndarray:
     return np.require(matrix, np.float32 if matrix.dtype == np.float32 else np.float64, ("C", "A"))
 
 
-def _as_nodes(nodes: ArrayLike | None, p: int) -> np.ndarray:
+def _as_nodes(nodes: ArrayLike | None, n_nodes: int) -> np.ndarray:
     if nodes is None:
-        return np.arange(p, dtype=np.int32)
+        return np.arange(n_nodes, dtype=np.int32)
     chosen = np.unique(np.asarray(nodes))
-    if chosen.size and (chosen.dtype.kind not in "iu" or chosen[0] < 0 or chosen[-1] >= p):
-        raise ValueError(f"nodes must be integers from 0 to {p - 1}.")
+    if chosen.size and (chosen.dtype.kind not in "iu" or chosen[0] < 0 or chosen[-1] >= n_nodes):
+        raise ValueError(f"nodes must be integers from 0 to {n_nodes - 1}.")
     return chosen.astype(np.int32)
 
 

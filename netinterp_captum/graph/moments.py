@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from .dense import buffer, inner
+from ..base.sampling import empty_rows
+from .dense import inner
 from .scatter import Scatter
 
 MAX_NEURONS = 32_768
@@ -32,12 +33,11 @@ def _float32_is_reduced(device: torch.device) -> bool:
     """Whether the user lets float32 products run in TF32 or bfloat16 on this device."""
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     kinds = ("matmul",) if device.type == "cuda" else ("matmul", "conv")
-    settings = (
-        getattr(getattr(backend, kind, None), "fp32_precision", None) for kind in kinds
-    )  # From 2.9 on.
-    return any(
-        (each or torch.get_float32_matmul_precision()) not in ("none", "ieee", "highest") for each in settings
-    )
+    default = torch.get_float32_matmul_precision  # PyTorch has a setting for each backend from 2.9 on.
+    precisions = {
+        getattr(getattr(backend, kind, None), "fp32_precision", None) or default() for kind in kinds
+    }
+    return not precisions <= {"none", "ieee", "highest"}
 
 
 def _as_rows(rows: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -104,7 +104,7 @@ class Moments:
         if self._buffer is None or self._buffer.dtype != dtype:
             self._flush()
             capacity = min(_BUFFER_ROWS, _BUFFER_BYTES // (dtype.itemsize * self.n_neurons))
-            self._buffer = buffer(self.n_neurons, capacity, self._mean.to(dtype)).T
+            self._buffer = empty_rows(self.n_neurons, self._mean.new_empty(0, capacity, dtype=dtype)).T
         while len(rows):
             free = self._buffer[self._buffered :][: len(rows)]
             free.copy_(rows[: len(free)])

@@ -69,9 +69,9 @@ class Scatter:
         self._strips = [strip.to(device) for strip, _, _ in self.spans()]
 
     def diagonal(self) -> Tensor:
-        return (
-            self._condensed[1] if self._condensed else torch.cat([each.diagonal() for each in self.strips()])
-        )
+        if self._condensed:
+            return self._condensed[1]
+        return torch.cat([strip.diagonal() for strip in self.strips()])
 
     def scaled(self, scale: Tensor, dtype: DTypeLike) -> np.ndarray:
         """The whole matrix ``scale[i] * scatter[i, j] * scale[j]``, exactly symmetric."""

@@ -1,9 +1,14 @@
-"""SciPy sparse rows in the form that the solver reads: by row and by column, with no entry stored twice."""
+"""The lassos of SciPy sparse rows, which the solver reads by row and by column, with no entry stored twice."""
+
+import math
+from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.sparse import csc_array, csr_array, issparse, sparray, spmatrix
 
-from .lasso import column_moments
+from . import _solver
+from .lasso import MAX_ITER, TOL, run_solver
 
 MAX_SIDE = 2**31 - 2**10  # rows or columns; the solver pads 32-bit indices. Stored entries may be more
 _OFFSET = 16  # a mean of this many standard deviations is subtracted in earnest
@@ -39,26 +44,42 @@ def as_csr(rows: sparray | spmatrix) -> csr_array:
     return csr_array((rows.data.astype(dtype, copy=False), indices, indptr), shape=rows.shape)
 
 
-def prepare(rows: sparray | spmatrix) -> tuple[csr_array, csc_array, tuple[np.ndarray, np.ndarray]]:
+def _lines(matrix: csr_array | csc_array) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    values = np.require(matrix.data, requirements=("C", "A"))
+    return matrix.indptr, matrix.indices, values, matrix.shape[matrix.format == "csr"]
+
+
+class SparseRows:
     """The rows both ways, and each column's mean and standard deviation. A column may have been shifted."""
-    by_row = as_csr(rows)
-    by_column = by_row.tocsc()
-    by_column.sum_duplicates()
-    by_column.eliminate_zeros()
-    mean, std = column_moments(by_column)
-    broken = np.flatnonzero(~np.isfinite(std))
-    if len(broken):
-        raise ValueError(
-            f"{len(broken)} of {len(std)} neurons (the first is {broken[0]}) had NaN or infinite "
-            "activations. Check the inputs, or run a half-precision model in float32."
-        )
-    offset = np.flatnonzero(abs(mean) > _OFFSET * std)
-    if len(offset):
-        by_column = _shifted(by_column, offset)
-        mean, std = column_moments(by_column)
-    if len(offset) or by_column.nnz != by_row.nnz:
-        by_row = by_column.tocsr()
-    return by_row, by_column, (mean, std)
+
+    def __init__(self, rows: sparray | spmatrix) -> None:
+        by_row = as_csr(rows)
+        by_column = by_row.tocsc()
+        by_column.sum_duplicates()
+        by_column.eliminate_zeros()
+        mean, std = _solver.describe(_lines(by_column))
+        broken = np.flatnonzero(~np.isfinite(std))
+        if len(broken):
+            raise ValueError(
+                f"{len(broken)} of {len(std)} neurons (the first is {broken[0]}) had NaN or infinite "
+                "activations. Check the inputs, or run a half-precision model in float32."
+            )
+        offset = np.flatnonzero(abs(mean) > _OFFSET * std)
+        if len(offset):
+            by_column = _shifted(by_column, offset)
+            mean, std = _solver.describe(_lines(by_column))
+        if len(offset) or by_column.nnz != by_row.nnz:
+            by_row = by_column.tocsr()
+        self.by_row, self.by_column, self.mean, self.std = by_row, by_column, mean, std
+
+    def solve(
+        self, scale: np.ndarray, penalty: np.ndarray, n_threads: int | None, nodes: ArrayLike | None
+    ) -> tuple[csr_array, np.ndarray]:
+        """As ``lasso.solve``, for the covariance of the columns times ``scale``."""
+        n_rows, n_columns = self.by_row.shape
+        lines = _lines(self.by_row), _lines(self.by_column)
+        call = partial(_solver.solve_sparse, *lines, self.mean, self.std, scale / math.sqrt(n_rows))
+        return run_solver(call, n_columns, penalty, TOL, n_threads, nodes, MAX_ITER)
 
 
 def _shifted(columns: csc_array, chosen: np.ndarray) -> csc_array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, overload
 
 import numpy as np
@@ -12,15 +12,15 @@ from scipy import sparse
 from torch import Tensor
 
 from ..base.labels import as_text
-from ..dictionary import Dictionary
-from ..dictionary.codes import Coder
+from ..base.tensors import unit_length
+from ..dictionary import Codes, Dictionary
 from ..dictionary.definition import Definition
 from ..graph import DependencyGraph
 from .census import Census
 from .excerpts import Prototype
-from .latents import LatentExamples
 from .naming import placeholder_name
 from .scores import Scorer
+from .top_examples import LatentExamples
 
 N_NEIGHBORS = 5
 
@@ -73,6 +73,11 @@ class ConceptUnit:
         return self.neurons if self.member_kind == "neuron" else self.latents
 
     @property
+    def all_prototypes(self) -> tuple[Prototype, ...]:
+        """The ``prototypes``, and then the examples of the ``quantiles``."""
+        return sum(self.quantiles.values(), self.prototypes)
+
+    @property
     def label(self) -> Hashable:
         """The commonest label among the top examples, or None."""
         return max(self.label_counts, key=self.label_counts.__getitem__, default=None)
@@ -84,13 +89,18 @@ class ConceptUnit:
         return max(counts) / sum(counts) if counts else float("nan")
 
     def __repr__(self) -> str:
-        label = f", {self.purity:.0%} {as_text(self.label)}" if self.label_counts else ""
-        label += "" if self.correlation is None else f", correlation {self.correlation:+.2f}"
-        label += "" if self.accuracy is None else f", held-out accuracy {self.accuracy:.2f}"
-        label += f", promotes {', '.join(map(repr, self.promotes[:3]))}" * bool(self.promotes)
         is_single = self.member_kind == "latent" and len(self.latents) == 1
         size = f"latent {self.members[0]}" if is_single else f"{len(self.members)} {self.member_kind}s"
-        return f"<Unit {self.index}: {self.name!r}, {size}{label}>"
+        parts = [repr(self.name), size]
+        if self.label_counts:
+            parts.append(f"{self.purity:.0%} {as_text(self.label)}")
+        if self.correlation is not None:
+            parts.append(f"correlation {self.correlation:+.2f}")
+        if self.accuracy is not None:
+            parts.append(f"held-out accuracy {self.accuracy:.2f}")
+        if self.promotes:
+            parts.append(f"promotes {', '.join(map(repr, self.promotes[:3]))}")
+        return f"<Unit {self.index}: {', '.join(parts)}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,34 +143,18 @@ class ConceptUnits(Sequence[ConceptUnit]):
         graph: DependencyGraph | None,
         dictionary: Dictionary,
         directions: Tensor | None = None,
+        *,
+        largest_first: bool = True,
     ) -> "ConceptUnits":
-        """Number the scorer's units by size. ``membership`` gives each neuron's unit, or -1."""
+        """The scorer's units, without prototypes. ``membership`` gives each neuron's unit, or -1."""
         groups = [np.flatnonzero(membership == unit) for unit in range(scorer.n_units)]
-        order = sorted(range(len(groups)), key=lambda unit: (-len(groups[unit]), groups[unit][:1].tolist()))
-        units = tuple(
-            ConceptUnit(rank, groups[unit], placeholder_name(rank)) for rank, unit in enumerate(order)
-        )
+        order = list(range(len(groups)))
+        if largest_first:
+            order.sort(key=lambda unit: (-len(groups[unit]), groups[unit][:1].tolist()))
+        members = (ConceptUnit(rank, groups[unit], placeholder_name(rank)) for rank, unit in enumerate(order))
         directions = None if directions is None else directions[order]
-        found = cls(units, scorer.select(order), dictionary.select(order), directions=directions)
-        return found if graph is None else found.with_graph(graph)
-
-    @classmethod
-    def from_families(
-        cls, coder: Coder, membership: np.ndarray, census: Census, graph: DependencyGraph
-    ) -> "ConceptUnits":
-        """Number the families by size, and then by how often they fire. ``graph`` is that of the latents."""
-        members = np.flatnonzero(membership >= 0)
-        _, firsts, sizes = np.unique(membership[members], return_index=True, return_counts=True)
-        order = np.lexsort(
-            (firsts, -np.bincount(membership[members], census.firings[members]), -sizes)
-        ).tolist()
-        dictionary = Dictionary(coder, membership, len(order)).select(order)
-        units = tuple(
-            ConceptUnit(rank, np.empty(0, int), placeholder_name(rank), member_kind="latent")
-            for rank in range(len(order))
-        )
-        directions = dictionary.mean_directions(torch.from_numpy(census.totals))
-        return cls(units, dictionary, dictionary, directions=directions, census=census).with_graph(graph)
+        units = cls(tuple(members), scorer.select(order), dictionary.select(order), directions=directions)
+        return units if graph is None else units.with_graph(graph)
 
     def with_graph(self, graph: DependencyGraph) -> "ConceptUnits":
         """These units as the communities of ``graph``, with their neighbours in it."""
@@ -219,6 +213,25 @@ class ConceptUnits(Sequence[ConceptUnit]):
         return "neuron" if self.census is None else "latent"
 
     @property
+    def scores_are_codes(self) -> bool:
+        """Whether a unit scores 0 wherever it is silent, as a family does on most examples."""
+        return isinstance(self.scorer, Dictionary)
+
+    @property
+    def has_directions(self) -> bool:
+        """False if the latents are only the neurons again, so that they say nothing more."""
+        return self.directions is not None
+
+    def direction(self, unit: int) -> Tensor:
+        """``(neurons,)``, of length 1. A unit whose latents are its neurons has that of its score's weights."""
+        definition = self.definition(unit)
+        if definition is not None:
+            return unit_length(definition.direction)
+        return unit_length(
+            (self.scorer.weights if self.directions is None else self.directions)[unit].float()
+        )
+
+    @property
     def membership(self) -> np.ndarray:
         """Each neuron's discovered unit, or -1. For families, each latent's."""
         membership = np.full(self.n_neurons if self.census is None else len(self.census.firings), -1)
@@ -233,12 +246,21 @@ class ConceptUnits(Sequence[ConceptUnit]):
             return self.dictionary
         return Dictionary.of_neurons([unit.neurons for unit in self], self.n_neurons)
 
-    def random_groups(self, rng: np.random.Generator) -> Dictionary:
-        """As :attr:`groups`, with members drawn at random."""
+    def random_groups(self, rng: np.random.Generator, among_members: bool = False) -> Dictionary:
+        """As :attr:`groups`, with members drawn at random.
+
+        ``among_members`` leaves out the neurons in no unit, since dead ones make a control too easy to beat.
+        """
         if self.census is not None:
             return self.dictionary.shuffled(rng)
-        others = rng.permutation(self.n_neurons).argsort()
-        return Dictionary.of_neurons([others[unit.neurons] for unit in self], self.n_neurons)
+        substitutes = np.arange(self.n_neurons)
+        pool = (
+            np.unique(np.concatenate([unit.neurons for unit in self]))
+            if among_members
+            else substitutes.copy()
+        )
+        substitutes[pool] = pool[rng.permutation(len(pool)).argsort()]
+        return Dictionary.of_neurons([substitutes[unit.neurons] for unit in self], self.n_neurons)
 
     def require_neurons(self, what: str) -> None:
         if self.census is not None:
@@ -249,27 +271,27 @@ class ConceptUnits(Sequence[ConceptUnit]):
 
     def with_definition(self, unit: ConceptUnit, definition: Definition) -> "ConceptUnits":
         """With one more unit, which is the one latent of ``definition``."""
-        directions = (
-            None if self.directions is None else torch.cat([self.directions, definition.direction[None]])
-        )
-        dictionary = self.dictionary.with_definition(definition)
+        directions = self.directions
+        if directions is not None:
+            directions = torch.cat([directions, definition.direction[None]])
+        dictionary = self.dictionary.with_definitions([*self.definitions, definition])
         return replace(self, units=(*self.units, unit), dictionary=dictionary, directions=directions)
 
     def definition(self, unit: int) -> Definition | None:
         place = self[unit].index - len(self.discovered)
         return self.definitions[place] if place >= 0 else None
 
-    def _scores(self, rows: Tensor) -> Tensor:
+    def scores(self, rows: Tensor, codes: Codes | None = None) -> Tensor:
+        """``(rows, units)``. Where scores are codes, the rows' ``codes`` spare a second encoding."""
+        if codes is not None and self.scores_are_codes and not self.definitions:
+            return self.dictionary.by_unit(codes)
         scores = self.scorer(rows)
-        return (
-            torch.cat([scores, *(each.score(rows) for each in self.definitions)], -1)
-            if self.definitions
-            else scores
-        )
+        defined = [definition.score(rows) for definition in self.definitions]
+        return torch.cat([scores, *defined], -1) if defined else scores
 
     def transform(self, activations: Any) -> Any:
         """Scores ``(rows, units)`` of activations ``(rows, neurons)``: a tensor for a tensor, else an array."""
-        return self._read(self._scores, activations)
+        return self._read(self.scores, activations)
 
     def codes(self, activations: Any) -> Any:
         """As :meth:`transform`, the codes. A unit's is the sum of its latents'."""
@@ -294,8 +316,18 @@ class ConceptUnits(Sequence[ConceptUnit]):
             units[index] = replace(self[index], name=str(name))
         return replace(self, units=tuple(units))
 
+    def map_prototypes(self, change: Callable[[int, Prototype], Prototype]) -> "ConceptUnits":
+        """A copy with ``change(unit index, prototype)`` for each prototype, those of the quantiles too."""
+        units = []
+        for unit in self:
+            apply = partial(change, unit.index)
+            quantiles = {level: tuple(map(apply, examples)) for level, examples in unit.quantiles.items()}
+            units.append(replace(unit, prototypes=tuple(map(apply, unit.prototypes)), quantiles=quantiles))
+        return replace(self, units=tuple(units))
+
     def to_dataframe(self) -> pd.DataFrame:
-        """One row a unit."""
+        """A table with a row for each unit."""
+        kind = self.member_kind
         columns: dict[str, Callable[[ConceptUnit], Any]] = {
             "name": lambda unit: unit.name,
             "size": lambda unit: len(unit.members),
@@ -304,9 +336,7 @@ class ConceptUnits(Sequence[ConceptUnit]):
             "top_words": lambda unit: list(unit.top_words),
             "prototypes": lambda unit: [prototype.index for prototype in unit.prototypes],
             "neighbors": lambda unit: list(unit.neighbors),
-            f"{self.member_kind}s": lambda unit: (
-                unit.members.tolist() * (unit.member_kind == self.member_kind)
-            ),
+            f"{kind}s": lambda unit: unit.members.tolist() if unit.member_kind == kind else [],
             "promotes": lambda unit: list(unit.promotes),
             "n_latents": lambda unit: len(unit.latents),
         }
@@ -318,13 +348,16 @@ class ConceptUnits(Sequence[ConceptUnit]):
     @property
     def extent(self) -> str:
         """What the units divide, in words."""
-        if self.census is None:
-            has_more = self.directions is not None and self.dictionary.n_latents > len(self)
-            latents = f"with {self.dictionary.n_latents:,} latents " if has_more else ""
-            return f"{latents}over {self.n_neurons} neurons"
-        held = int((self.membership >= 0).sum())
-        return f"over {f'{held:,} of ' * (held != len(self.census.grouped))}{self.census}"
+        if self.census is not None:
+            n_members = np.count_nonzero(self.membership >= 0)
+            is_whole = n_members == len(self.census.grouped)
+            return f"over {self.census}" if is_whole else f"over {n_members:,} of {self.census}"
+        if self.has_directions and self.dictionary.n_latents > len(self):
+            return f"with {self.dictionary.n_latents:,} latents over {self.n_neurons} neurons"
+        return f"over {self.n_neurons} neurons"
 
     def __repr__(self) -> str:
         lines = [f"{len(self)} concept units {self.extent}", *map(repr, self[:10])]
-        return "\n  ".join(lines + [f"… and {len(self) - 10} more"] * (len(self) > 10))
+        if len(self) > 10:
+            lines.append(f"… and {len(self) - 10} more")
+        return "\n  ".join(lines)

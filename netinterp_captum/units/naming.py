@@ -1,39 +1,16 @@
-"""A unit's distinctive words, and a short name that no other unit has."""
+"""Short names for units and latents, from their words or else from their labels."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-
-import numpy as np
-from sklearn.preprocessing import MultiLabelBinarizer
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from ..base.labels import as_text
+from .excerpts import Excerpt
+from .phrases import commonest_words as commonest_words  # noqa: F401  forward
+from .phrases import distinctive_words as distinctive_words  # noqa: F401  forward
+from .phrases import peak_terms, shared_words
 
-PRIOR_EXAMPLES = 20
-N_TOP_WORDS = 10
 NAME_LENGTH = 48
 SLASH = " / "
-
-
-def commonest_words(words: Iterable[str]) -> list[str]:
-    return [word for word, _ in Counter(words).most_common(N_TOP_WORDS)]
-
-
-def distinctive_words(documents: Sequence[Iterable[str]], scores: np.ndarray) -> list[list[str]]:
-    """For each unit, the words whose examples score highest on average. ``scores`` is ``(examples, units)``.
-
-    Means are shrunk as if each word also stood in some average examples, which holds back the rare ones. A
-    word must beat the average by two standard errors.
-    """
-    binarizer = MultiLabelBinarizer(sparse_output=True)
-    holds = binarizer.fit_transform(documents)
-    counts = np.asarray(holds.sum(0)).ravel()
-    totals = holds.T @ ((scores - scores.mean(0)) / scores.std(0).clip(min=1e-30))
-    found = []
-    for total in totals.T:
-        order = np.argsort(-total / (counts + PRIOR_EXAMPLES), kind="stable")
-        sure = order[(total > 2 * np.sqrt(counts))[order]]
-        found.append(binarizer.classes_[sure[:N_TOP_WORDS]].tolist())
-    return found
 
 
 def placeholder_name(index: int) -> str:
@@ -48,30 +25,54 @@ def label_terms(labels: Sequence[Hashable], majority: Hashable) -> list[str]:
     return terms if majority is None or as_text(majority) in terms else [*terms[:2], as_text(majority)]
 
 
-def _choices(terms: Sequence[str]) -> Iterator[list[str]]:
+def _choices(terms: Sequence[str]) -> list[list[str]]:
     """The first three terms, as far as they fit whole, and then the same with each later one in the last place."""
     first = list(dict.fromkeys(filter(None, terms[:3])))
     while len(first) > 1 and len(SLASH.join(first)) > NAME_LENGTH:
         first.pop()
-    yield first
-    yield from ([*first[:2], term] for term in terms if term and term not in first)
+    return [first, *([*first[:2], term] for term in terms if term and term not in first)]
 
 
 def unique_names(candidates: Sequence[Sequence[str]]) -> list[str]:
     """From each unit's terms, best first. The same terms in another order are no new name."""
-    taken: Counter[frozenset[str]] = Counter()
+    uses: Counter[frozenset[str]] = Counter()
     names: dict[str, None] = {}
     for index, terms in enumerate(candidates):
-        choices = list(_choices(terms))
-        chosen = next((each for each in choices if not taken[frozenset(each)]), choices[0])
-        stem, key = (
-            SLASH.join(chosen) or placeholder_name(index),
-            frozenset(chosen or [placeholder_name(index)]),
-        )
-        name = stem
-        while (taken[key] and name == stem) or name in names:
-            taken[key] += 1
-            name = f"{stem} ({max(2, taken[key])})"
-        taken[key] = taken[key] or 1
+        choices = _choices(terms)
+        chosen = min(choices, key=lambda choice: frozenset(choice) in uses) or [placeholder_name(index)]
+        while True:
+            uses[frozenset(chosen)] += 1
+            number = uses[frozenset(chosen)]
+            name = SLASH.join(chosen) if number == 1 else f"{SLASH.join(chosen)} ({number})"
+            if name not in names:
+                break
         names[name] = None
     return list(names)
+
+
+def latent_name(
+    peaks: Sequence[Excerpt],
+    documents: Callable[[], Sequence[Iterable[str]]],
+    share_of: Callable[[str], float],
+    labels: Sequence[Hashable],
+) -> str:
+    """From the words at its peaks; else from the words of its examples; else from their labels. It may be empty.
+
+    ``share_of`` gives the share of ordinary examples that hold a word.
+    """
+    worded = [peak for peak in peaks if peak.word]
+    if 2 * len(worded) > len(peaks):
+        return SLASH.join(peak_terms(worded)[:3])
+    words = SLASH.join(shared_words(documents(), share_of)[:3])
+    if words:
+        return f"texts with {words}" if any(peak.token_spans for peak in peaks) else words
+    # The name says where the latent fires, which need not be what it promotes: it may mark a breed's usual background.
+    leaders = Counter(label for label in labels if label is not None).most_common(2)
+    for count, share in (
+        (1, 2 / 3),
+        (2, 0.9),
+    ):  # Two labels cover most of the examples more easily by chance.
+        if sum(size for _, size in leaders[:count]) >= share * len(labels) > 0:
+            return f"mostly on {SLASH.join(as_text(label) for label, _ in leaders[:count])}"
+    # Where each class has few examples, no label can lead, and the best example's is all that the data tells.
+    return f"shared, strongest on {labels[0]}" if len(labels) and isinstance(labels[0], str) else ""

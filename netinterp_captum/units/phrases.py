@@ -1,138 +1,177 @@
-"""What sets a unit's peaks apart in running text: their words, or the phrases and company in which they stand."""
+"""The words and phrases that set some peaks in running text apart, for the names of units and latents alike."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from .excerpts import Excerpt
-from .naming import N_TOP_WORDS, distinctive_words
 
 WORD = re.compile(r"\w+(?:['\u2019]\w+)*|[^\w\s]")
-REACH = 60  # characters
-COMMON = 0.005  # of all words
-MIN_SEEN = 3
-# A phrase's words, as places from the peak. A phrase of its neighbours alone says that any word will do.
-SHAPES = ((-1, 0), (0, 1), (-2, -1, 0))
-NEIGHBOURS = {(-1,): "{} …", (1,): "… {}", (-2, -1): "{} …"}
+N_TOP_WORDS = 10
+PRIOR_EXAMPLES = 20
+CONTEXT_CHARACTERS = 60
+COMMON_SHARE = 0.005  # Of all the words in the corpus.
+MIN_SEEN, MOST_PEAKS = 3, 0.6  # A phrase must stand at so many of the peaks, and at this share of them.
+# A phrase's words, as places from the peak. A pattern is of its neighbours alone, and says that any word will do.
+PHRASES = ((-1, 0), (0, 1), (-2, -1, 0))
+PATTERNS = {(-1,): "{} …", (1,): "… {}", (-2, -1): "{} …"}
 
-Window = dict[int, str]
+Context = dict[int, str]  # The words around a peak, by their place from it.
 
 
-def _window(peak: Excerpt) -> Window:
+def _context(peak: Excerpt) -> Context:
     start, end = peak.span or (0, 0)
-    before = WORD.findall(peak.text[max(0, start - REACH) : start].lower())[::-1][:2]
-    after = WORD.findall(peak.text[end : end + REACH].lower())[:1] if peak.span else []
-    return {
-        0: (peak.word or "").lower(),
-        **{-1 - i: word for i, word in enumerate(before)},
-        **dict(enumerate(after, 1)),
+    before = WORD.findall(peak.text[max(0, start - CONTEXT_CHARACTERS) : start].lower())[-2:]
+    after = WORD.findall(peak.text[end : end + CONTEXT_CHARACTERS].lower())[:1] if peak.span else []
+    return dict(enumerate([*before, (peak.word or "").lower(), *after], -len(before)))
+
+
+def _commonest(contexts: Sequence[Context], places: tuple[int, ...]) -> tuple[tuple[str, ...], int]:
+    """The words that stand at these places most often, and how often."""
+    whole = (context for context in contexts if all(place in context for place in places))
+    phrases = Counter(tuple(context[place] for place in places) for context in whole)
+    return phrases.most_common(1)[0] if phrases else ((), 0)
+
+
+def _has_letters(text: str) -> bool:
+    return any(map(str.isalnum, text))
+
+
+def _is_content_word(word: str) -> bool:
+    return _has_letters(word) and word not in ENGLISH_STOP_WORDS
+
+
+def commonest_words(words: Iterable[str]) -> list[str]:
+    return [word for word, _ in Counter(words).most_common(N_TOP_WORDS)]
+
+
+def distinctive_words(documents: Sequence[Iterable[str]], scores: np.ndarray) -> list[list[str]]:
+    """For each unit, the words whose examples score highest on average. ``scores`` is ``(examples, units)``.
+
+    Means are shrunk as if each word also stood in some average examples, which holds back the rare ones. A
+    word must beat the average by two standard errors.
+    """
+    binarizer = MultiLabelBinarizer(sparse_output=True)
+    holds = binarizer.fit_transform(documents)
+    counts = np.asarray(holds.sum(0)).ravel()
+    totals = holds.T @ ((scores - scores.mean(0)) / scores.std(0).clip(min=1e-30))
+    words = []
+    for total in totals.T:
+        order = np.argsort(-total / (counts + PRIOR_EXAMPLES), kind="stable")
+        significant = order[(total > 2 * np.sqrt(counts))[order]]
+        words.append(binarizer.classes_[significant[:N_TOP_WORDS]].tolist())
+    return words
+
+
+def shared_words(documents: Sequence[Iterable[str]], share_of: Callable[[str], float]) -> list[str]:
+    """The words that many of a few documents hold. ``share_of`` gives the share of all documents that hold a word."""
+    counts = Counter(word for words in documents for word in dict.fromkeys(words))
+    excess = {
+        word: count * math.log(count / len(documents) / share_of(word))
+        for word, count in counts.items()
+        if count >= max(2, len(documents) / 4) and count / len(documents) > 2 * share_of(word)
     }
-
-
-def _commonest(windows: Sequence[Window], shape: tuple[int, ...]) -> tuple[tuple[str, ...], int]:
-    phrases = Counter(tuple(each[i] for i in shape) for each in windows if all(i in each for i in shape))
-    return max(phrases.items(), key=lambda item: item[1], default=((), 0))
+    return sorted(excess, key=excess.__getitem__, reverse=True)
 
 
 def peak_terms(peaks: Sequence[Excerpt]) -> list[str]:
-    """The words at a latent's few peaks, commonest first, or the phrase that most of them share."""
-    windows = [_window(peak) for peak in peaks]
-    counts = Counter(window[0] for window in windows)
-    most = max(MIN_SEEN, 0.6 * len(windows))
-    if max(counts.values()) >= most:
-        word = counts.most_common(1)[0][0]
-        for shape in SHAPES[:2]:
-            phrase, count = _commonest(windows, shape)
-            if count >= most:
-                return [" ".join(phrase)]
-        if not any(map(str.isalnum, word)) or word in ENGLISH_STOP_WORDS:  # Alone it would name many latents.
-            pairs = Counter(
-                f"{window[-1]} {word}" for window in windows if window[0] == word and -1 in window
-            )
-            return [pair for pair, _ in pairs.most_common()] or [word]
-    else:
-        for places, form in NEIGHBOURS.items():
-            phrase, count = _commonest(windows, places)
-            if count >= most and phrase[0] not in ENGLISH_STOP_WORDS and any(map(str.isalnum, phrase[0])):
-                return [form.format(" ".join(phrase)), *(word for word, _ in counts.most_common())]
-    return [word for word, _ in counts.most_common()]
+    """From a latent's few peaks alone: their words, commonest first, or the phrase that most of them share."""
+    contexts = [_context(peak) for peak in peaks]
+    words, counts = zip(*Counter(context[0] for context in contexts).most_common(), strict=True)
+    enough = max(MIN_SEEN, MOST_PEAKS * len(contexts))
+    if counts[0] < enough:
+        for places, form in PATTERNS.items():
+            phrase, count = _commonest(contexts, places)
+            if count >= enough and _is_content_word(phrase[0]):
+                return [form.format(" ".join(phrase)), *words]
+        return list(words)
+    for places in PHRASES[:2]:
+        phrase, count = _commonest(contexts, places)
+        if count >= enough:
+            return [" ".join(phrase)]
+    if _is_content_word(words[0]):
+        return list(words)
+    # Alone, the word would name many latents.
+    pairs = (f"{context[-1]} {words[0]}" for context in contexts if context[0] == words[0] and -1 in context)
+    return commonest_words(pairs) or [words[0]]
 
 
-class Usage:
-    """Ordinary texts, and each unit's highest score in them, ``(texts, units)``."""
+class Corpus:
+    """Ordinary texts, and each unit's highest score in them, ``(texts, units)``, to compare a unit's peaks with."""
 
     def __init__(self, texts: Sequence[str], scores: np.ndarray) -> None:
-        self.documents, self.scores = [WORD.findall(text.lower()) for text in texts], scores
-        self.counts = Counter(
-            phrase
-            for words in self.documents
-            for n in (1, 2, 3)
-            for phrase in zip(*(words[i:] for i in range(n)), strict=False)
-        )
-        self.total = max(1, sum(map(len, self.documents)))
-        self._sets = list(map(set, self.documents))
-
-    def _is_common(self, word: str) -> bool:
-        is_frequent = self.counts[word,] > max(COMMON * self.total, 2 * MIN_SEEN)
-        return is_frequent or word in ENGLISH_STOP_WORDS or not any(map(str.isalnum, word))
+        documents = [WORD.findall(text.lower()) for text in texts]
+        self.scores, self.vocabularies = scores, list(map(set, documents))
+        self.n_words = max(1, sum(map(len, documents)))
+        self.counts: Counter[tuple[str, ...]] = Counter()  # Of the phrases of up to three words.
+        for words in documents:
+            for length in (1, 2, 3):
+                self.counts.update(zip(*(words[start:] for start in range(length)), strict=False))
 
     @cached_property
-    def _company(self) -> list[list[str]]:
-        content = [{x for x in words if x.isalpha() and x not in ENGLISH_STOP_WORDS} for words in self._sets]
+    def _nearby_words(self) -> list[list[str]]:
+        content = [set(filter(str.isalpha, words - ENGLISH_STOP_WORDS)) for words in self.vocabularies]
         return distinctive_words(content, self.scores)
 
-    def _is_enough(self, word: str, unit: int) -> bool:
-        """Whether the word makes the unit fire wherever it stands: texts with it score near the top."""
-        holds, scores = np.array([word in each for each in self._sets]), self.scores[:, unit]
-        if not self._is_common(word) or not holds.any() or holds.all():
-            return not holds.all()
-        rest = scores[~holds].mean()
-        return bool(scores[holds].mean() - rest > 0.35 * (np.quantile(scores, 0.98) - rest))
+    def _is_telling(self, word: str, unit: int) -> bool:
+        """Whether the word is a rare one, or makes the unit fire wherever it stands."""
+        holds, scores = np.array([word in words for words in self.vocabularies]), self.scores[:, unit]
+        is_rare = self.counts[word,] <= max(COMMON_SHARE * self.n_words, 2 * MIN_SEEN)
+        if holds.all():
+            return False
+        if not holds.any() or (is_rare and _is_content_word(word)):
+            return True
+        elsewhere = scores[~holds].mean()
+        return bool(scores[holds].mean() - elsewhere > 0.35 * (np.quantile(scores, 0.98) - elsewhere))
 
-    def _phrase(self, word: str, windows: Sequence[Window]) -> str | None:
+    def _phrase(self, word: str, contexts: Sequence[Context]) -> str | None:
         """One in which the word stands at most of its peaks, but seldom otherwise."""
-        for shape in SHAPES:
-            phrase, count = _commonest(windows, shape)
-            share, usual = count / len(windows), self.counts[phrase] / max(1, self.counts[word,])
-            if count >= MIN_SEEN and share >= 0.6 and 0 < usual <= 0.6 * share:
+        contexts = [context for context in contexts if context[0] == word]
+        for places in PHRASES:
+            phrase, count = _commonest(contexts, places)
+            share, usual_share = count / len(contexts), self.counts[phrase] / max(1, self.counts[word,])
+            if count >= MIN_SEEN and share >= MOST_PEAKS and 0 < usual_share <= 0.6 * share:
                 return re.sub(r"(?<=['\u2019]) (?=\w)", "", " ".join(phrase))
         return None
 
-    def _pattern(self, windows: Sequence[Window]) -> list[str]:
-        for shape, form in NEIGHBOURS.items():
-            phrase, count = _commonest(windows, shape)
-            if (
-                count >= max(MIN_SEEN, len(windows) / 2)
-                and count / len(windows) > 4 * self.counts[phrase] / self.total
-            ):
-                return [form.format(" ".join(phrase))]
-        return []
+    def _pattern(self, contexts: Sequence[Context]) -> str | None:
+        for places, form in PATTERNS.items():
+            phrase, count = _commonest(contexts, places)
+            is_unusual = count / len(contexts) > 4 * self.counts[phrase] / self.n_words
+            if is_unusual and count >= max(MIN_SEEN, len(contexts) / 2):
+                return form.format(" ".join(phrase))
+        return None
 
     def terms(self, unit: int, peaks: Sequence[Excerpt]) -> list[str]:
-        """What could stand in the unit's name, most telling first."""
-        windows = [_window(peak) for peak in peaks if peak.word]
-        counts = Counter(each[0] for each in windows)
+        """What could stand in the unit's name, most telling first. At least one of the peaks has a word."""
+        contexts = [_context(peak) for peak in peaks if peak.word]
+        counts = Counter(context[0] for context in contexts)
 
         def excess(word: str) -> float:
-            return counts[word] * math.log(
-                counts[word] / len(windows) * (self.total + 1) / (self.counts[word,] + 1)
-            )
+            ratio = counts[word] / len(contexts) * (self.n_words + 1) / (self.counts[word,] + 1)
+            return counts[word] * math.log(ratio)
 
         words = sorted(counts, key=excess, reverse=True)[:N_TOP_WORDS]
-        phrases = {word: self._phrase(word, [each for each in windows if each[0] == word]) for word in words}
-        telling = [word for word in words if phrases[word] or self._is_enough(word, unit)]
-        terms, company = [phrases[word] or word for word in telling], self._company[unit]
-        if words and counts[words[0]] < len(windows) / 2 and (pattern := self._pattern(windows)):
+        phrases = {word: self._phrase(word, contexts) for word in words}
+        telling = [word for word in words if phrases[word] or self._is_telling(word, unit)]
+        terms, nearby, first = [phrases[word] or word for word in telling], self._nearby_words[unit], words[0]
+        pattern = self._pattern(contexts) if counts[first] < len(contexts) / 2 else None
+        if pattern:
             # "Any word before a full stop" says less than the words do.
-            terms = [*pattern, *terms] if any(map(str.isalnum, pattern[0])) else [*terms, *pattern]
-        elif words and words[0] not in telling and sum(map(counts.__getitem__, telling)) < counts[words[0]]:
+            terms = [pattern, *terms] if _has_letters(pattern) else [*terms, pattern]
+        elif first not in telling and sum(counts[word] for word in telling) < counts[first]:
             # It peaks on a word that says little, as where a sentence's sense gathers on its full stop.
-            company = [word for word in company if word != words[0]]
-            terms = [f"{words[0]} near {company[0]}", *company[1:3], *terms] if company else words
+            nearby = [word for word in nearby if word != first]
+            terms = [f"{first} near {nearby[0]}", *nearby[1:3], *terms] if nearby else words
         terms = terms or words
-        return [*terms, *[""] * (3 - len(terms)), *company, *words]
+        # A name has the first three terms. Those after the blanks serve only to tell two units apart.
+        return [*terms, *[""] * (3 - len(terms)), *nearby, *words]
+
+
+Usage = Corpus  # forward

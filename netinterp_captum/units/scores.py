@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..base.errors import require_choice
 from ..base.tensors import in_full_precision, unit_length
 
 CODING_STEPS = 100
@@ -24,9 +25,8 @@ def compressed(rows: Tensor) -> Tensor:
     step = CACHED_VALUES // width if rows.is_cpu else len(flat) + 1
     for block, out in zip(flat.split(step), result.view(-1, width).split(step), strict=True):
         scaled = unit_length(block).mul_(width**0.5).abs_()
-        torch.addcmul(scaled.new_ones(()), scaled, scaled, out=out).sqrt_().add_(scaled).log_().copysign_(
-            block
-        )
+        torch.addcmul(scaled.new_ones(()), scaled, scaled, out=out)
+        out.sqrt_().add_(scaled).log_().copysign_(block)
         out.div_(torch.linalg.vector_norm(out, dim=-1, keepdim=True).clamp_(min=1))
     return result
 
@@ -45,10 +45,9 @@ def _nonnegative_codes(projections: Tensor, gram: Tensor) -> Tensor:
 
 def _divergence_codes(rows: Tensor, weights: Tensor, beta: float, l1: float, l2: float) -> Tensor:
     """Minimise the beta-divergence of ``c @ weights`` from each row, by multiplicative updates."""
-    power = 1 / (2 - beta) if beta < 1 else 1 / (beta - 1) if beta > 2 else 1
-    codes = (rows.sum(-1, keepdim=True) / weights.sum().clamp(min=FLOOR)).expand(
-        *rows.shape[:-1], len(weights)
-    )
+    power = 1 / max(2 - beta, beta - 1, 1)
+    start = rows.sum(-1, keepdim=True) / weights.sum().clamp(min=FLOOR)
+    codes = start.expand(*rows.shape[:-1], len(weights))
     for _ in range(2 * CODING_STEPS):
         fitted = (codes @ weights).clamp(min=FLOOR)
         slope = fitted ** (beta - 1)
@@ -82,8 +81,7 @@ class Scorer:
     loss: tuple[float, float, float] = (2.0, 0.0, 0.0)
 
     def __post_init__(self) -> None:
-        if self.link not in ("linear", "nonnegative", "distance"):
-            raise ValueError(f"link must be 'linear', 'nonnegative' or 'distance', got {self.link!r}.")
+        require_choice("link", self.link, ("linear", "nonnegative", "distance"))
 
     @property
     def n_units(self) -> int:
@@ -98,17 +96,18 @@ class Scorer:
             return self._scores(rows)
 
     def _scores(self, rows: Tensor) -> Tensor:
-        rows = compressed(rows) if self.compress else unit_length(rows) if self.unit_rows else rows
-        rows = rows.relu() if self.link == "nonnegative" else rows
+        if self.compress or self.unit_rows:
+            rows = compressed(rows) if self.compress else unit_length(rows)
+        if self.link == "nonnegative":
+            rows = rows.relu()
         weights, bias = (part.to(rows, non_blocking=rows.is_cuda) for part in (self.weights, self.bias))
         scores = functional.linear(rows, weights, bias)
         if self.link == "nonnegative" and self.n_units:
             beta, l1, l2 = self.loss
             if beta != 2:
                 return _divergence_codes(rows, weights, beta, l1, l2)
-            return _nonnegative_codes(
-                scores - l1, weights @ weights.T + l2 * torch.eye(self.n_units).to(rows)
-            )
+            gram = weights @ weights.T + l2 * torch.eye(self.n_units).to(rows)
+            return _nonnegative_codes(scores - l1, gram)
         if self.link == "distance":
             squares = rows.square().sum(-1, keepdim=True) - 2 * scores + weights.square().sum(-1)
             return -squares.clamp(min=torch.finfo(rows.dtype).tiny).sqrt()

@@ -1,81 +1,133 @@
-"""Each unit's best examples, and a fair sample of the rest, from a stream of scores."""
+"""The examples on which each unit or latent is strongest, from a stream of batches.
 
-from dataclasses import dataclass
-from itertools import chain
+A *hit* is an example at the position where a unit's score, or a latent's code, peaks.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..base.processes import ALONE, Processes
-from ..base.tensors import on_device_of
+from ..base.rows import Rows
+from ..base.sampling import Reservoir
+from ..dictionary import Codes
 
+HIT = np.dtype([("latent", np.int32), ("code", np.float32), ("example", np.int64), ("position", np.int32)])
+LATENT_DEPTH = 12
+MERGE_AT = 2**18  # hits
 SAMPLE_SIZE, MIN_SAMPLE_SIZE = 4096, 256
-CELLS = 2**22  # With thousands of units, fewer examples are sampled, and merged at a time.
-MOSTLY_SILENT = 0.2
+MAX_SAMPLE_CELLS = 2**22  # With thousands of units, fewer examples are sampled.
+
+Hit = tuple[float, int, int]  # The score, the example and the flat position.
 
 
-@dataclass(frozen=True)
-class Hits:
-    """Scores, with the example and the flat position of each. All three are ``(hits, units)``."""
-
-    scores: Tensor
-    examples: Tensor
-    positions: Tensor
-
-    @staticmethod
-    def join(parts: list["Hits"]) -> "Hits":
-        return Hits(
-            *(torch.cat(column) for column in zip(*(vars(part).values() for part in parts), strict=True))
-        )
-
-    def cpu(self) -> "Hits":
-        return Hits(*(column.cpu() for column in vars(self).values()))
-
-    def rows(self, chosen: np.ndarray) -> "Hits":
-        return Hits(*(column[on_device_of(column, chosen)] for column in vars(self).values()))
-
-    def take(self, order: Tensor) -> "Hits":
-        return Hits(*(column.gather(0, order) for column in vars(self).values()))
-
-    def best(self, k: int) -> "Hits":
-        """Ties go to the earlier example, so the order of arrival does not matter."""
-        if (
-            self.scores.is_cpu
-            and (present := self.scores > -torch.inf).sum() < MOSTLY_SILENT * present.numel()
-        ):
-            return self._best_of_few(k, *present.nonzero().T.numpy())
-        ordered = self.take(self.examples.argsort(dim=0))
-        return ordered.take(ordered.scores.argsort(dim=0, descending=True, stable=True)[:k])
-
-    def _best_of_few(self, k: int, rows: np.ndarray, units: np.ndarray) -> "Hits":
-        """Sorts only the hits that are present, and has no more rows than the unit with the most needs."""
-        scores, examples, positions = (column.detach()[rows, units] for column in vars(self).values())
-        order = np.lexsort((examples.numpy(), -scores.double().numpy(), units))
-        units = units[order]
-        ranks = np.arange(len(units)) - units.searchsorted(units)
-        order, units, ranks = order[ranks < k], units[ranks < k], ranks[ranks < k]
-        shape = ranks.max(initial=0) + 1, self.scores.shape[1]
-        best = Hits(scores.new_full(shape, -torch.inf), examples.new_zeros(shape), positions.new_zeros(shape))
-        for column, values in zip(vars(best).values(), (scores, examples, positions), strict=True):
-            column[ranks, units] = values[order]
-        return best
-
-    def of(self, unit: int) -> list[tuple[float, int, int]]:
-        hits = zip(*(column[:, unit].tolist() for column in vars(self).values()), strict=True)
-        return [hit for hit in hits if hit[0] > -torch.inf]
+def _ranks(owners: np.ndarray) -> np.ndarray:
+    """Each hit's place among those of its own unit or latent, by which the hits are sorted."""
+    return np.arange(len(owners)) - owners.searchsorted(owners)
 
 
-class TopExamples:
-    """Keeps ``depth`` hits a unit and a uniform sample of examples, on the scores' device."""
+class Ranking:
+    """Keeps the ``depth`` best hits of each *owner*, which is a unit or a latent.
+
+    Ties go to the earlier example, so the order of arrival does not matter.
+    """
+
+    RECORD = np.dtype(
+        [("owner", np.int32), ("score", np.float32), ("example", np.int64), ("position", np.int32)]
+    )
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
-        self.n_examples = 0
-        self._n_merged = 0
-        self._size, self._bar = SAMPLE_SIZE, np.iinfo(np.uint64).max
-        self._top: list[Hits] = []
-        self._sample: list[tuple[np.ndarray, Hits]] = []
+        self._thresholds = np.array([-np.inf])  # What a hit must reach. The last one serves all later owners.
+        self._hits = np.empty(0, self.RECORD)
+        self._waiting: list[np.ndarray] = []
+        self._n_waiting = 0
+
+    def offer(
+        self, owners: np.ndarray, scores: np.ndarray, examples: np.ndarray, positions: np.ndarray
+    ) -> None:
+        """The arrays broadcast against each other. A score of minus infinity is no hit."""
+        entering = (scores > -np.inf) & (scores >= self._thresholds.take(owners, mode="clip"))
+        columns = [column[entering] for column in np.broadcast_arrays(owners, scores, examples, positions)]
+        self._waiting.append(np.rec.fromarrays(columns, self.RECORD).view(np.ndarray))
+        self._n_waiting += len(columns[0])
+        if self._n_waiting > max(MERGE_AT, len(self._hits)):
+            self._merge([self._hits, *self._waiting])
+
+    def _without_repeats(self, hits: np.ndarray) -> np.ndarray:
+        return hits
+
+    def _merge(self, parts: list[np.ndarray]) -> None:
+        hits = np.concatenate(parts)
+        hits = hits[np.lexsort((hits["position"], hits["example"], -hits["score"], hits["owner"]))]
+        hits = self._without_repeats(hits)
+        ranks = _ranks(hits["owner"])
+        last = hits[ranks == self.depth - 1]
+        self._thresholds = np.full(last["owner"].max(initial=0) + 2, -np.inf, np.float32)
+        self._thresholds[last["owner"]] = last["score"]
+        self._hits, self._waiting, self._n_waiting = hits[ranks < self.depth], [], 0
+
+    def gather(self, processes: Processes = ALONE) -> np.ndarray:
+        """The hits of all the processes, sorted by owner and then best first."""
+        self._merge([self._hits, *self._waiting])
+        self._merge(processes.exchange(self._hits))
+        return self._hits
+
+    def of(self, owner: int) -> list[Hit]:
+        """One owner's hits after :meth:`gather`, best first."""
+        start, end = (bisect_left(self._hits["owner"], bound) for bound in (owner, owner + 1))
+        return self._hits[start:end][["score", "example", "position"]].tolist()
+
+
+class LatentRanking(Ranking):
+    """Ranks the examples by each latent's code."""
+
+    def __init__(self, n_latents: int) -> None:
+        super().__init__(LATENT_DEPTH)
+        self.n_latents = n_latents
+
+    def add(self, rows: Rows, codes: Codes) -> None:
+        values = codes.values.float().cpu().numpy()
+        examples, positions = rows.keys()
+        scores = np.where(values > 0, values, -np.inf)
+        self.offer(codes.indices.cpu().numpy(), scores, examples[:, None], positions[:, None])
+
+    def _without_repeats(self, hits: np.ndarray) -> np.ndarray:
+        """Every position was offered, so only an example's best one stays."""
+        pairs = hits["example"] * self.n_latents + hits["owner"]
+        hits = hits[np.sort(np.unique(pairs, return_index=True)[1])]
+        # Copies of an example, and texts with a causal model's same opening, give the same code at the same position.
+        is_new = (np.diff(hits["owner"], prepend=-1) != 0) | (np.diff(hits["position"], prepend=-1) != 0)
+        return hits[is_new | (np.diff(hits["score"], prepend=0) < -1e-5 * hits["score"])]
+
+    def finish(self, processes: Processes = ALONE) -> np.ndarray:
+        """Records of :data:`HIT`, sorted by latent and then best first."""
+        return self.gather(processes).astype(HIT)
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreSample:
+    """A uniform sample of ``examples``, with every unit's peak ``scores`` and ``positions``, ``(examples, units)``."""
+
+    examples: np.ndarray
+    scores: np.ndarray
+    positions: np.ndarray
+
+    def of(self, unit: int) -> list[Hit]:
+        columns = self.scores[:, unit], self.examples, self.positions[:, unit]
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+class UnitRanking(Ranking):
+    """Ranks the examples by each unit's score, and keeps a uniform sample of them to compare the best with."""
+
+    def __init__(self, depth: int) -> None:
+        super().__init__(depth)
+        self.n_examples, self._sample = 0, Reservoir(MIN_SAMPLE_SIZE)
 
     def add(
         self,
@@ -85,41 +137,62 @@ class TopExamples:
         positions: Tensor,
         firing: Tensor | None = None,
     ) -> None:
-        """The tensors are ``(examples, units)``. A hit that is not ``firing`` stays out of the top.
+        """The tensors are ``(examples, units)``. A hit that is not ``firing`` stays out of the ranking.
 
         The examples with the lowest ``keys`` form the sample.
         """
-        owners = on_device_of(scores, examples)[:, None].expand_as(scores)
-        self._size = min(SAMPLE_SIZE, max(MIN_SAMPLE_SIZE, CELLS // max(1, scores.shape[1])))
-        entering = np.flatnonzero(keys <= self._bar)
-        self._sample.append((keys[entering], Hits(scores, owners, positions).rows(entering)))
-        self._top.append(
-            Hits(scores if firing is None else scores.where(firing, -torch.inf), owners, positions)
-        )
+        peaks, places, n_units = scores.detach().cpu().numpy(), positions.cpu().numpy(), scores.shape[1]
+        if not self.n_examples:
+            self._sample = Reservoir(
+                int(np.clip(MAX_SAMPLE_CELLS // max(1, n_units), MIN_SAMPLE_SIZE, SAMPLE_SIZE))
+            )
+        self._sample.offer(keys, examples=examples, scores=peaks, positions=places)
         self.n_examples += len(examples)
-        if self.n_examples - self._n_merged >= self._size:
-            self._merge(slack=self._size // 4)
+        if firing is not None:
+            peaks = np.where(firing.cpu().numpy(), peaks, -np.inf)
+        self.offer(np.arange(n_units), peaks, examples[:, None], places)
 
-    def _merge(self, slack: int = 0) -> None:
-        """The sample is cut to size only if it has ``slack`` too many."""
-        self._top, self._n_merged = [Hits.join(self._top).best(self.depth)], self.n_examples
-        keys = np.concatenate([keys for keys, _ in self._sample])
-        if not slack or len(keys) > self._size + slack:
-            kept = np.argsort(keys)[: self._size]
-            self._sample = [(keys[kept], Hits.join([hits for _, hits in self._sample]).rows(kept))]
-            self._bar = keys[kept[-1]] if len(kept) == self._size else self._bar
-
-    def finish(self, processes: Processes = ALONE) -> tuple[Hits, Hits]:
-        """Over all processes: the top hits, best first, and the sample, with one example a row in key order."""
-        if self.n_examples:
-            self._merge()
-        own = [hits.cpu() for hits in self._top], [(keys, hits.cpu()) for keys, hits in self._sample]
-        tops, samples, counts, sizes = zip(
-            *processes.exchange((*own, self.n_examples, self._size)), strict=True
-        )
-        self._size = min(sizes)
-        self._top, self._sample, self.n_examples = list(chain(*tops)), list(chain(*samples)), sum(counts)
+    def finish(self, processes: Processes = ALONE) -> tuple["UnitRanking", ScoreSample]:
+        """The ranking and the sample, over all the processes."""
+        self.n_examples = sum(processes.exchange(self.n_examples))
         if self.n_examples == 0:
             raise ValueError("No example has a real position. Pass examples that are not empty.")
-        self._merge()
-        return self._top[0], self._sample[0][1]
+        self.gather(processes)
+        sample = Reservoir(max(processes.exchange(self._sample.capacity)))
+        for state in processes.exchange(self._sample.state()):
+            sample.offer(**state)
+        return self, ScoreSample(*map(sample.draw, ("examples", "scores", "positions")))
+
+
+TopExamples = UnitRanking  # forward
+
+
+def most_used_examples(hits: np.ndarray) -> np.ndarray:
+    """The hits' examples, from the one that serves the latents best. A latent's first hit counts most."""
+    examples, places = np.unique(hits["example"], return_inverse=True)
+    return examples[np.argsort(-np.bincount(places, 1 / (1 + _ranks(hits["latent"])) ** 2), kind="stable")]
+
+
+@dataclass(frozen=True, eq=False)
+class LatentExamples:
+    """The examples on which the latents fire most. Each is held once, however many latents it serves.
+
+    Attributes:
+        hits: Records of ``latent``, ``code``, ``example`` and flat ``position``, by latent and then best first.
+        examples: The hits' examples by their index, as far as there was room for them.
+        labels: Their labels.
+        predictions: For pictures, the names of their predicted classes.
+        grids: The shape of the layer's positions in each of them.
+        names: The names that have been worked out so far, by latent.
+    """
+
+    hits: np.ndarray = field(default_factory=lambda: np.empty(0, HIT))
+    examples: Mapping[int, Any] = field(default_factory=dict)
+    labels: Mapping[int, Hashable] = field(default_factory=dict)
+    predictions: Mapping[int, str] = field(default_factory=dict)
+    grids: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    names: dict[int, str] = field(default_factory=dict)
+
+    def of(self, latent: int) -> np.ndarray:
+        start, end = self.hits["latent"].searchsorted(np.array([latent, latent + 1], np.int32))
+        return self.hits[start:end]

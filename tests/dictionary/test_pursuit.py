@@ -8,9 +8,14 @@ from sklearn.linear_model import orthogonal_mp
 
 from netinterp_captum.dictionary.offsets import Offsets
 from netinterp_captum.dictionary.pursuit import DAMPING, MIN_GAIN, PursuitCoder, pursuit_in_torch
-from netinterp_captum.graph.lasso import compiled_pursuit
+from netinterp_captum.graph import _solver
 
 SHAPES = [(24, 40, 0), (24, 40, 1), (150, 20, 0), (1, 5, 0)]
+
+
+def compiled_pursuit(gram, projections, n_active, n_threads):
+    options = {"min_gain": MIN_GAIN, "damping": DAMPING, "n_threads": n_threads}
+    return _solver.pursue(gram, projections, max_active=n_active, **options)
 
 
 def problem(n_latents, width, likeness=0.0, n_planted=3, noise=0.1, n_rows=40):
@@ -54,7 +59,7 @@ def test_the_compiled_and_the_torch_pursuit_choose_as_plain_least_squares_does(s
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     gram, projections = directions @ directions.T, rows @ directions.T
     expected = [plain_pursuit(directions, row, 9) for row in rows]
-    assert compiled_pursuit(gram, projections, 9, MIN_GAIN, DAMPING, 2).tolist() == expected
+    assert compiled_pursuit(gram, projections, 9, 2).tolist() == expected
     assert (
         pursuit_in_torch(torch.tensor(gram).float(), torch.tensor(projections).float(), 9).tolist()
         == expected
@@ -116,7 +121,7 @@ def test_the_gradient_is_the_finite_difference():
 def test_threads_change_nothing_and_nan_stays_in_its_row():
     directions, _, rows = problem(24, 40, n_rows=700)
     gram, projections = directions @ directions.T, rows @ directions.T
-    clean = compiled_pursuit(gram, projections, 10, MIN_GAIN, DAMPING, 1)
+    clean = compiled_pursuit(gram, projections, 10, 1)
     projections[7] = np.nan
-    spoiled = compiled_pursuit(gram, projections, 10, MIN_GAIN, DAMPING, 4)
+    spoiled = compiled_pursuit(gram, projections, 10, 4)
     assert np.flatnonzero((clean != spoiled).any(1)).tolist() == [7]

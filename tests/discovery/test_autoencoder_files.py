@@ -16,7 +16,7 @@ from torch import nn
 from netinterp_captum import find_units
 from netinterp_captum.data.batch import Batch
 from netinterp_captum.dictionary import Dictionary
-from netinterp_captum.discovery.latents import Latents
+from netinterp_captum.discovery.autoencoders.latents import Latents
 from netinterp_captum.model.layer import Layer
 from netinterp_captum.model.model import Model
 from netinterp_captum.model.places import find_place

@@ -14,13 +14,13 @@ from sklearn.metrics import adjusted_rand_score
 from netinterp_captum import SVD, GraphCommunities, find_units
 from netinterp_captum.base.rows import Rows
 from netinterp_captum.discovery.activations import Activations
-from netinterp_captum.discovery.hierarchy import Inside
+from netinterp_captum.discovery.opening import OpenedCommunity
 from netinterp_captum.evaluation.probing import probe_units
 from netinterp_captum.evaluation.stability import unit_redundancy, unit_stability
 
 
 def open_unit(units, index, activations, discovery, n_units=None):
-    return Inside.of(units, index, discovery, n_units).discover(activations)
+    return OpenedCommunity.of(units, index, discovery, n_units).discover(activations)
 
 
 def planted(sizes, n_rows=2000, noise=0.7, shared=0.0, sparse=False, seed=0):

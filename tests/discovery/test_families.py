@@ -9,7 +9,7 @@ from netinterp_captum import find_units
 from netinterp_captum.base.shuffling import shuffle_keys
 from netinterp_captum.dictionary import autoencoder
 from netinterp_captum.discovery import firings
-from netinterp_captum.discovery.latents import Latents
+from netinterp_captum.discovery.autoencoders.latents import Latents
 from netinterp_captum.evaluation.stability import membership_agreement
 from netinterp_captum.units import top_examples
 
@@ -132,16 +132,17 @@ def test_too_many_firings_leave_the_same_rows_in_any_order(monkeypatch):
 
 
 def test_ranking_many_silent_units_equals_sorting(monkeypatch):
-    monkeypatch.setattr(top_examples, "CELLS", 300 * 40)
+    monkeypatch.setattr(top_examples, "MAX_SAMPLE_CELLS", 300 * 40)
+    monkeypatch.setattr(top_examples, "MERGE_AT", 100)
     rng = np.random.default_rng(0)
     scores = torch.from_numpy(
         rng.integers(1, 9, (3000, 40)) * (rng.random((3000, 40)) < np.linspace(0, 0.05, 40))
     ).float()
-    ranking = top_examples.TopExamples(50)
+    ranking = top_examples.UnitRanking(50)
     for part in np.array_split(rng.permutation(3000), 31):
         ranking.add(part, shuffle_keys(part), scores[part], scores[part].long() % 7, scores[part] > 0)
     top, sample = ranking.finish()
     for unit, column in enumerate(scores.T):
         best = [i for i in column.argsort(descending=True, stable=True)[:50].tolist() if column[i]]
         assert top.of(unit) == [(column[i], i, column[i] % 7) for i in best]
-    assert set(sample.examples[:, 0].tolist()) == set(shuffle_keys(np.arange(3000)).argsort()[:300])
+    assert set(sample.examples.tolist()) == set(shuffle_keys(np.arange(3000)).argsort()[:300])

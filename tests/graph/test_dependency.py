@@ -69,7 +69,7 @@ def test_rules():
     assert (graph.n_edges, graph.density) == (2, 2 / 3)
     both = replace(graph, rule="and")
     assert both.adjacency.toarray().tolist() == [[0, 0.3, 0], [0.3, 0, 0], [0, 0, 0]] and both.n_edges == 1
-    with pytest.raises(ValueError, match="'or' or 'and'"):
+    with pytest.raises(ValueError, match="'or', 'and'"):
         replace(graph, rule="xor")
 
 

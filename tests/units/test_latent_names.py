@@ -2,7 +2,7 @@
 
 import pytest
 
-from netinterp_captum.units.latents import latent_name
+from netinterp_captum.units.naming import latent_name
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""TopExamples, sampling, prototypes and names, against plain sorting and planted structure."""
+"""Rankings, prototypes and names, against plain sorting and planted structure."""
 
 import numpy as np
 import pytest
@@ -8,9 +8,8 @@ from torch import nn
 
 from netinterp_captum import BagOfWords, GraphCommunities, LayerConceptGraph, find_units
 from netinterp_captum.base.shuffling import shuffle_keys
-from netinterp_captum.discovery import sample
 from netinterp_captum.units.naming import label_terms
-from netinterp_captum.units.top_examples import TopExamples
+from netinterp_captum.units.top_examples import UnitRanking
 
 TOPICS = {"pets": "cat dog hamster parrot", "food": "bread soup cheese rice", "sky": "moon star comet cloud"}
 
@@ -19,24 +18,14 @@ TOPICS = {"pets": "cat dog hamster parrot", "food": "bread soup cheese rice", "s
 def test_streamed_ranking_equals_sorting(seed):
     rng = np.random.default_rng(seed)
     scores = torch.from_numpy(rng.integers(0, 500, (9000, 3)).astype(np.float32))
-    ranking = TopExamples(50)
+    ranking = UnitRanking(50)
     for part in np.array_split(rng.permutation(9000), 31):
         ranking.add(part, shuffle_keys(part), scores[part], scores[part].long() % 7)
     top, spread = ranking.finish()
-    assert torch.equal(top.examples, scores.argsort(dim=0, descending=True, stable=True)[:50])
-    assert torch.equal(top.positions, top.scores.long() % 7)
-    assert set(spread.examples[:, 0].tolist()) == set(np.argsort(shuffle_keys(np.arange(9000)))[:4096])
-
-
-@pytest.mark.parametrize("n_parts", [1, 7, 400])
-def test_row_sample_is_uniform_whatever_the_order(monkeypatch, n_parts):
-    monkeypatch.setattr(sample, "MAX_ROWS", 500)
-    rows = torch.arange(5000.0)[:, None]
-    kept = sample.RowSample(rows)
-    for part in np.array_split(np.random.default_rng(n_parts).permutation(5000), n_parts):
-        kept.offer(rows[part], shuffle_keys(part), part.astype(np.uint64), None)
-    assert kept.draw()[:, 0].tolist() == np.argsort(shuffle_keys(np.arange(5000)))[:500].tolist()
-    assert np.histogram(kept.draw(), bins=5)[0].min() > 75
+    for unit, column in enumerate(scores.T):
+        best = column.argsort(descending=True, stable=True)[:50].tolist()
+        assert top.of(unit) == [(column[example], example, column[example] % 7) for example in best]
+    assert set(spread.examples.tolist()) == set(np.argsort(shuffle_keys(np.arange(9000)))[:4096])
 
 
 @pytest.fixture(scope="module")

@@ -1,25 +1,45 @@
-"""What a community's own neurons say: their common signal, and which unit each of them belongs to."""
+"""Which neurons form a unit: how many communities there are, and where each neuron ends up."""
+
+from collections.abc import Callable
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_array
 
-from .partition import count_units, renumbered
+from ..partition import count_units, indicator, merge_smallest, renumber, search_resolution
+from .settings import SETTINGS
 
-SAME_SIGNAL = 0.9
-ISOLATED, DOMINANCE = 0.8, 2.0
 POWER_STEPS = 30
-MOVING_ROUNDS = 5
-EDGE_VOTE = 0.3
-BLOCK = 512  # neurons whose temporary arrays are held at once
+BLOCK = 512  # The neurons whose temporary arrays are held at once.
 
 
-def indicator(membership: np.ndarray) -> np.ndarray:
-    """``(units, neurons)``: 1 where the neuron is in the unit."""
-    return (membership == np.arange(count_units(membership))[:, None]).astype(np.float32)
+def default_communities(
+    split: Callable[[float], np.ndarray], adjacency: csr_array, correlation: np.ndarray | None
+) -> np.ndarray:
+    """About as many communities as the width calls for. ``split`` gives the membership at a resolution.
+
+    With the ``correlation``, self-contained communities stay whole, and those that carry one signal are joined.
+    """
+    width = adjacency.shape[0]
+    wanted = round(SETTINGS.units_per_root_neuron * width**0.5)
+    # Above 1 on wide layers, where modularity would lump small groups together.
+    membership = coarse = split(max(1.0, wanted / 40))
+    is_settled = coarse < 0
+    if correlation is not None:
+        is_settled |= np.append(self_contained(adjacency, correlation, coarse), True)[coarse]
+
+    def split_unsettled(resolution: float) -> np.ndarray:
+        parts = split(resolution)
+        return renumber(np.where(is_settled, coarse, np.where(parts < 0, -1, parts + width)), min_size=2)
+
+    if width >= SETTINGS.min_width_to_subdivide and count_units(coarse) < wanted and not is_settled.all():
+        membership = search_resolution(split_unsettled, wanted)
+    if correlation is not None:
+        membership = merge_duplicates(correlation, membership)
+    return merge_smallest(adjacency, membership, max(wanted, count_units(coarse)))
 
 
-def loadings(correlation: np.ndarray, membership: np.ndarray) -> np.ndarray:
+def first_components(correlation: np.ndarray, membership: np.ndarray) -> np.ndarray:
     """Each community's first principal component, ``(units, neurons)``, zero outside the community.
 
     Anti-correlated members get opposite signs, so they add up where a plain mean would cancel them.
@@ -43,7 +63,7 @@ def merge_duplicates(correlation: np.ndarray, membership: np.ndarray) -> np.ndar
     The ratio of the two is the correlation of the two signals with the
     members' own noise taken out, so it rejoins the pieces of a noisy group too.
     """
-    signs = np.sign(loadings(correlation, membership))
+    signs = np.sign(first_components(correlation, membership))
     sums = (csr_array(signs) @ correlation @ signs.T).astype(np.float64)
     sizes = np.abs(signs).sum(axis=1)
     membership = membership.copy()
@@ -52,7 +72,7 @@ def merge_duplicates(correlation: np.ndarray, membership: np.ndarray) -> np.ndar
         strength = np.where(within > 0, sizes * np.sqrt(np.abs(within)), np.inf)
         ratio = np.triu(np.abs(sums) / np.outer(strength, strength), 1)
         kept, gone = np.unravel_index(ratio.argmax(), ratio.shape)
-        if ratio[kept, gone] < SAME_SIGNAL:
+        if ratio[kept, gone] < SETTINGS.same_signal:
             break
         sign = np.sign(sums[kept, gone])
         sums[kept] += sign * sums[gone]
@@ -60,49 +80,48 @@ def merge_duplicates(correlation: np.ndarray, membership: np.ndarray) -> np.ndar
         sums[gone] = sums[:, gone] = 0
         sizes[kept], sizes[gone] = sizes[kept] + sizes[gone], 0
         membership[membership == gone] = kept
-    return renumbered(membership)
-
-
-def _isolation(adjacency: csr_array, membership: np.ndarray) -> np.ndarray:
-    """The share of each community's edge weight that stays inside it, ``(units,)``."""
-    inside = indicator(membership)
-    ties = inside @ adjacency
-    return (ties * inside).sum(axis=1) / np.maximum(ties.sum(axis=1), 1e-30)
+    return renumber(membership)
 
 
 def self_contained(adjacency: csr_array, correlation: np.ndarray, membership: np.ndarray) -> np.ndarray:
     """Which communities are cut off from the rest and carry one dominant signal, ``(units,)``."""
-    whole = _isolation(adjacency, membership) >= ISOLATED
+    inside = indicator(membership)
+    ties = inside @ adjacency
+    whole = (ties * inside).sum(axis=1) / np.maximum(ties.sum(axis=1), 1e-30) >= SETTINGS.min_isolation
     for unit in np.flatnonzero(whole):
         members = np.flatnonzero(membership == unit)
         members = members[:: 1 + len(members) // 512]
         second, first = np.linalg.eigvalsh(correlation[np.ix_(members, members)])[-2:]
-        whole[unit] = first >= DOMINANCE * second
+        whole[unit] = first >= SETTINGS.min_dominance * second
     return whole
 
 
 def reassign(
-    adjacency: csr_array, membership: np.ndarray, affinity: np.ndarray, loyalty: np.ndarray
+    adjacency: csr_array, membership: np.ndarray, affinity: np.ndarray, signal_kept: np.ndarray
 ) -> np.ndarray:
     """Give each neuron that has an edge to the unit that suits it best, so that neurons and scores match.
 
     ``affinity`` ``(neurons, units)`` is how well each neuron follows each unit's score. To it is added a vote
-    for the units that hold the neuron's neighbours. In the first round that vote is scaled by ``loyalty``
+    for the units that hold the neuron's neighbours. In the first round that vote is scaled by ``signal_kept``
     ``(units,)``, how much of its community's signal a unit kept; afterwards neurons move only along edges.
     """
     degree = adjacency.sum(axis=1)
     joined = degree > 0
     # The two neurons that suit a unit best stay in it, so it never shrinks below a pair.
     slots, anchors = linear_sum_assignment(np.where(joined, affinity.T, -2).repeat(2, axis=0), maximize=True)
-    for step in range(MOVING_ROUNDS):
+    for step in range(SETTINGS.reassignment_rounds):
         inside, best = np.ascontiguousarray(indicator(membership).T, np.float64), np.empty(len(degree), int)
         for start in range(0, len(degree), BLOCK):
-            own = slice(start, start + BLOCK)
-            votes = EDGE_VOTE * (adjacency[own] @ inside) / np.where(joined, degree, 1)[own, None]
+            block = slice(start, start + BLOCK)
+            votes = (
+                SETTINGS.edge_vote * (adjacency[block] @ inside) / np.where(joined, degree, 1)[block, None]
+            )
             if step:
-                best[own] = np.where(votes + inside[own] > 0, affinity[own] + votes, -np.inf).argmax(axis=1)
+                best[block] = np.where(votes + inside[block] > 0, affinity[block] + votes, -np.inf).argmax(
+                    axis=1
+                )
             else:
-                best[own] = (affinity[own] + loyalty * votes).argmax(axis=1)
+                best[block] = (affinity[block] + signal_kept * votes).argmax(axis=1)
         membership = np.where(joined, best, -1)
         membership[anchors] = slots // 2
     return membership

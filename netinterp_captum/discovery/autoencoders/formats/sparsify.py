@@ -3,17 +3,9 @@
 import re
 from pathlib import Path
 
-from .contents import (
-    OWN_ENCODER,
-    TRANSCODER,
-    Contents,
-    Fields,
-    Tensors,
-    Weights,
-    read_fields,
-    take_sizes,
-    unknown_fields,
-)
+from ..weights import Weights
+from . import config
+from .config import OTHER_ARCHITECTURE, TRANSCODER, Contents, Fields, Tensors
 
 TRAINING_FIELDS = "expansion_factor multi_topk normalize_decoder"
 # Users rename folders, so a name that the run does not list must look like that of a module.
@@ -23,12 +15,12 @@ MODULE_NAME = re.compile(r"(\w+\.)*((layers?|blocks?|h)\.\d+(\.\w+)*|embed_token
 def _run_fields(folder: Path) -> Fields:
     """The trainer's settings, which it writes beside the modules' folders."""
     path = folder.with_name("config.json")
-    fields = read_fields(path) if path.exists() else {}
+    fields = config.read_fields(path) if path.exists() else {}
     return fields if "sae" in fields or "hookpoints" in fields else {}
 
 
 def read(file: Path, tensors: Tensors) -> Contents:
-    fields = read_fields(file.with_name("cfg.json"))
+    fields = config.read_fields(file.with_name("cfg.json"))
     folder = file.parent.resolve()
     if re.fullmatch(r"seed\d+", folder.name):
         folder = folder.parent
@@ -38,13 +30,15 @@ def read(file: Path, tensors: Tensors) -> Contents:
         raise ValueError(TRANSCODER)
     kind = "signed" if fields.pop("signed", False) else fields.pop("activation", "topk")
     if kind not in ("topk", "groupmax"):
-        raise ValueError(f"The architecture {kind!r} is not supported, only topk and groupmax. {OWN_ENCODER}")
+        raise ValueError(
+            f"The architecture {kind!r} is not supported, only topk and groupmax. {OTHER_ARCHITECTURE}"
+        )
 
     W_enc = tensors.pop("encoder.weight").t()
-    weights = Weights(W_enc, tensors.pop("W_dec"), tensors.pop("encoder.bias"), tensors.pop("b_dec"), True)
-    take_sizes(fields, weights, "d_in", "num_latents")
-    options = {"k": fields.pop("k"), "grouped": kind == "groupmax"}
-    is_module = folder.name in run.get("hookpoints", ()) or MODULE_NAME.fullmatch(folder.name)
-    return Contents(
-        weights, options, folder.name if is_module else None, unknown_fields(fields, TRAINING_FIELDS)
+    W_dec, b_enc, b_dec = map(tensors.pop, ("W_dec", "encoder.bias", "b_dec"))
+    weights = Weights(
+        W_enc, W_dec, b_enc, b_dec, subtract_bias=True, k=fields.pop("k"), grouped=kind == "groupmax"
     )
+    config.take_sizes(fields, weights, "d_in", "num_latents")
+    is_module = folder.name in run.get("hookpoints", ()) or MODULE_NAME.fullmatch(folder.name)
+    return weights, folder.name if is_module else None, config.unknown_fields(fields, TRAINING_FIELDS)

@@ -2,27 +2,32 @@
 
 import warnings
 from dataclasses import KW_ONLY, dataclass, field, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from ..dictionary import Dictionary
-from ..dictionary.pursuit import MAX_ACTIVE, MAX_LATENTS
-from ..graph import DependencyGraph
-from ..units.collection import ConceptUnits
-from ..units.scores import Scorer
-from .activations import Activations
-from .decomposition import require_unit_count
-from .members import merge_duplicates, self_contained
-from .partition import METHODS, among, at_most, communities, count_units, renumbered, search
-from .signals import Statistics, contrast_scorer, prepared, refined_units, without_twins
-from .sizing import learn_dictionary
-
-UNITS_PER_ROOT_NEURON = 1.5
-SUBDIVIDED = 64  # Narrower layers keep the communities that plain modularity gives.
+from ...base.errors import require_choice
+from ...dictionary.pursuit import MAX_ACTIVE, MAX_LATENTS
+from ...graph import DependencyGraph
+from ...units.collection import ConceptUnits
+from ...units.scores import Scorer
+from ..activations import Activations
+from ..arguments import require_count, require_graph_options
+from ..custom import mean_difference, units_from_membership
+from ..dictionary_learning.growth import learn_dictionary
+from ..partition import (
+    METHODS,
+    count_units,
+    detect_communities,
+    merge_smallest,
+    renumber,
+    search_resolution,
+    subgraph,
+)
+from .membership import default_communities
+from .scores import LayerStatistics, compress_if_wide, merge_equal_scores, refined_scores
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class GraphCommunities:
         seed: The same seed and rows give the same units in any process.
         directions: If false, no directions are learned, and a unit's latents are its neurons.
         n_latents: How many latents the units have in all. By default the dictionary grows while it recovers more of
-            the output on held-out examples. Each unit has at least one, so 0 gives one direction a unit.
+            the output on held-out examples. Each unit has at least one, so 0 gives each a single direction.
             No more are learned than the data has rows.
         n_active: The most latents that fire on a row. By default 16, or 32 where 16 recover too little, and fewer
             on narrow layers.
@@ -75,31 +80,18 @@ class GraphCommunities:
     n_active: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.n_units is not None:
-            require_unit_count(self.n_units)
-        if not 0 < self.alpha < 1:
-            raise ValueError(f"alpha is an error level between 0 and 1, not the penalty; got {self.alpha}.")
-        if not 0 <= self.min_penalty < np.inf:
-            raise ValueError(f"min_penalty must be finite and not negative, got {self.min_penalty}.")
-        if self.rule not in ("or", "and"):
-            raise ValueError(f"rule must be 'or' or 'and', got {self.rule!r}.")
-        if self.partition not in METHODS:
-            raise ValueError(f"partition must be one of {METHODS}, got {self.partition!r}.")
+        require_graph_options(self.n_units, self.alpha, self.min_penalty, self.seed)
+        require_choice("rule", self.rule, ("or", "and"))
+        require_choice("partition", self.partition, METHODS)
         if self.resolution is not None and not 0 < self.resolution < np.inf:
             raise ValueError(f"resolution must be positive and finite, got {self.resolution}.")
         if self.n_units is not None and (self.resolution is not None or self.partition == "components"):
             raise ValueError("n_units works by choosing the resolution: drop resolution and 'components'.")
-        if not 0 <= self.seed < 2**32:
-            raise ValueError(f"seed must be between 0 and 2**32 - 1, got {self.seed}.")
         for name, least, most in (("n_latents", 0, MAX_LATENTS), ("n_active", 1, MAX_ACTIVE)):
-            count = getattr(self, name)
-            is_whole = isinstance(count, Integral) and not isinstance(count, bool)
-            if count is not None and not (is_whole and least <= int(count) <= most):
-                raise ValueError(
-                    f"{name} must be None or a whole number from {least} to {most:,}, not {count!r}."
-                )
-            if count is not None and not (self.directions and self.refine):
-                raise ValueError(f"Without directions the latents are the neurons. Leave {name} out.")
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least, most)
+                if not (self.directions and self.refine):
+                    raise ValueError(f"Without directions the latents are the neurons. Leave {name} out.")
 
     @classmethod
     def paper(cls, **options: Any) -> "GraphCommunities":
@@ -109,21 +101,25 @@ class GraphCommunities:
         as in ``paper(rule="and")``, ``paper(standardize=False)`` or ``paper(partition="components")``.
         """
         resolution = None if options.get("n_units") else 1.0
-        return replace(
-            cls(min_penalty=0.0, partition="louvain", resolution=resolution, refine=False), **options
-        )
+        preset = cls(min_penalty=0.0, partition="louvain", resolution=resolution, refine=False)
+        return replace(preset, **options)
 
     def prepare(self, rows: Tensor) -> Tensor:
-        return prepared(rows) if self.refine else rows
+        return compress_if_wide(rows) if self.refine else rows
+
+    def discover(self, activations: Activations) -> ConceptUnits:
+        graph = self.learn_graph(activations)
+        membership, scorer = self.divide(activations, graph.adjacency)
+        if not (self.directions and self.refine and scorer.n_units):
+            return units_from_membership(activations, membership, scorer, graph)
+        learned = learn_dictionary(activations, scorer, membership, self.n_latents, self.n_active)
+        return ConceptUnits.from_membership(membership, scorer, graph, *learned)
 
     def learn_graph(self, activations: Activations) -> DependencyGraph:
         if self.standardize:
             activations.moments.condense()
         graph = activations.graph(
-            alpha=self.alpha,
-            min_penalty=self.min_penalty,
-            rule=self.rule,
-            standardize=self.standardize,
+            alpha=self.alpha, min_penalty=self.min_penalty, rule=self.rule, standardize=self.standardize
         )
         if graph.n_edges == 0:
             floored = graph.penalty.max() == self.min_penalty
@@ -136,24 +132,13 @@ class GraphCommunities:
             )
         return graph
 
-    def discover(self, activations: Activations) -> ConceptUnits:
-        graph = self.learn_graph(activations)
-        membership, scorer = self.divide(activations, graph.adjacency)
-        if not (self.directions and self.refine and scorer.n_units):
-            neurons = Dictionary.of_membership(
-                membership, scorer.n_units, bool(activations.sample().min() < 0)
-            )
-            return ConceptUnits.from_membership(membership, scorer, graph, neurons)
-        learned = learn_dictionary(activations, scorer, membership, self.n_latents, self.n_active)
-        return ConceptUnits.from_membership(membership, scorer, graph, *learned)
-
     def divide(
         self, activations: Activations, adjacency: csr_array, parent: Scorer | None = None
     ) -> tuple[np.ndarray, Scorer]:
         """Memberships and a scorer from a graph's edges, which may be those inside one ``parent`` unit."""
-        layer = Statistics(activations) if self.refine and adjacency.nnz else None
+        layer = LayerStatistics(activations) if self.refine and adjacency.nnz else None
         if layer is not None:
-            adjacency = among(adjacency, layer.live)
+            adjacency = subgraph(adjacency, layer.is_live)
         membership = self._communities(adjacency, layer)
         count = count_units(membership)
         if 0 < count < (self.n_units or 0):
@@ -163,35 +148,17 @@ class GraphCommunities:
                 stacklevel=2,
             )
         if layer is None or not count:
-            return membership, contrast_scorer(membership)
-        found = refined_units(layer, adjacency, membership, self.seed, parent)
-        return found if self.n_units else without_twins(layer, *found)
+            return membership, mean_difference(membership)
+        membership, scorer = refined_scores(layer, adjacency, membership, self.seed, parent)
+        return (membership, scorer) if self.n_units else merge_equal_scores(layer, membership, scorer)
 
-    def _communities(self, adjacency: csr_array, layer: Statistics | None) -> np.ndarray:
+    def _communities(self, adjacency: csr_array, layer: LayerStatistics | None) -> np.ndarray:
         def split(resolution: float) -> np.ndarray:
-            found = communities(adjacency, self.partition, resolution, self.seed)
-            return renumbered(found, min_size=2 if self.refine else 1)
+            membership = detect_communities(adjacency, self.partition, resolution, self.seed)
+            return renumber(membership, min_size=2 if self.refine else 1)
 
         if self.n_units is not None:
-            return at_most(self.n_units, adjacency, search(split, self.n_units))
+            return merge_smallest(adjacency, search_resolution(split, self.n_units), self.n_units)
         if self.resolution is not None or self.partition == "components":
             return split(self.resolution or 1.0)
-
-        # A count that follows from the width is the same in every refit, which a fixed resolution's is not.
-        width = adjacency.shape[0]
-        wanted = round(UNITS_PER_ROOT_NEURON * width**0.5)
-        # Above 1 on wide layers, where modularity would lump small groups together.
-        membership = coarse = split(max(1.0, wanted / 40))
-        whole = coarse < 0
-        if layer is not None:
-            whole |= np.append(self_contained(adjacency, layer.correlation, coarse), True)[coarse]
-
-        def finer(resolution: float) -> np.ndarray:
-            parts = split(resolution)
-            return renumbered(np.where(whole, coarse, np.where(parts < 0, -1, parts + width)), min_size=2)
-
-        if width >= SUBDIVIDED and count_units(coarse) < wanted and not whole.all():
-            membership = search(finer, wanted)
-        if layer is not None:
-            membership = merge_duplicates(layer.correlation, membership)
-        return at_most(max(wanted, count_units(coarse)), adjacency, membership)
+        return default_communities(split, adjacency, None if layer is None else layer.correlation)

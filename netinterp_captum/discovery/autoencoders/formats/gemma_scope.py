@@ -3,16 +3,9 @@
 import re
 from pathlib import Path
 
-from .contents import (
-    OWN_ENCODER,
-    TRANSCODER,
-    Contents,
-    Tensors,
-    Weights,
-    read_fields,
-    take_sizes,
-    unknown_fields,
-)
+from ..weights import Weights
+from . import config
+from .config import OTHER_ARCHITECTURE, TRANSCODER, Contents, Tensors
 
 DESCRIPTIVE_FIELDS = "l0 model_name"
 HOOKS = {
@@ -44,8 +37,8 @@ def _place_in_path(folder: str) -> str | None:
 
 
 def read(file: Path, tensors: Tensors) -> Contents:
-    config = file.with_name("config.json")
-    fields = read_fields(config) if file.suffix != ".npz" and config.exists() else {}
+    config_file = file.with_name("config.json")
+    fields = config.read_fields(config_file) if file.suffix != ".npz" and config_file.exists() else {}
     folder = file.parent.resolve().as_posix()
     place = fields.pop("hf_hook_point_in", None)
     if (
@@ -57,14 +50,14 @@ def read(file: Path, tensors: Tensors) -> Contents:
     place_in_path = _place_in_path(folder)
     kind = fields.pop("architecture", "jump_relu")
     if kind != "jump_relu":
-        raise ValueError(f"The architecture {kind!r} is not supported, only jump_relu. {OWN_ENCODER}")
+        raise ValueError(f"The architecture {kind!r} is not supported, only jump_relu. {OTHER_ARCHITECTURE}")
 
     W_enc = tensors.pop("w_enc" if "w_enc" in tensors else "W_enc")
     W_dec = tensors.pop("w_dec" if "w_dec" in tensors else "W_dec")
-    weights = Weights(W_enc, W_dec, tensors.pop("b_enc"), tensors.pop("b_dec"), False)
-    take_sizes(fields, weights, "d_in", "width")
+    b_enc, b_dec, threshold = map(tensors.pop, ("b_enc", "b_dec", "threshold"))
+    weights = Weights(W_enc, W_dec, b_enc, b_dec, subtract_bias=False, threshold=threshold)
+    config.take_sizes(fields, weights, "d_in", "width")
     if EMBEDDING.search(folder):
         # These were trained on the embeddings before Gemma multiplies them by the root of their width.
         weights, place = weights.scaled(weights.b_dec.numel() ** -0.5), "blocks.0.hook_resid_pre"
-    options = {"threshold": tensors.pop("threshold")}
-    return Contents(weights, options, place or place_in_path, unknown_fields(fields, DESCRIPTIVE_FIELDS))
+    return weights, place or place_in_path, config.unknown_fields(fields, DESCRIPTIVE_FIELDS)

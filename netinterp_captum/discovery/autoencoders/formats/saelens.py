@@ -1,23 +1,16 @@
 """SAELens: ``sae_weights.safetensors``, the ``cfg.json`` of any version, and a checkpoint's scale or whitening."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from .contents import (
-    OWN_ENCODER,
-    TRANSCODER,
-    Contents,
-    Fields,
-    Tensors,
-    Weights,
-    read_fields,
-    take_sizes,
-    unknown_fields,
-)
+from ..weights import Weights
+from . import config
+from .config import OTHER_ARCHITECTURE, TRANSCODER, Contents, Fields, Tensors
 
 ARCHITECTURES = ("standard", "topk", "jumprelu", "gated")
 NORMALIZATIONS = {
@@ -76,7 +69,7 @@ def _architecture(fields: Fields) -> str:
         kind = f"signed {kind}"
     fields.update({f"activation_fn_kwargs.{name}": value for name, value in arguments.items()})
     if kind not in ARCHITECTURES:
-        advice = "Save it with save_inference_model." if "batchtopk" in str(kind) else OWN_ENCODER
+        advice = "Save it with save_inference_model." if "batchtopk" in str(kind) else OTHER_ARCHITECTURE
         advice = TRANSCODER if "transcoder" in str(kind) else advice
         raise ValueError(
             f"The architecture {kind!r} is not supported, only {', '.join(ARCHITECTURES)}. {advice}"
@@ -84,8 +77,7 @@ def _architecture(fields: Fields) -> str:
     return kind
 
 
-def _weights(kind: str, fields: Fields, tensors: Tensors) -> tuple[Weights, dict[str, Any]]:
-    """The weights, and the rule by which a latent fires."""
+def _weights(kind: str, fields: Fields, tensors: Tensors) -> Weights:
     W_enc, W_dec = tensors.pop("W_enc"), tensors.pop("W_dec")
     b_enc = tensors.pop("b_gate" if kind == "gated" else "b_enc")
     rule: dict[str, Any] = {}
@@ -106,13 +98,13 @@ def _weights(kind: str, fields: Fields, tensors: Tensors) -> tuple[Weights, dict
         if name in tensors and (is_finetuned or (tensors[name] == 1).all()):
             W_dec = W_dec * tensors.pop(name)[:, None]
     subtract_bias = bool(fields.pop("apply_b_dec_to_input", True))
-    return Weights(W_enc, W_dec, b_enc, tensors.pop("b_dec"), subtract_bias), rule
+    return Weights(W_enc, W_dec, b_enc, tensors.pop("b_dec"), subtract_bias, **rule)
 
 
 def _scaling_factor(folder: Path, version: tuple[int, ...]) -> Any:
     """What the rows were multiplied by in training, unless the weights already allow for it."""
     scaler, store = folder / "activation_scaler.json", folder / "activations_store_state.safetensors"
-    factor = read_fields(scaler).get("scaling_factor") if scaler.exists() else None
+    factor = config.read_fields(scaler).get("scaling_factor") if scaler.exists() else None
     if factor is None and store.exists() and version < (6,):
         # Version 5 keeps the factor here until it folds it into the weights, and never updates cfg.json.
         with safe_open(store, "pt") as state:
@@ -179,14 +171,14 @@ def _place(model: Fields, version: tuple[int, ...]) -> str | None:
 
 
 def read(file: Path, tensors: Tensors) -> Contents:
-    written = read_fields(file.with_name("cfg.json"))
+    written = config.read_fields(file.with_name("cfg.json"))
     fields = {OLD_NAMES.get(name, name): value for name, value in written.items()}
     model = {name: fields.pop(name) for name in MODEL_FIELDS.split() if name in fields}
     model |= {name: value for name, value in fields.pop("metadata", {}).items() if value is not None}
     version = _training_version(model, written)
 
-    weights, rule = _weights(_architecture(fields), fields, tensors)
-    take_sizes(fields, weights, "d_in", "d_sae")
+    weights = _weights(_architecture(fields), fields, tensors)
+    config.take_sizes(fields, weights, "d_in", "d_sae")
     # With hook_z the heads lie side by side, as they do in the input of the attention's last projection.
     reshaping = fields.pop("reshape_activations", "none")
     if reshaping not in ("none", "hook_z"):
@@ -211,5 +203,5 @@ def read(file: Path, tensors: Tensors) -> Contents:
             width = weights.b_dec.numel()
             weights = weights.scaled((width / (width - 1)) ** 0.5)
         normalize = "layer_norm" if normalize else "center"
-    options = rule | {"normalize": normalize}
-    return Contents(weights, options, _place(model, version), unknown_fields(fields, TRAINING_FIELDS))
+    unknown = config.unknown_fields(fields, TRAINING_FIELDS)
+    return replace(weights, normalize=normalize), _place(model, version), unknown

@@ -1,0 +1,102 @@
+"""The method of optimal directions: rounds that code the rows, and then solve for the directions by least squares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...base.tensors import unit_length
+from ...dictionary.pursuit import PursuitCoder
+from .settings import SETTINGS
+from .training_rows import ROWS_FOR_STATISTICS, TrainingRows
+
+BLOCK_ROWS = 8192
+
+
+def sums_by_latent(indices: Tensor, values: Tensor, rows: Tensor, n_latents: int) -> Tensor:
+    """``codes.T @ rows``, where the codes ``(rows, latents)`` are given as indices and values."""
+    latents, order = indices.flatten().sort(stable=True)
+    starts = torch.searchsorted(latents, torch.arange(n_latents))
+    weights = values.flatten()[order]
+    return functional.embedding_bag(
+        order // indices.shape[1], rows, starts, per_sample_weights=weights, mode="sum"
+    )
+
+
+def _products(indices: Tensor, values: Tensor, n_latents: int) -> Tensor:
+    """``codes.T @ codes``."""
+    products = values.new_zeros(n_latents**2)
+    for latents, amounts in zip(indices.split(BLOCK_ROWS), values.split(BLOCK_ROWS), strict=True):
+        cells = latents[:, :, None] * n_latents + latents[:, None]
+        products.index_add_(0, cells.flatten(), (amounts[:, :, None] * amounts[:, None]).flatten())
+    return products.view(n_latents, n_latents)
+
+
+@dataclass(frozen=True, eq=False)
+class Learned:
+    """Directions, the rows with the offset that goes with them, and those rows' codes in the last round."""
+
+    directions: Tensor
+    rows: TrainingRows
+    indices: Tensor
+    values: Tensor
+
+
+def learn_directions(
+    rows: TrainingRows,
+    start: Tensor,
+    schedule: Sequence[int],
+    *,
+    neurons: Tensor | None = None,
+    n_free: int | None = None,
+    anchored: bool = False,
+    moves_offset: bool = False,
+) -> Learned:
+    """One round for each number of active latents in ``schedule``. A round with 1 is a step of spherical k-means.
+
+    Args:
+        n_free: Only the first so many directions move. The others, and the ``neurons``, compete for the rows.
+        anchored: Pull each direction towards its start, so that it stays the unit that it was.
+        moves_offset: Learn the ordinary rows' offset too, as one more direction whose code never varies.
+    """
+    directions, n_free = start, len(start) if n_free is None else n_free
+    for n_active in schedule:
+        coder = rows.coder(directions, n_active, neurons)
+        indices, values = coder.code_deviations(rows.deviations)
+        is_free = indices < n_free
+        free, amounts = indices.where(is_free, 0), values.where(is_free, 0) * rows.weights
+        targets = rows.deviations
+        if coder.n_latents > n_free:
+            targets = coder.combine(indices, values.where(~is_free, 0)).neg_().add_(targets)
+        prior = (start if anchored else directions)[:n_free]
+        if moves_offset:
+            typical = rows.min_length / SETTINGS.short_row
+            free = functional.pad(free, (0, 1), value=n_free)
+            amounts = torch.cat([amounts, typical * rows.weights * rows.ordinary[:, None]], 1)
+            prior = functional.pad(prior, (0, 0, 0, 1))
+        products = _products(free, amounts, len(prior))
+        pull = products.new_full((len(prior),), SETTINGS.inertia)
+        pull[:n_free] += (SETTINGS.anchor if anchored else 1e-4) * products.diagonal()[:n_free]
+        products.diagonal().add_(pull)
+        sums = sums_by_latent(free, amounts * rows.weights, targets, len(prior)) + pull[:, None] * prior
+        solved = torch.cholesky_solve(sums, torch.linalg.cholesky(products))
+        directions = torch.cat([unit_length(solved[:n_free]), start[n_free:]])
+        if moves_offset:
+            rows = rows.shifted(typical * solved[-1])
+    return Learned(directions, rows, indices, values)
+
+
+def closest_units(learned: Learned, coder: PursuitCoder) -> Tensor:
+    """For each latent, the unit whose score correlates most with its code or, if it never fired, with its direction."""
+    rows = learned.rows
+    mean, spread = rows.scores.mean(0), rows.scores.std(0, correction=0).clamp(min=1e-30)
+    covariance = sums_by_latent(
+        learned.indices, learned.values, (rows.scores - mean) / spread, coder.n_latents
+    )
+    is_unused = ~covariance.any(1)
+    typical_length = rows.deviations[:ROWS_FOR_STATISTICS].norm(dim=1).mean()
+    made_up_rows = rows.offsets.origins[0] + typical_length * coder.directions[is_unused]
+    covariance[is_unused] = (rows.scorer(made_up_rows) - mean) / spread
+    return covariance.argmax(1)

@@ -1,1 +1,0 @@
-"""What each library writes about an autoencoder, one library a file."""
