@@ -20,8 +20,8 @@ from .discovery.communities import GraphCommunities
 from .discovery.decomposition import SVD, Decomposition
 from .discovery.latents import Latents
 from .evaluation.consistency import graph_inconsistency, isomorphic
-from .explain.goals import Structured, Tag, Token
 from .explain.substitutes import Substitutes
+from .explain.targets import Structured, Tag, Target, Token, Versus
 from .graph import NeighborhoodLasso, neighborhood_lasso, synthetic_graph
 from .modalities import BagOfWords, Features, Images, Modality, Tabular, Text
 from .model.site import Site
@@ -48,8 +48,10 @@ __all__ = [
     "Substitutes",
     "Tabular",
     "Tag",
+    "Target",
     "Text",
     "Token",
+    "Versus",
     "audit_shortcuts",
     "class_importance",
     "compare",

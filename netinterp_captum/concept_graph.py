@@ -1,10 +1,13 @@
 """``LayerConceptGraph``, which ties the stages together."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 from captum.attr import LayerAttribution
 from captum.concept import Concept
 from captum.log import log_usage
@@ -21,10 +24,9 @@ from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
 from .discovery.hierarchy import outermost
 from .explain.case import cases
-from .explain.ledgers import Ledgers, ledgers
-from .explain.shares import GRAINS, METHODS
-from .explain.tasks import Margin
-from .explain.unit_shares import unit_drops, unit_shares
+from .explain.class_shares import ShareFunction
+from .explain.ledgers import Ledgers, ledger_shares, ledgers
+from .explain.shares import estimate_shares
 from .fitting.catalog import best_examples
 from .fitting.definition import defined
 from .fitting.fit import Fit, opened, rediscover
@@ -33,7 +35,9 @@ from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
 from .fitting.recovery import Recovery
 from .fitting.search import search_latents, search_units
 from .graph import DependencyGraph
-from .io.saving import load_fit, remembered, reminded, save_fit
+from .io.container import read_fit
+from .io.reader import load_fit
+from .io.writer import save_fit
 from .modalities import Modality, Tabular
 from .model.facts import ModelFacts, checked_overrides
 from .model.layer import Layer
@@ -41,6 +45,7 @@ from .model.model import Model, unwrapped
 from .model.recording import Recording
 from .model.site import Site
 from .neurons import bridges
+from .neurons.attribution import attribute_to_neurons, neuron_shares
 from .units.collection import ConceptUnit, ConceptUnits
 from .units.excerpts import Prototype
 
@@ -51,7 +56,7 @@ class LayerConceptGraph(LayerAttribution):
     The model runs in evaluation mode, and is handed back as it was.
 
     Args:
-        forward_func: The model, or a function that calls it. Its inputs have one example a row.
+        forward_func: The model, or a function that calls it. Its inputs have a row for each example.
         layer: A module, its dotted name, or a :class:`Site`. With None, ``fit`` chooses one and says which.
         device_ids: Accepted as in Captum. A ``DataParallel`` model runs on its first device.
         modality: How examples become inputs: :class:`Text`, :class:`Images`, ... By default they are tensors.
@@ -115,9 +120,8 @@ class LayerConceptGraph(LayerAttribution):
 
     @layer.setter
     def layer(self, module: nn.Module | None) -> None:
-        if (
-            None if module is None else unwrapped(module)
-        ) is not self.layer:  # TCAV assigns each of its layers in turn.
+        # TCAV assigns each of its layers in turn.
+        if (None if module is None else unwrapped(module)) is not self.layer:
             raise ValueError(
                 f"These concepts belong to layer {self._layer.label}. Fit others for another layer."
             )
@@ -184,7 +188,7 @@ class LayerConceptGraph(LayerAttribution):
         Args:
             data: A tensor or array, a tuple or mapping of them, a ``Dataset``, a ``DataLoader``, a table, a
                 generator, or a list of the modality's examples.
-            labels: One an example, of any hashable type. Tagging data may have a list for each example.
+            labels: One for each example, of any hashable type. Tagging data may have a list for each example.
             options: ``additional_forward_args``, ``last_is_label``, ``batched``, ``memory_budget``,
                 ``checkpoint``, ``checkpoint_every``, ``distributed`` and ``timeout``: see
                 :class:`~netinterp_captum.fitting.pipeline.Options`.
@@ -247,7 +251,7 @@ class LayerConceptGraph(LayerAttribution):
         """
         fit = self.fitted
         feeds = (
-            fit.feed(each, None, batch_size, additional_forward_args) for each in (examples, counterexamples)
+            fit.feed(side, None, batch_size, additional_forward_args) for side in (examples, counterexamples)
         )
         return self._holding(defined(fit, name, *feeds))
 
@@ -265,7 +269,7 @@ class LayerConceptGraph(LayerAttribution):
         With ``per="position"`` the units stand where the layer's neuron axis was. Padding, special tokens and
         examples without a real position score 0.
         """
-        require_choice("per", per, GRAINS[:2])
+        require_choice("per", per, ("example", "position"))
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
         return self.fitted.scores(feed, per)
 
@@ -289,7 +293,7 @@ class LayerConceptGraph(LayerAttribution):
             >>> tuple(concepts.codes(["the plot", "not bad at all"], per="position").shape[:2])
             (2, 4)
         """
-        require_choice("per", per, GRAINS[:2])
+        require_choice("per", per, ("example", "position"))
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
         require_choice("of", of, ("units", "latents"))
         return self.fitted.codes(feed, per) if of == "units" else self.fitted.latent_codes(feed, per)
@@ -317,9 +321,7 @@ class LayerConceptGraph(LayerAttribution):
             (['name', 'share', 'code', 'where'], True)
         """
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-        return ledgers(
-            cases(self.fitted, feed, Margin() if target is None else target), n_steps, self.latents.name
-        )
+        return ledgers(cases(self.fitted, feed, target), n_steps, batch_size, self.latents.name)
 
     def prototypes(
         self,
@@ -369,7 +371,8 @@ class LayerConceptGraph(LayerAttribution):
         Args:
             baselines: For ``"conductance"``, the inputs to start from: by default zeros, or a text with its
                 words blanked. For ``"ablation"``, the layer's values to put in: by default zero.
-            target: The output to explain: any of Captum's forms, a ``Tag``, a ``Token`` or a ``Structured``.
+            target: Any of Captum's forms, or of :func:`compare`'s. The default is the prediction's margin over the
+                runner-up, which for a model with one output is that output.
             method: ``"code"``, the default, gives the shares of :meth:`explain`. The others act on the unit's
                 neurons. ``"gradient"`` and ``"conductance"`` are Captum's ``LayerGradientXActivation`` and
                 ``LayerConductance``, summed over the unit. ``"ablation"`` is the output's drop without it.
@@ -382,8 +385,8 @@ class LayerConceptGraph(LayerAttribution):
             attribute_to_layer_input: As TCAV passes it. It must agree with the site's ``use_input``.
         """
         method = method or ("gradient" if per == "neuron" else "code")
-        require_choice("method", method, METHODS)
-        require_choice("per", per, GRAINS)
+        require_choice("method", method, ("code", "gradient", "conductance", "ablation"))
+        require_choice("per", per, ("example", "position", "neuron"))
         if method == "conductance" and per != "neuron":
             self.units.require_neurons("Conductance")
         require_choice(
@@ -396,17 +399,22 @@ class LayerConceptGraph(LayerAttribution):
                 'method="code" starts from the offset and shares among units. Drop baselines and per="neuron", or '
                 'choose method="conductance" or "ablation".'
             )
-        shares, *deltas = unit_shares(
-            self.fitted,
-            self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args),
-            target,
-            baselines,
-            method=method,
-            per=per,
-            n_steps=n_steps,
-            batch_size=internal_batch_size,
-            show_progress=show_progress,
-        )
+        fit, by_position = self.fitted, per != "example"
+        feed = fit.feed(inputs, None, internal_batch_size, additional_forward_args)
+        if method == "code":
+            shares, *deltas = ledger_shares(fit, feed, target, by_position, n_steps)
+        else:
+            width = fit.tap.width
+            groups = (
+                Dictionary.of_membership(np.arange(width), width) if per == "neuron" else fit.units.groups
+            )
+            shares, *deltas = attribute_to_neurons(
+                fit, groups, feed, target, baselines, method, by_position, n_steps, show_progress
+            )
+        if method == "ablation" and shares.numel() and shares.abs().max() < 1e-7:
+            hint = "If the model uses another of the layer's outputs, choose it with Site(layer, output=...)."
+            warnings.warn(f"No ablation changed the output. {hint}", stacklevel=3)
+        shares = fit.tap.layout.for_user(shares) if by_position else shares
         result = (shares,) if isinstance(inputs, tuple) and is_columns(inputs) else shares
         return (result, deltas[0]) if return_convergence_delta else result
 
@@ -420,7 +428,7 @@ class LayerConceptGraph(LayerAttribution):
     def ablation_effects(
         self,
         inputs: Any,
-        groups: Sequence[Any],
+        groups: Sequence[Any] | Dictionary,
         target: Any = None,
         *,
         baselines: Any = None,
@@ -428,12 +436,21 @@ class LayerConceptGraph(LayerAttribution):
         internal_batch_size: int = 32,
         show_progress: bool = False,
     ) -> Tensor:
-        """The output's drop ``(batch, groups)`` without each group of neurons. The default target is the prediction."""
+        """The output's drop ``(batch, groups)`` without each group of neurons. ``target`` is as in :meth:`attribute`."""
         feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
-        dictionary = Dictionary.of_neurons(groups, self.fitted.tap.width)
-        return unit_drops(
-            self.fitted, feed, dictionary, target, baselines, internal_batch_size, show_progress
-        )
+        if not isinstance(groups, Dictionary):
+            groups = Dictionary.of_neurons(groups, self.fitted.tap.width)
+        return attribute_to_neurons(
+            self.fitted, groups, feed, target, baselines, "ablation", show_progress=show_progress
+        )[0]
+
+    def share_function(self, method: str, batch_size: int) -> ShareFunction:
+        """One of ``class_importance``'s methods, for this package's functions. It is not part of the stable interface."""
+        fit = self.fitted
+        if method != "code":
+            return partial(neuron_shares, fit, method, batch_size)
+        estimate = partial(estimate_shares, fit.reader, fit.units.dictionary, max_rows=batch_size)
+        return lambda batch, value: estimate(batch, value).totals
 
     def layer_mask(self) -> Tensor:
         """The units as ``LayerFeatureAblation``'s ``layer_mask``. Neurons in no unit form one last group."""
@@ -447,12 +464,12 @@ class LayerConceptGraph(LayerAttribution):
 
     def concept(self, unit: int, *, id: int | None = None, examples: Any = None) -> Concept:
         """A unit as a TCAV ``Concept``, made of its prototypes or other ``examples``. ``id`` defaults to ``unit``."""
-        own_examples = [best.example for best in self.units[unit].prototypes if best.example is not None]
-        if examples is None and not own_examples:
+        prototypes = [best.example for best in self.units[unit].prototypes if best.example is not None]
+        if examples is None and not prototypes:
             raise ValueError(
                 f"Unit {unit} has no examples: its code never fired, or the fit was saved without them. Pass examples=."
             )
-        chosen = own_examples if examples is None else examples
+        chosen = prototypes if examples is None else examples
         return bridges.concept(
             self.fitted.tap.model, self.units[unit], self.encode(chosen), unit if id is None else id
         )
@@ -486,13 +503,16 @@ class LayerConceptGraph(LayerAttribution):
         weights in another precision or on another device are the same model. ``strict=False`` accepts the
         difference, and then ``recovery`` is None.
         """
-        model = Model(forward_func, checked_overrides(facts))
-        fit = load_fit(path, model, modality or Modality(), layer, mask, encoder, strict)
+        fit = load_fit(read_fit(path), forward_func, modality, layer, mask, facts, encoder, strict)
+        return cls._from_fit(fit, modality)
+
+    @classmethod
+    def _from_fit(cls, fit: Fit, modality: Modality | None) -> "LayerConceptGraph":
         return cls(
-            forward_func,
+            fit.tap.model.forward_func,
             fit.tap.layer.site,
-            modality=modality and reminded(modality, remembered(fit.modality)),
-            mask=mask,
+            modality=modality and modality.restored(fit.modality.saved_settings()),
+            mask=fit.reader.mask,
             pool=fit.reader.pool,
             facts=fit.tap.model.overrides,
         )._holding(fit)

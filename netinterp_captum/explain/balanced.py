@@ -15,19 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..base.failures import call_model
-from .rules import GATES, LINEAR, LINEAR_FAMILIES, PRODUCTS, READOUTS, RULES, Rule
+from .balanced_rules import GATES, LINEAR, LINEAR_FAMILIES, PRODUCTS, READOUTS, RULES, Rule
 
 IN_PLACE = re.compile(r"[a-z0-9_]*[a-z0-9]_|__i(mul|truediv|pow)__")
-NO_ARITHMETIC = (
-    "copy_",
-    "detach_",
-    "requires_grad_",
-    "squeeze_",
-    "unsqueeze_",
-    "t_",
-    "transpose_",
-    "as_strided_",
-)
+NO_ARITHMETIC = re.compile("(copy|detach|requires_grad|squeeze|unsqueeze|t|transpose|as_strided)_")
 
 Gradients = Sequence[Tensor | None]
 
@@ -48,11 +39,9 @@ class _Step:
 
 def _name(node: Any) -> str:
     name = re.sub(r"^.*::|Backwards?\d*$", "", node.name())
-    return (
-        "PowOfTensor"
-        if name == "Pow" and not isinstance(getattr(node, "_saved_exponent", None), int | float)
-        else name
-    )
+    if name == "Pow" and not isinstance(getattr(node, "_saved_exponent", None), int | float):
+        return "PowOfTensor"
+    return name
 
 
 def _is_attention(name: str) -> bool:
@@ -87,7 +76,8 @@ def _steps(last: Any, source: Tensor) -> dict[Any, _Step]:
     known: dict[Any, _Step | None] = {None: None}
     stack = [last]
     while stack:
-        if (node := stack[-1]) in known:
+        node = stack[-1]
+        if node in known:
             stack.pop()
         elif getattr(node, "variable", None) is source:
             known[node] = _Step("AccumulateGrad", {}, 0)
@@ -99,10 +89,11 @@ def _steps(last: Any, source: Tensor) -> dict[Any, _Step]:
 
 
 def _shared(shares: dict[int, float], plain: Gradients, _: Gradients) -> Gradients:
-    return tuple(
-        each if each is None or place not in shares else each * shares[place] if shares[place] else None
-        for place, each in enumerate(plain)
-    )
+    gradients = list(plain)
+    for place, share in shares.items():
+        gradient = plain[place]
+        gradients[place] = gradient * share if share and gradient is not None else None
+    return tuple(gradients)
 
 
 def _ruled(rule: Rule, node: Any, plain: Gradients, received: Gradients) -> Gradients:
@@ -128,13 +119,13 @@ class InPlaceInSight(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        in_place = kwargs.get("inplace") is True or (IN_PLACE.fullmatch(name) and name not in NO_ARITHMETIC)
-        if in_place and args and isinstance(x := args[0], Tensor) and x._base is not None and x.requires_grad:
-            return x.copy_(
-                call_model(
-                    func, x.clone(), *(each.clone() if each is x else each for each in args[1:]), **kwargs
-                )
-            )
+        in_place = kwargs.get("inplace") is True or (
+            IN_PLACE.fullmatch(name) and not NO_ARITHMETIC.fullmatch(name)
+        )
+        view = args[0] if args else None
+        if in_place and isinstance(view, Tensor) and view._base is not None and view.requires_grad:
+            copies = [argument.clone() if argument is view else argument for argument in args]
+            return view.copy_(call_model(func, *copies, **kwargs))
         return call_model(func, *args, **kwargs)
 
 

@@ -1,7 +1,6 @@
 """One example as every explanation method sees it: its features, its target and its removal rule."""
 
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..base.failures import UnsuitableModel, is_model_failure
+from ..base.hashing import checksum
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
@@ -19,12 +19,13 @@ from ..modalities import Features, Modality
 from ..model.reader import Reader
 from ..model.tap import Tap
 from ..units.collection import ConceptUnits
+from .forward_pass import ForwardPass
 from .games import Game, Meter
-from .goals import Goal, Intact, one_each
 from .gradients import layer_gradients
 from .inputs import Continuous
-from .padding import unpadded
-from .tasks import class_name, settle
+from .shares import Shares, estimate_shares
+from .targets import Target, per_example
+from .tasks import resolve_target
 
 
 class Fitted(Protocol):
@@ -45,7 +46,7 @@ class Case:
     example: Any
     batch: Batch
     features: Features
-    goal: Goal
+    target: Target
     output: float
     decision: Tensor
     fit: Fitted
@@ -62,29 +63,34 @@ class Case:
     def n_features(self) -> int:
         return len(self.features.names)
 
-    @property
-    def target_in_words(self) -> str:
-        label = self.goal.label
-        return class_name(self.tap.model, label) if isinstance(label, int) else str(label)
+    def has_gradient(self, at_layer: bool = False) -> bool:
+        """Whether the gradient at the features, or at the layer, accounts for changes in the output."""
+        facts = self.tap.model.facts
+        has_cells = not self.n_features or bool((self.features.index >= 0).any())
+        return facts.layer_gradient if at_layer else facts.input_gradient and has_cells
+
+    goal = property(lambda self: self.target)  # temporary
+    target_in_words = property(lambda self: self.target.description)  # temporary
 
     def metered(self) -> "Case":
         return replace(self, meter=Meter())
 
     def seed(self, seed: int) -> int:
-        """A seed of the example's own, so that its draws differ from the next one's, whatever the batch."""
-        return zlib.crc32(self.batch.inputs[self.batch.main].detach().cpu().double().numpy().tobytes(), seed)
+        """A seed that follows from the example, so that its draws differ from the next one's, whatever the batch."""
+        return checksum(self.batch.inputs[self.batch.main].cpu().double(), seed)
 
     def sides(self) -> list["Case"]:
         """A pair as two cases, each with one side's features and the other side left as it is.
 
         Two blank texts are alike, so to a model that compares them they are no neutral baseline.
         """
-        if (count := self.features.border) is None:
+        count = self.features.border
+        if count is None:
             return [self]
         names, index = self.features.names, self.features.index
         first = Features(names[:count], index.where(index < count, -1))
         second = Features(names[count:], (index - count).clamp(min=-1))
-        return [replace(self, features=each, is_one_side=True) for each in (first, second)]
+        return [replace(self, features=side, is_one_side=True) for side in (first, second)]
 
     def variants(self, keep: Tensor) -> Batch:
         """Copies with only the features that ``keep``, ``(copies, features)``, marks."""
@@ -97,7 +103,7 @@ class Case:
             self.meter.forward += len(keep)
             return self.tap.model(variants), variants
 
-        return Game(self.n_features, run, self.goal, self.decision, self.batch_size)
+        return Game(self.n_features, run, self.target, self.decision, self.batch_size)
 
     def unit_game(self, dictionary: Dictionary) -> Game:
         """The players are the dictionary's units. A removed unit's part is taken from every row."""
@@ -110,24 +116,18 @@ class Case:
             self.meter.forward += len(keep)
             return self.tap.run(rows, ablate), rows
 
-        return Game(len(dictionary), run, self.goal, self.decision, self.batch_size)
+        return Game(len(dictionary), run, self.target, self.decision, self.batch_size)
 
-    def layer_gradients(self) -> tuple[Tensor, Tensor]:
+    def shares(self, dictionary: Dictionary, **options: Any) -> Shares:
+        """:func:`estimate_shares` on a batch of this one example."""
+        reader, value = self.fit.reader, self.target.value
+        return estimate_shares(reader, dictionary, self.batch, value, max_rows=self.batch_size, **options)
+
+    def layer_gradients(self, gradient: str = "plain") -> tuple[Tensor, Tensor]:
         """The activations and the target's gradient at them, both ``(1, *positions, neurons)``."""
         self.meter.forward += 1
         self.meter.backward += 1
-        return layer_gradients(self.tap, self.batch, self.goal.readout)
-
-    def layer_and_target(self, rows: Batch) -> tuple[Tensor, Tensor]:
-        """The activations, still joined to both the input and the target, and the target."""
-        kept: list[Tensor] = []
-
-        def keep(values: Tensor) -> Tensor:
-            kept.append(values)
-            return values
-
-        target = self.goal.readout(self.tap.run(rows, keep), rows)
-        return kept[0], target
+        return layer_gradients(self.tap, self.batch, self.target.value, gradient)
 
     @cached_property
     def continuous(self) -> Continuous:
@@ -144,18 +144,13 @@ class Case:
         precise = torch.promote_types(end.dtype, torch.float32)
         return start.to(precise, copy=True), end.to(precise, copy=True)
 
-    def at(self, points: Tensor, run: Callable[[Batch], Any]) -> Any:
-        """``run`` on copies of the example whose main input is ``points``."""
-        self.meter.forward += len(points)
-        return self.continuous.call(run, self.batch.repeat(len(points)), (points,))
-
     def per_feature(self, cells: Tensor, reduce: str = "sum") -> np.ndarray:
         """``(features,)`` from values shaped like the continuous input, without its batch axis."""
         main = self.batch.inputs[self.batch.main]
         index = self.features.index.expand(main.shape[1:]).reshape(-1, 1).cpu()
         values = cells.detach().cpu().double().reshape(len(index), -1)
-        if (spread := self.features.spread) is not None:
-            parts = spread.multiply(values[:, 0].numpy()).tocsr()
+        if self.features.spread is not None:
+            parts = self.features.spread.multiply(values[:, 0].numpy()).tocsr()
             return np.ravel(parts.sum(1) if reduce == "sum" else parts.max(1).toarray())
         # The cells of no feature land in a last slot, which is dropped.
         slots = (index % (self.n_features + 1)).expand_as(values).flatten()
@@ -163,39 +158,56 @@ class Case:
         return totals.scatter_reduce(0, slots, values.flatten(), reduce, include_self=False)[:-1].numpy()
 
 
-def _intact_output(tap: Tap, batch: Batch, index: int) -> Any:
-    try:
-        return tap.model(batch)
-    except (IndexError, RuntimeError) as error:
-        if not is_model_failure(error):
-            raise
-        raise UnsuitableModel(
-            f"The model fails on example {index}, of shape {tuple(batch.inputs[batch.main].shape[1:])}: {error}. Pass "
-            "examples like the fitted ones, one a row, as in inputs[:1]."
-        ) from error
+def _without_padding(reader: Reader, batch: Batch, features: Features) -> tuple[Features, Tensor | None]:
+    """The features of one plain tensor without its padding, and which output positions are real.
+
+    The user's mask may also pick some real positions out of others, so those that it leaves out count as
+    padding only if the input has one value at all of them.
+    """
+    main = batch.inputs[batch.main][0].cpu()
+    mask = reader.given_mask(batch, tuple(main.shape))
+    if mask is None:
+        return features, None
+    real = mask[0].bool().cpu()
+    if main.shape[: real.ndim] == real.shape:
+        cells = real.view(*real.shape, *[1] * (main.ndim - real.ndim)).expand_as(main)
+    elif main.shape[1:] == real.shape:  # Channels come first.
+        cells = real.expand_as(main)
+    else:
+        return features, None
+    if reader.mask is not None and len(main[~cells].unique()) > 1:
+        return features, None
+    names = [features.names[cell] for cell in features.index[cells].tolist()]
+    kept = Features(names, torch.where(cells, cells.flatten().cumsum(0).view_as(cells) - 1, -1))
+    return kept, None if "decoder_input_ids" in batch.inputs else real
+
+
+def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | None) -> Case:
+    model, example = fit.reader.tap.model, feed.examples[index]
+    batch = feed.encode(np.array([index]), [example]).map(Tensor.detach)
+    features, unpadded = fit.modality.features(example), None
+    if type(fit.modality) is Modality:  # Other modalities know their features.
+        features, unpadded = _without_padding(fit.reader, batch, features)
+    with torch.inference_mode(False), torch.no_grad():  # Gradients pass through what the target keeps.
+        try:
+            output = model(batch)
+        except (IndexError, RuntimeError) as error:
+            if not is_model_failure(error):
+                raise
+            raise UnsuitableModel(
+                f"The model fails on example {index}, of shape {tuple(batch.inputs[batch.main].shape[1:])}: {error}. "
+                "Pass examples like the fitted ones, one in each row, as in inputs[:1]."
+            ) from error
+        forward_pass = ForwardPass(model, fit.modality, example, batch, output, unpadded)
+        resolved = resolve_target(target, forward_pass, threshold)
+        value, decision = float(resolved.value(output, batch)), resolved.decision(output, batch)
+    if not np.isfinite(value):
+        raise ValueError(f"The target is {value} on example {index}. Remove or repair the example.")
+    return Case(example, batch, features, resolved, value, decision, fit, fit.modality, feed.batch_size)
 
 
 def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) -> Iterator[Case]:
     """Each example is encoded alone, so that nothing about it depends on the others."""
-    tap, modality, examples = fit.reader.tap, fit.modality, feed.examples
-    pairs = zip(examples.indices, one_each(target, len(examples)), strict=True)
-    for index, own in tqdm(
-        pairs, "Explaining", len(examples), unit=" examples", disable=not feed.show_progress
-    ):
-        example = examples[index]
-        batch = feed.encode(np.array([index]), [example]).map(Tensor.detach)
-        features, real = modality.features(example), None
-        if type(modality) is Modality:  # Other modalities know their own features.
-            features, real = unpadded(fit.reader, batch, features)
-        with torch.inference_mode(False), torch.no_grad():  # Gradients pass through what the goal keeps.
-            output = _intact_output(tap, batch, index)
-            goal = settle(
-                own,
-                Intact(example, batch, output, modality, real, tap.model.facts.extra_positions),
-                tap.model,
-                threshold,
-            )
-            value, decision = float(goal.readout(output, batch)), goal.decide(output, batch)
-        if not np.isfinite(value):
-            raise ValueError(f"The target is {value} on example {index}. Remove or repair the example.")
-        yield Case(example, batch, features, goal, value, decision, fit, modality, feed.batch_size)
+    pairs = list(zip(feed.examples.indices, per_example(target, len(feed.examples)), strict=True))
+    for index, its_target in tqdm(pairs, "Explaining", unit=" examples", disable=not feed.show_progress):
+        yield _case(fit, feed, index, its_target, threshold)

@@ -11,8 +11,7 @@ from ..data.batch import Batch
 from ..evaluation.faithfulness import deletion_order
 from ..units.excerpts import Excerpt
 from .case import Case
-from .copies import balanced_pass, pull
-from .fallback import has_gradient
+from .feature_maps import Stop, input_maps
 from .games import Game
 from .gradients import NoGradient
 
@@ -57,9 +56,9 @@ class Flip:
             return (
                 f"No removal was found that flips {self.target} ({self.output:+.3g}), in {self.calls} calls."
             )
-        names = [repr(self.features[i]) for i in self.removed[:N_SHOWN]] + ["…"] * (
-            len(self.removed) > N_SHOWN
-        )
+        names = [repr(self.features[i]) for i in self.removed[:N_SHOWN]]
+        if len(self.removed) > N_SHOWN:
+            names.append("…")
         return (
             f"Removing {len(self.removed)} of {len(self.features)} features takes {self.target} from "
             f"{self.output:+.3g} to {self.changed_output:+.3g}: {', '.join(names)}"
@@ -67,14 +66,14 @@ class Flip:
 
     def __repr__(self) -> str:
         is_shown = self.flipped and isinstance(self.changed, str | tuple | list)
-        return self.headline + f"\n  {self.changed!r}" * is_shown
+        return f"{self.headline}\n  {self.changed!r}" if is_shown else self.headline
 
 
 class Flips(list[Flip]):
-    """A list with one :class:`Flip` an example, which shows the first ten."""
+    """A list with one :class:`Flip` for each example, which shows the first ten."""
 
     def __repr__(self) -> str:
-        rest = [f"… and {len(self) - N_SHOWN} more"] * (len(self) > N_SHOWN)
+        rest = [f"… and {len(self) - N_SHOWN} more"] if len(self) > N_SHOWN else []
         return "\n".join([*map(repr, self[:N_SHOWN]), *rest])
 
 
@@ -85,49 +84,53 @@ def _without(n_features: int, removals: list[list[int]]) -> np.ndarray:
     return keep
 
 
-def _promise(case: Case, game: Game, removed: list[int], room: int) -> np.ndarray | None:
+def _feature_scores(case: Case, game: Game, removed: list[int], room: int) -> np.ndarray | None:
     """What each feature adds to the target, by the gradient or, where that says nothing, by omission."""
     keep = _without(case.n_features, [removed])
-    if has_gradient(case):
-        with suppress(NoGradient), balanced_pass(case, keep) as run:
+    if case.has_gradient():
+        with suppress(NoGradient):
             start, end = case.ends()
-            scores = case.per_feature(pull(run.target, run.points)[0][0] * (end - start)[0])
-            if not run.unknown and np.isfinite(scores).all() and scores[keep[0]].any():
+            copy = case.variants(torch.from_numpy(keep))
+            (scores,), unknown = input_maps(case, [Stop(copy, case.continuous.values(copy)[0], end - start)])
+            if not unknown and np.isfinite(scores).all() and scores[keep[0]].any():
                 return scores
     if keep.sum() > room:
         return None
     return -game.play(keep & ~np.eye(case.n_features, dtype=bool))[0]
 
 
-def _grown(case: Case, game: Game, max_calls: int) -> list[int]:
+def _grow(case: Case, game: Game, max_calls: int) -> list[int]:
     """Greedily, features whose removal flips the decision; none if the features or the calls run out first."""
     removed: list[int] = []
-    while len(removed) < case.n_features and (room := max_calls - case.meter.forward - 1 - PROPOSALS) >= 0:
-        if (scores := _promise(case, game, removed, room)) is None:
+    while len(removed) < case.n_features:
+        room = max_calls - case.meter.forward - 1 - PROPOSALS
+        scores = _feature_scores(case, game, removed, room) if room >= 0 else None
+        if scores is None:
             break
-        order = deletion_order(scores, case.goal.direction)
+        order = deletion_order(scores, case.target.direction)
         order, sure = order[~np.isin(order, removed)].tolist(), int(STRIDE * len(removed))
         sure = min(sure, len(order) - 1)
-        trials = [[*removed, *order[:sure], each] for each in order[sure : sure + PROPOSALS]]
+        trials = [[*removed, *order[:sure], feature] for feature in order[sure : sure + PROPOSALS]]
         values, flipped = game.play(_without(case.n_features, trials))
-        best = np.lexsort((case.goal.direction * values, ~flipped))[0]
+        best = np.lexsort((case.target.direction * values, ~flipped))[0]
         removed = trials[best]
         if flipped[best]:
             return removed
     return []
 
 
-def _pruned(case: Case, game: Game, removed: list[int], max_calls: int) -> list[int]:
+def _prune(case: Case, game: Game, removed: list[int], max_calls: int) -> list[int]:
     """Put back each feature that the flip can do without, until there is none or the calls run out."""
     needed: set[int] = set()
-    while len(removed) > 1 and (doubtful := [each for each in removed if each not in needed]):
-        doubtful = doubtful[::-1][: max(0, min(PROPOSALS, max_calls - case.meter.forward))]
+    while len(removed) > 1:
+        doubtful = [feature for feature in reversed(removed) if feature not in needed]
+        doubtful = doubtful[: max(0, min(PROPOSALS, max_calls - case.meter.forward))]
         if not doubtful:
             break
-        trials = [[each for each in removed if each != back] for back in doubtful]
+        trials = [[feature for feature in removed if feature != back] for back in doubtful]
         values, flipped = game.play(_without(case.n_features, trials))
         if flipped.any():
-            removed, needed = trials[np.lexsort((case.goal.direction * values, ~flipped))[0]], set()
+            removed, needed = trials[np.lexsort((case.target.direction * values, ~flipped))[0]], set()
         else:
             needed.update(doubtful)
     return removed
@@ -135,7 +138,7 @@ def _pruned(case: Case, game: Game, removed: list[int], max_calls: int) -> list[
 
 def find_flip(case: Case, max_calls: int) -> Flip:
     game = case.feature_game()
-    removed = _pruned(case, game, _grown(case, game, max_calls), max_calls)
+    removed = _prune(case, game, _grow(case, game, max_calls), max_calls)
     keep = _without(case.n_features, [removed])
     inputs = case.variants(torch.from_numpy(keep))
     return Flip(
@@ -146,7 +149,7 @@ def find_flip(case: Case, max_calls: int) -> Flip:
         calls=case.meter.forward,
         changed=case.fit.modality.changed(case.example, removed, inputs),
         inputs=inputs,
-        target=case.target_in_words,
+        target=case.target.description,
         output=case.output,
         changed_output=float(game.play(keep)[0][0]) if removed else case.output,
         feature_index=case.features.index.cpu().numpy(),

@@ -3,19 +3,25 @@
 import html
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from ..base.errors import require_choice
-from .accounts import Account, accounts
-from .case import Case
+from ..data.batch import Batch
+from ..data.feed import Feed
+from .batches import batch_targets, batches_of_cases, measure_batches
+from .case import Case, Fitted
+from .shares import Shares, estimate_shares
+from .targets import ValueFunction
 
-N_SHOWN, N_PLACES = 6, 3
+N_SHOWN, N_PLACES, N_LEDGERS_SHOWN, LONGEST_TITLE = 6, 3, 10, 100
 WORTH_NAMING = 0.2  # of the share at the unit's leading place
 UNTRUSTED = 0.1  # of the sum of the ledger's absolute entries
 
@@ -34,19 +40,8 @@ def _joined(places: Sequence[str]) -> str:
     return ("; " if any(", " in place for place in places) else ", ").join(places)
 
 
-@dataclass(frozen=True, eq=False)
-class _FiredLatents:
-    """``table`` has each latent's ``unit``, ``share`` and largest ``code``, largest absolute share first."""
-
-    table: pd.DataFrame
-    names: Mapping[int, str]
-    places: Mapping[int, tuple[str, ...]]
-    shared_units: frozenset[int]  # Those that have several latents.
-
-    def leader(self, unit: int, share: float) -> int | None:
-        """The unit's latent that pushes furthest the way the unit does. None if the unit is its only latent."""
-        shares = self.table.share[self.table.unit == unit]
-        return int((shares * np.sign(share)).idxmax()) if unit in self.shared_units else None
+def _largest_first(table: pd.DataFrame) -> pd.DataFrame:
+    return table.sort_values("share", key=abs, ascending=False, kind="stable")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,36 +50,54 @@ class Ledger:
 
     Attributes:
         example: The example as it was given.
+        text: Its text, if it has one.
         target: What is explained, in words.
         output: The target's value.
         base: Its value with the layer at its offset.
-        shares: ``(units,)``: what each unit adds. A silent unit's is exactly 0.
-        remainder: What the rest of the layer adds, which no unit holds.
-        delta: The error of the sum, which comes from integrating in steps.
         codes: ``(*positions, units)``.
-        position_shares: ``(*positions, units)``: the shares before they are summed over positions.
-        names: Each unit's name.
-        places: For each unit, the words or regions where it fired and added most.
-        latent_shares: What each latent that fired adds, by its index. A unit's share is the sum of its latents'.
+        position_shares: ``(*positions, units)``: what each unit adds at each position.
+        position_remainder: ``(*positions,)``: what the rest of the layer adds there.
+        firings: A row for each ``latent`` and flat ``position`` at which it fired, with its ``unit``, ``code`` and
+            ``share``.
+        names, places, n_latents: For each unit, its name, the words or regions where it fired and added most, and
+            how many latents it has.
+        latent_names, latent_places: The same for each latent that fired.
     """
 
     example: Any
+    text: str
     target: str
     output: float
     base: float
-    shares: np.ndarray
-    remainder: float
-    delta: float
     codes: np.ndarray
     position_shares: np.ndarray
+    position_remainder: np.ndarray
+    firings: pd.DataFrame
     names: Sequence[str]
     places: Sequence[tuple[str, ...]]
-    _heading: str = field(default="")
-    _latents: "_FiredLatents" = field(kw_only=True)
+    n_latents: Sequence[int]
+    latent_names: Mapping[int, str]
+    latent_places: Mapping[int, tuple[str, ...]]
+
+    @property
+    def shares(self) -> np.ndarray:
+        """``(units,)``: what each unit adds. A silent unit's is exactly 0."""
+        return np.asarray(self.position_shares.sum(tuple(range(self.codes.ndim - 1))))
 
     @property
     def latent_shares(self) -> pd.Series:
-        return self._latents.table["share"].sort_index()
+        """What each latent that fired adds, by its index. A unit's share is the sum of its latents'."""
+        return self.firings.groupby("latent")["share"].sum()
+
+    @property
+    def remainder(self) -> float:
+        """What the rest of the layer adds, which no unit holds."""
+        return float(self.position_remainder.sum())
+
+    @property
+    def delta(self) -> float:
+        """The error of the sum, which comes from integrating in steps."""
+        return float(self.base + self.shares.sum() + self.remainder - self.output)
 
     @property
     def is_mostly_remainder(self) -> bool:
@@ -101,33 +114,21 @@ class Ledger:
         """The ``"units"`` or ``"latents"`` that fired, largest absolute share first, with their largest code."""
         require_choice("of", of, ("units", "latents"))
         if of == "latents":
-            table = self._latents.table.copy()
-            table.insert(0, "name", [self._latents.names[latent] for latent in table.index])
-            return table.assign(where=[_joined(self._latents.places[latent]) for latent in table.index])
+            table = self.firings.groupby("latent").agg({"unit": "first", "share": "sum", "code": "max"})
+            table.insert(0, "name", [self.latent_names[latent] for latent in table.index])
+            return _largest_first(table.assign(where=[_joined(self.latent_places[i]) for i in table.index]))
         peaks = self.codes.max(tuple(range(self.codes.ndim - 1)), initial=0)
-        columns = {
-            "name": self.names,
-            "share": self.shares,
-            "code": peaks,
-            "where": map(_joined, self.places),
-        }
-        table = pd.DataFrame({name: list(values) for name, values in columns.items()}).rename_axis("unit")
-        return table[peaks > 0].sort_values("share", key=abs, ascending=False, kind="stable")
+        table = pd.DataFrame({"name": self.names, "share": self.shares, "code": peaks}).rename_axis("unit")
+        return _largest_first(table.assign(where=[_joined(places) for places in self.places])[peaks > 0])
 
     def entries(self) -> list[Entry]:
         """The leading units, the others, the remainder, the base, any error, and last their sum, the output.
 
-        A unit's entry names its leading latent, and says where that fired.
+        If a unit has several latents, its entry names the one that pushes furthest its way, and where that fired.
         """
-        table = self.to_dataframe()
+        table, latents = self.to_dataframe(), self.to_dataframe(of="latents")
         leaders, others = table[:N_SHOWN], table[N_SHOWN:]
-        largest = max(
-            abs(self.output),
-            abs(self.base),
-            abs(self.remainder),
-            abs(others.share.sum()),
-            *abs(leaders.share),
-        )
+        largest = np.abs([self.output, self.base, self.remainder, others.share.sum(), *leaders.share]).max()
         digits = max(0, 2 - int(np.floor(np.log10(largest)))) if 0 < largest < np.inf else 2
 
         def entry(amount: float, name: str, where: str = "", unit: int | None = None) -> Entry:
@@ -135,13 +136,12 @@ class Ledger:
 
         entries = []
         for unit, row in leaders.iterrows():
-            line, latent = (
-                entry(row.share, row["name"], row["where"], int(unit)),
-                self._latents.leader(unit, row.share),
-            )
-            if latent is not None:
-                where = _joined(self._latents.places[latent])
-                line = line._replace(where=where, latent=latent, latent_name=self._latents.names[latent])
+            line = entry(row.share, row["name"], row["where"], int(unit))
+            if self.n_latents[unit] > 1:
+                latent = int((latents.share[latents.unit == unit] * np.sign(row.share)).idxmax())
+                line = line._replace(
+                    where=latents["where"][latent], latent=latent, latent_name=latents["name"][latent]
+                )
             entries.append(line)
         if len(others):
             entries.append(
@@ -150,31 +150,23 @@ class Ledger:
         entries.append(entry(self.remainder, "remainder", "(what no unit holds)"))
         entries.append(entry(self.base, "base", "(the layer at its offset)"))
         if round(self.delta, digits):
-            entries.append(
-                entry(
-                    -self.delta,
-                    "integration error",
-                    "" if self.adds_up else "(too large to trust the shares)",
-                )
-            )
+            warning = "" if self.adds_up else "(too large to trust the shares)"
+            entries.append(entry(-self.delta, "integration error", warning))
         return [*entries, entry(self.output, "output")]
 
     def _lines(self) -> list[tuple[str, ...]]:
         """Amount, unit, latent and place. The latents' column is left out if it would be empty."""
 
-        def title(kind: str, number: int | None, name: str) -> str:
+        def numbered(kind: str, number: int | None, name: str) -> str:
             return name if number is None or name == f"{kind} {number}" else f"{kind} {number}: {name}"
 
-        lines = [
-            (
-                line.rounded,
-                title("unit", line.unit, line.name),
-                title("latent", line.latent, line.latent_name),
-                line.where,
+        lines = []
+        for _, rounded, unit, name, where, latent, latent_name in self.entries():
+            lines.append(
+                (rounded, numbered("unit", unit, name), numbered("latent", latent, latent_name), where)
             )
-            for line in self.entries()
-        ]
-        return [line if any(other[2] for other in lines) else (*line[:2], line[3]) for line in lines]
+        has_latents = any(line[2] for line in lines)
+        return [line if has_latents else (*line[:2], line[3]) for line in lines]
 
     @property
     def caution(self) -> str:
@@ -184,9 +176,11 @@ class Ledger:
         return "This output is mostly remainder: the units do not explain it. Fit on more examples like this one."
 
     @property
-    def _title(self) -> str:
-        text = " ".join(self._heading.split())
-        return f"Why {self.target}" + (f" for {text[:100] + '…' * (len(text) > 100)!r}?" if text else "?")
+    def title(self) -> str:
+        text = " ".join(self.text.split())
+        if len(text) > LONGEST_TITLE:
+            text = text[:LONGEST_TITLE] + "…"
+        return f"Why {self.target} for {text!r}?" if text else f"Why {self.target}?"
 
     def __repr__(self) -> str:
         lines = self._lines()
@@ -195,7 +189,7 @@ class Ledger:
             "  ".join(["", amount.rjust(first), *map(str.ljust, rest, others)]).rstrip()
             for amount, *rest in lines
         ]
-        return "\n".join(filter(None, [self._title, self.caution, *rows]))
+        return "\n".join(filter(None, [self.title, self.caution, *rows]))
 
     def _repr_html_(self) -> str:
         def row(amount: str, *rest: str) -> str:
@@ -206,96 +200,111 @@ class Ledger:
 
         caution = f"<p>{self.caution}</p>" if self.caution else ""
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self._title)}</b></p>{caution}'
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self.title)}</b></p>{caution}'
             f'<table style="margin-left:0">{"".join(row(*line) for line in self._lines())}</table></div>'
         )
 
 
 class Ledgers(list[Ledger]):
-    """A list with one :class:`Ledger` an example, which shows the first ten."""
+    """A list with one :class:`Ledger` for each example, which shows the first ten."""
 
-    def _rest(self) -> list[str]:
-        return [f"… and {len(self) - 10} more"] * (len(self) > 10)
+    def _shown(self, show: Callable[[Ledger], str]) -> list[str]:
+        rest = [f"… and {len(self) - N_LEDGERS_SHOWN} more"] if len(self) > N_LEDGERS_SHOWN else []
+        return [*map(show, self[:N_LEDGERS_SHOWN]), *rest]
 
     def __repr__(self) -> str:
-        return "\n\n".join([*map(repr, self[:10]), *self._rest()])
+        return "\n\n".join(self._shown(repr))
 
     def _repr_html_(self) -> str:
-        return "".join([*(each._repr_html_() for each in self[:10]), *self._rest()])
-
-
-def case_account(case: Case, n_steps: int = 50) -> Account:
-    fit = case.fit
-    return accounts(
-        fit.reader, fit.units.dictionary, case.batch, case.goal.readout, n_steps, case.batch_size
-    )[0]
+        return "".join(self._shown(Ledger._repr_html_))
 
 
 def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> dict[int, tuple[str, ...]]:
     """For each unit or latent, the names of the positions where it added most."""
     sizes = firings.groupby([by, "position"]).share.sum().abs().sort_values(ascending=False, kind="stable")
-    sizes = (
-        sizes[sizes >= WORTH_NAMING * sizes.groupby(level=by).transform("max")]
-        .groupby(level=by)
-        .head(N_PLACES)
-    )
+    sizes = sizes[sizes >= WORTH_NAMING * sizes.groupby(level=by).transform("max")]
     places: dict[int, dict[str, None]] = defaultdict(dict)
-    for owner, position in sizes.index:
+    for owner, position in sizes.groupby(level=by).head(N_PLACES).index:
         places[owner][name_of(position)] = None
     return defaultdict(tuple, {owner: tuple(names) for owner, names in places.items()})
 
 
-def _firings(case: Case, account: Account) -> pd.DataFrame:
-    """One row for each position and latent of a unit that fired there."""
-    parts = account.latents.indices, account.latents.values, account.latent_shares
-    indices, values, shares = (part[None].flatten(0, -2).cpu().numpy() for part in parts)
-    units = case.fit.units.dictionary.latent_units.cpu().numpy()[indices]
-    fired = (values > 0) & (units >= 0)
-    columns = {"latent": indices, "unit": units, "share": shares.astype(float), "code": values.astype(float)}
-    return pd.DataFrame(
-        {"position": fired.nonzero()[0]} | {name: cells[fired] for name, cells in columns.items()}
-    )
+def _ledger(case: Case, shares: Shares, row: int, name_of_latent: Callable[[int], str]) -> Ledger:
+    """The ledger of the example in this ``row`` of the shares."""
 
+    def array(tensor: Tensor) -> np.ndarray:
+        return tensor.cpu().double().numpy()
 
-def _ledger(case: Case, n_steps: int, name_of_latent: Callable[[int], str]) -> Ledger:
-    account, units = case_account(case, n_steps), case.fit.units
-    codes, shares = (each.cpu().double().numpy() for each in (account.codes, account.shares))
-    firings, grid = _firings(case, account), codes.shape[:-1]
-    name_of = cache(lambda position: case.fit.modality.place(case.example, position, grid))
-    unit_places, latent_places = (
-        _places(firings if grid else firings[:0], by, name_of) for by in ("unit", "latent")
+    codes, units, modality = shares.codes[row], case.fit.units, case.fit.modality
+    latent_units, grid = shares.dictionary.latent_units[codes.indices], tuple(codes.values.shape[:-1])
+    fired = (codes.values > 0) & (latent_units >= 0)
+    firings = pd.DataFrame(
+        {
+            "position": fired[None].flatten(0, -2).nonzero()[:, 0].cpu().numpy(),
+            "latent": codes.indices[fired].cpu().numpy(),
+            "unit": latent_units[fired].cpu().numpy(),
+            "code": array(codes.values[fired]),
+            "share": array(shares.latents[row][fired]),
+        }
     )
-    table = firings.groupby("latent").agg({"unit": "first", "share": "sum", "code": "max"})
-    latents = _FiredLatents(
-        table.sort_values("share", key=abs, ascending=False, kind="stable"),
-        {latent: name_of_latent(latent) for latent in table.index.tolist()},
-        latent_places,
-        frozenset(unit.index for unit in units if len(unit.latents) > 1),
-    )
+    name_of = cache(lambda position: modality.place(case.example, position, grid))
+    placed = firings if grid else firings[:0]
+    unit_places = _places(placed, "unit", name_of)
     return Ledger(
         example=case.example,
-        target=case.target_in_words,
-        output=account.output,
-        base=account.base,
-        shares=shares.sum(tuple(range(shares.ndim - 1))),
-        remainder=account.remainder,
-        delta=account.delta,
-        codes=codes,
-        position_shares=shares,
-        names=[unit.name for unit in case.fit.units],
+        text=modality.outline(case.example, case.features).text,
+        target=case.target.description,
+        output=float(shares.output[row]),
+        base=float(shares.base[row]),
+        codes=array(shares.dictionary.by_unit(codes)),
+        position_shares=array(shares.units[row]),
+        position_remainder=array(shares.remainder[row]),
+        firings=firings,
+        names=[unit.name for unit in units],
         places=[unit_places[unit.index] for unit in units],
-        _heading=case.fit.modality.outline(case.example, case.features).text,
-        _latents=latents,
+        n_latents=[len(unit.latents) for unit in units],
+        latent_names={latent: name_of_latent(latent) for latent in firings.latent.unique().tolist()},
+        latent_places=_places(placed, "latent", name_of),
     )
 
 
-def ledgers(cases: Iterable[Case], n_steps: int, name_of_latent: Callable[[int], str]) -> Ledgers:
-    found = Ledgers(_ledger(case, n_steps, name_of_latent) for case in cases)
-    if failed := [number for number, each in enumerate(found) if not each.adds_up]:
+def ledgers(
+    cases: Iterator[Case], n_steps: int, batch_size: int, name_of_latent: Callable[[int], str]
+) -> Ledgers:
+    results = Ledgers()
+    while chunk := list(islice(cases, batch_size)):
+        by_case = {}
+        for group, batch, value in batches_of_cases(chunk):
+            fit = group[0].fit
+            shares = estimate_shares(
+                fit.reader, fit.units.dictionary, batch, value, n_steps=n_steps, max_rows=batch_size
+            )
+            by_case |= {case: _ledger(case, shares, row, name_of_latent) for row, case in enumerate(group)}
+        results += [by_case[case] for case in chunk]
+    failed = [number for number, ledger in enumerate(results) if not ledger.adds_up]
+    if failed:
         warnings.warn(
-            f"The ledger does not add up for {len(failed)} of {len(found)} examples, first for example {failed[0]}: "
+            f"The ledger does not add up for {len(failed)} of {len(results)} examples, first for example {failed[0]}: "
             "the output jumps, or its gradient is cut, between the offset and the layer. Do not trust those "
             "shares. Raise n_steps, or test units with intervene(remove=...).",
             stacklevel=3,
         )
-    return found
+    return results
+
+
+def ledger_shares(fit: Fitted, feed: Feed, target: Any, by_position: bool, n_steps: int) -> list[Tensor]:
+    """The ledgers' shares by unit and their deltas, as tensors, from padded batches."""
+
+    def measure(_: Feed, batch: Batch, value: ValueFunction) -> tuple[Tensor, Tensor]:
+        shares = estimate_shares(
+            fit.reader, fit.units.dictionary, batch, value, n_steps=n_steps, max_rows=feed.batch_size
+        )
+        return shares.units if by_position else shares.totals, shares.delta
+
+    return measure_batches(batch_targets(fit, feed, target), measure)
+
+
+def case_account(case):  # temporary
+    from types import SimpleNamespace
+
+    return SimpleNamespace(shares=case.shares(case.fit.units.dictionary).units[0])

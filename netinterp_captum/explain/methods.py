@@ -12,13 +12,10 @@ import torch
 from captum import attr
 from torch import Tensor, nn
 
-from . import surrogates
+from . import games
 from .case import Case
-from .concepts import by_concepts
-from .copies import by_balanced
-from .fallback import by_omission, has_gradient
-from .findings import Finding
 from .gradients import recording_gradients
+from .rankings import Finding, by_balanced, by_concepts, by_omission
 
 IG_STEPS = 32
 COMPLETE = (attr.IntegratedGradients, attr.DeepLift, attr.ShapleyValueSampling, attr.KernelShap)
@@ -39,7 +36,7 @@ def _from_scores(function: Callable[..., Any], case: Case, seed: int, /, **optio
     if scores.shape != (case.n_features,):
         raise ValueError(
             f"A method returned scores of shape {scores.shape} for {case.n_features} features. It must "
-            "return one score a feature."
+            "return one score for each feature."
         )
     return Finding(scores)
 
@@ -53,8 +50,13 @@ class _Forward(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         case = self.case
-        values = case.at(points, lambda rows: case.goal.readout(case.tap.model(rows), rows))
-        case.meter.backward += len(points) * values.requires_grad
+        copies = case.batch.repeat(len(points))
+        values = case.continuous.call(
+            lambda rows: case.target.value(case.tap.model(rows), rows), copies, (points,)
+        )
+        case.meter.forward += len(points)
+        if values.requires_grad:
+            case.meter.backward += len(points)
         return values
 
 
@@ -66,9 +68,8 @@ def _bound(method: Any, forward: Callable[..., Tensor]) -> Any:
     method.forward_func = forward
     if hasattr(method, "model"):
         method.model = forward
-    for name, inner in list(
-        vars(method).items()
-    ):  # NoiseTunnel holds one further method, and GuidedGradCam two.
+    # NoiseTunnel holds one further method, and GuidedGradCam two.
+    for name, inner in list(vars(method).items()):
         if isinstance(inner, attr.Attribution):
             setattr(method, name, _bound(inner, forward))
     return method
@@ -86,17 +87,17 @@ def _like_input(cells: Tensor, points: Tensor, embedded: bool) -> Tensor:
     return attr.LayerAttribution.interpolate(cells.sum(1, keepdim=True), points.shape[2:]).expand_as(points)
 
 
-def captum_scores(method: Any, case: Case, seed: int, /, **options: Any) -> np.ndarray:
+def _captum_scores(method: Any, case: Case, seed: int, /, **options: Any) -> np.ndarray:
     """Methods that take a ``feature_mask`` remove whole features. The rest work on the continuous input."""
     inner = getattr(method, "attribution_method", method)
     accepted = inspect.signature(inner.attribute).parameters
     if "feature_mask" in accepted and inner is method:
-        surrogates.require_few_players(case.n_features)
+        games.require_few_players(case.n_features)
         game, options = case.feature_game(), {"perturbations_per_eval": case.batch_size} | options
-        with surrogates.seeded(seed):
+        with games.seeded(seed):
             built = _bound(method, lambda keep: game(keep).float())
             return np.asarray(built.attribute(torch.ones(1, case.n_features), **options)[0])
-    with recording_gradients(), surrogates.seeded(seed):
+    with recording_gradients(), games.seeded(seed):
         start, end = case.ends()
         defaults = {"baselines": start, "internal_batch_size": case.batch_size}
         options = {name: value for name, value in defaults.items() if name in accepted} | options
@@ -119,18 +120,17 @@ def _is_signed(method: Any, options: Mapping[str, Any]) -> bool:
 def _captum(method: Any, case: Case, seed: int, /, **options: Any) -> Finding:
     inner = getattr(method, "attribution_method", method)
     from_blank = "baselines" in inspect.signature(inner.attribute).parameters and "baselines" not in options
-    kind, inner_kind = (each if isinstance(each, type) else type(each) for each in (method, inner))
-    if issubclass(inner_kind, attr.GradientAttribution) and not has_gradient(
-        case, issubclass(inner_kind, attr.LayerAttribution)
-    ):
+    kind, inner_kind = (item if isinstance(item, type) else type(item) for item in (method, inner))
+    at_layer = issubclass(inner_kind, attr.LayerAttribution)
+    if issubclass(inner_kind, attr.GradientAttribution) and not case.has_gradient(at_layer):
         return by_omission(case, _is_signed(method, options))
     sides = case.sides() if from_blank and kind is not attr.FeatureAblation else [case]
-    scores = [_from_scores(partial(captum_scores, method), side, seed, **options).scores for side in sides]
+    scores = [_from_scores(partial(_captum_scores, method), side, seed, **options).scores for side in sides]
     return Finding(np.concatenate(scores), is_complete=from_blank and issubclass(kind, COMPLETE))
 
 
 def _lime(case: Case, seed: int, n_samples: int | None = None, n_features: int | None = None) -> np.ndarray:
-    return surrogates.lime(case.feature_game(), seed, n_samples, n_features, case.sides()[0].n_features)
+    return games.lime(case.feature_game(), seed, n_samples, n_features, case.sides()[0].n_features)
 
 
 BUILT_IN: dict[str, Callable[..., Finding]] = {
@@ -140,7 +140,7 @@ BUILT_IN: dict[str, Callable[..., Finding]] = {
     "gradient_x_input": partial(_captum, attr.InputXGradient),
     "integrated_gradients": partial(_captum, attr.IntegratedGradients, n_steps=IG_STEPS),
     "lime": partial(_from_scores, _lime),
-    "omission": partial(_from_scores, lambda case, seed: surrogates.omission(case.feature_game())),
+    "omission": partial(_from_scores, lambda case, seed: games.omission(case.feature_game())),
     "random": partial(
         _from_scores, lambda case, seed: np.random.default_rng([seed, 1]).random(case.n_features)
     ),
@@ -154,16 +154,13 @@ OPTIONS = {
 }
 
 
-def require_options(method: str, options: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    if unknown := [name for name in options if name not in known]:
-        raise ValueError(f"{method!r} has no option {unknown[0]!r}. It takes {', '.join(known) or 'none'}.")
-
-
 def as_method(method: Any, options: Mapping[str, Any]) -> Method:
     """From a built-in name, a Captum class or instance, or a ``function(predict, features)``."""
     if isinstance(method, str) and method in BUILT_IN:
-        if method in OPTIONS:
-            require_options(method, options, OPTIONS[method])
+        known = OPTIONS.get(method, options)  # Captum checks the options of its methods.
+        for name in options:
+            if name not in known:
+                raise ValueError(f"{method!r} has no option {name!r}. It takes {', '.join(known) or 'none'}.")
         signed = method != "random" and (method != "saliency" or _is_signed(attr.Saliency, options))
         return Method(partial(BUILT_IN[method], **options), signed, is_judged=method != "random")
     if hasattr(method, "attribute"):
@@ -175,7 +172,7 @@ def as_method(method: Any, options: Mapping[str, Any]) -> Method:
         )
 
     def run(case: Case, seed: int) -> Any:
-        with surrogates.seeded(seed):
+        with games.seeded(seed):
             return method(case.feature_game(), list(case.features.names), **options)
 
     return Method(partial(_from_scores, run))
@@ -194,7 +191,8 @@ def named_methods(methods: Any) -> dict[str, Method]:
     chosen: dict[str, Method] = {}
     for name, entry in methods.items() if isinstance(methods, Mapping) else ((None, x) for x in methods):
         method, options = entry if has_options(entry) else (entry, {})
-        if (name := name or _name(method)) in chosen:
+        name = name or _name(method)
+        if name in chosen:
             raise ValueError(f"Two methods are called {name!r}. Name them, as in methods={{'name': method}}.")
         chosen[name] = as_method(method, options)
     if not chosen:

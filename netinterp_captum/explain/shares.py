@@ -1,115 +1,211 @@
-"""Each unit's share in the output: by gradient, conductance, ablation or its ledger."""
+"""The one estimator of shares: each latent's part of a row, times the target's gradient at that row.
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+The gradient is taken at one point, or integrated from the layer's offset to its real rows so that the shares add up.
+"""
 
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.tensors import at_least_float32, stack_padded
+from ..base.errors import require_choice
+from ..base.tensors import at_least_float32
 from ..data.batch import Batch
-from ..dictionary import Dictionary
+from ..dictionary import Codes, Dictionary
 from ..model.reader import Reader
-from ..model.tap import Tap
-from .ablation import ablation_drops, layer_baseline
-from .accounts import accounts
-from .gradients import conductance, layer_gradients
-from .targets import Readout
+from ..model.replay import Replayer
+from .gradients import differentiate
+from .targets import ValueFunction
 
-METHODS = ("gradient", "conductance", "ablation", "code")
-GLANCES = 4
-GRAINS = ("example", "position", "neuron")
+FIRST_PANELS, SPLITS_A_ROUND = 4, 2
+TOLERANCE = 0.01  # of the output's change
+ROUNDING = 1e-6  # of the output, which no further step removes
 
 
 @dataclass(frozen=True, eq=False)
-class Attribution:
-    """Results are ``(batch, units)``, or ``(batch, *positions, units)`` if ``by_position``.
+class Shares:
+    """What each latent adds to a target, at each position of each example.
 
-    The model sees at most ``max_rows`` rows a call. ``counts`` says, from the rows, where a unit's gradient counts.
+    Attributes:
+        codes: The latents that fired, ``(batch, *positions, slots)``.
+        latents: ``(batch, *positions, slots)``: the share of the latent in each of those slots.
+        whole: ``(batch, *positions)``: the share of the whole row, from its offset.
+        output, base: ``(batch,)``: the target's value, and that with the layer at its offset. NaN if not measured.
     """
 
-    reader: Reader
     dictionary: Dictionary
-    readout: Readout
-    by_position: bool = False
-    max_rows: int = 32
-    show_progress: bool = False
-    counts: Callable[[Tensor], Tensor] | None = None
+    codes: Codes
+    latents: Tensor
+    whole: Tensor
+    output: Tensor
+    base: Tensor
+
+    @classmethod
+    def at(
+        cls, dictionary: Dictionary, rows: Tensor, gradient: Tensor, codes: Codes | None = None
+    ) -> "Shares":
+        """The shares for a gradient in hand, as a differentiable function of the rows."""
+        codes = dictionary.encode(rows) if codes is None else codes
+        whole, unknown = ((rows - codes.offset) * gradient).sum(-1), rows.new_full(rows.shape[:1], torch.nan)
+        return cls(dictionary, codes, dictionary.latent_shares(codes, gradient), whole, unknown, unknown)
+
+    @cached_property
+    def units(self) -> Tensor:
+        """``(batch, *positions, units)``."""
+        return self.dictionary.by_unit(self.codes, self.latents)
 
     @property
-    def tap(self) -> Tap:
-        return self.reader.tap
+    def totals(self) -> Tensor:
+        """``(batch, units)``."""
+        return self.units[:, None].flatten(1, -2).sum(1)
 
-    def ledger(self, batch: Batch, n_steps: int = 50) -> tuple[Tensor, Tensor]:
-        """The shares of ``explain``, and its deltas."""
-        found = [
-            each
-            for part in batch.split(self.max_rows)
-            for each in accounts(self.reader, self.dictionary, part, self.readout, n_steps, self.max_rows)
-        ]
-        shares = stack_padded([self._summed(each.shares[None]) for each in found])
-        return shares, shares.new_tensor([each.delta for each in found])
+    @cached_property
+    def remainder(self) -> Tensor:
+        """``(batch, *positions)``: the share of what no unit holds."""
+        return self.whole - self.units.sum(-1)
 
-    def code(self, batch: Batch) -> Tensor:
-        return self.ledger(batch)[0]
+    @property
+    def delta(self) -> Tensor:
+        """``(batch,)``: the error of the integral."""
+        return self.whole.reshape(len(self.whole), -1).sum(1) - (self.output - self.base)
 
-    def glance(self, batch: Batch) -> Tensor:
-        """The ledger's shares from a few fixed steps, which serves for a mean over examples."""
-        rows = at_least_float32(self.tap.read(batch)[0])
-        offset = self.dictionary.encode(rows).offset
-        points = (torch.lerp(offset, rows, (step + 0.5) / GLANCES) for step in range(GLANCES))
-        gradients = [layer_gradients(self.tap, batch, self.readout, each)[1] for each in points]
-        return self._shares(rows, torch.stack(gradients).mean(0))
 
-    def gradient(self, batch: Batch) -> Tensor:
-        parts = batch.split(self.max_rows)
-        return stack_padded([self._shares(*layer_gradients(self.tap, part, self.readout)) for part in parts])
+class _Point(NamedTuple):
+    """One example at one point of its path. ``slope`` is the sum of ``whole``."""
 
-    def conductance(self, batch: Batch, baseline: Batch, n_steps: int) -> tuple[Tensor, Tensor]:
-        """Also the convergence delta: all neurons' total, less the output's change from the baseline.
+    value: float
+    slope: float
+    latents: Tensor
+    whole: Tensor
 
-        Conductance belongs to neurons, so the dictionary must be one of groups of them.
-        """
-        if n_steps < 1:
-            raise ValueError(f"n_steps must be at least 1, not {n_steps}.")
-        shares, deltas = [], []
-        for part, start in zip(batch.split(self.max_rows), baseline.split(self.max_rows), strict=True):
-            cells = conductance(self.tap, part, start, self.readout, n_steps, self.max_rows)
-            with torch.no_grad():
-                at_end, at_start = (self.readout(self.tap.model(x), x).to(cells) for x in (part, start))
-            shares.append(self._shares(cells, cells.new_ones(())))
-            deltas.append(cells.flatten(1).sum(1) - (at_end - at_start))
-        return stack_padded(shares), torch.cat(deltas)
 
-    def ablation(self, batch: Batch, baselines: Any = None) -> Tensor:
-        parts = batch.split(self.max_rows)
-        if getattr(baselines, "ndim", 0) > 1 or isinstance(baselines, tuple):
-            starts: Iterable[Tensor] = self._baseline(baselines, batch).split(self.max_rows)
-        else:
-            starts = (self._baseline(baselines, part) for part in parts)
-        return stack_padded(
-            [
-                ablation_drops(
-                    self.tap,
-                    part,
-                    self.readout,
-                    self.dictionary,
-                    tuple(start.shape[1:-1]) if self.by_position else (),
-                    None if baselines is None else start,
-                    self.max_rows,
-                    self.show_progress,
-                )
-                for part, start in zip(parts, starts, strict=True)
-            ]
+@dataclass(eq=False)
+class _Simpson:
+    """Simpson's rule on panels from 0 to 1. The target is known at their edges, so each panel's error is too."""
+
+    edges: list[float]
+    points: dict[float, _Point] = field(default_factory=dict)
+
+    @staticmethod
+    def _weights(start: float, end: float) -> list[tuple[float, float]]:
+        sixth = (end - start) / 6
+        return [(start, sixth), ((start + end) / 2, 4 * sixth), (end, sixth)]
+
+    def weights(self) -> list[tuple[float, float]]:
+        return [node for panel in pairwise(self.edges) for node in self._weights(*panel)]
+
+    def missing(self) -> list[float]:
+        return sorted({alpha for alpha, _ in self.weights()} - set(self.points))
+
+    def _error(self, panel: tuple[float, float]) -> float:
+        rise = self.points[panel[1]].value - self.points[panel[0]].value
+        return abs(sum(weight * self.points[alpha].slope for alpha, weight in self._weights(*panel)) - rise)
+
+    def refine(self, max_steps: int) -> None:
+        """Halve the worst panels, unless the errors are small enough or the steps are spent."""
+        base, output = self.points[0].value, self.points[1].value
+        panels = sorted(pairwise(self.edges), key=self._error, reverse=True)
+        allowed = TOLERANCE * abs(output - base) + ROUNDING * max(abs(base), abs(output))
+        excess = sum(map(self._error, panels)) - allowed
+        for panel in panels[: min(SPLITS_A_ROUND, (max_steps - len(self.points)) // 4)]:
+            if excess > 0:
+                self.edges = sorted([*self.edges, sum(panel) / 2])
+                excess -= self._error(panel)
+
+    def integral(self, part: str) -> Tensor:
+        return sum(weight * getattr(self.points[alpha], part) for alpha, weight in self.weights())  # type: ignore
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def estimate_shares(
+    reader: Reader,
+    dictionary: Dictionary,
+    batch: Batch,
+    value: ValueFunction,
+    *,
+    gradient: str = "plain",
+    path: str = "integrated",
+    n_steps: int = 50,
+    max_rows: int = 32,
+) -> Shares:
+    """The shares of a batch. The modules below the layer run once, and the examples' steps share the model's calls.
+
+    Args:
+        gradient: ``"plain"`` or ``"balanced"``.
+        path: ``"point"`` takes the gradient at the real rows. With ``"integrated"``, each example takes as many
+            steps as it needs, up to ``n_steps``, whatever else is in the batch.
+    """
+    require_choice("gradient", gradient, ("plain", "balanced"))
+    require_choice("path", path, ("point", "integrated"))
+    if n_steps < 3:
+        raise ValueError(f"n_steps must be at least 3 for a ledger, not {n_steps}.")
+    _, activations, model_mask, _replay = Replayer(reader.tap).start(batch)
+    rows = at_least_float32(activations)
+    codes = dictionary.encode(rows)
+    is_padding = ~reader.not_padding(batch, activations, model_mask)
+    codes = replace(codes, values=codes.values.masked_fill(is_padding[..., None], 0))
+
+    def shares_at(examples: Tensor, alphas: list[float]) -> Shares:
+        """With these examples' rows, each at its fraction of the way from the offset."""
+        fractions = rows.new_tensor(alphas).view(-1, *[1] * (rows.ndim - 1))
+        values, _, slopes = differentiate(
+            reader.tap,
+            lambda edit: value(reader.tap.run(batch.take(examples), edit), batch.take(examples)),
+            gradient,
+            at=torch.lerp(codes.offset[examples], rows[examples], fractions),
         )
+        shares = Shares.at(dictionary, rows[examples], slopes, codes[examples])
+        # A gradient at padding may be NaN.
+        latents = shares.latents.masked_fill(is_padding[examples][..., None], 0)
+        return replace(shares, latents=latents, output=values.to(rows))
 
-    def _baseline(self, baselines: Any, batch: Batch) -> Tensor:
-        return layer_baseline(baselines, self.tap.layout, self.tap.read(batch)[0])
+    if path == "point":
+        return shares_at(torch.arange(len(batch)), [1.0] * len(batch))
 
-    def _shares(self, values: Tensor, gradient: Tensor) -> Tensor:
-        shares = self.dictionary.shares(values, gradient)
-        return self._summed(shares if self.counts is None else shares.where(self.counts(values), 0))
+    edges = np.linspace(0, 1, 1 + min(FIRST_PANELS, (n_steps - 1) // 2)).tolist()
+    paths = [_Simpson(edges) for _ in range(len(batch))]
+    while stops := [(example, alpha) for example, rule in enumerate(paths) for alpha in rule.missing()]:
+        for first in range(0, len(stops), max_rows):
+            examples, alphas = zip(*stops[first : first + max_rows], strict=True)
+            shares = shares_at(torch.tensor(examples), list(alphas))
+            slopes = shares.whole.reshape(len(examples), -1).sum(1).tolist()
+            points = map(_Point, shares.output.tolist(), slopes, shares.latents, shares.whole)
+            for example, alpha, point in zip(examples, alphas, points, strict=True):
+                paths[example].points[alpha] = point
+        for rule in paths:
+            rule.refine(n_steps)
+    latents, whole = (torch.stack([rule.integral(part) for rule in paths]) for part in ("latents", "whole"))
+    output, base = (rows.new_tensor([rule.points[end].value for rule in paths]) for end in (1, 0))
+    return Shares(dictionary, codes, latents, whole, output, base)
 
-    def _summed(self, shares: Tensor) -> Tensor:
-        return shares if self.by_position else shares[:, None].flatten(1, -2).sum(1)
+
+@dataclass(frozen=True, eq=False)
+class Attribution:  # temporary
+    reader: Reader
+    dictionary: Dictionary
+    readout: ValueFunction
+    max_rows: int = 32
+    counts: object = None
+    tap = property(lambda self: self.reader.tap)
+
+    def code(self, batch, **options):
+        return estimate_shares(self.reader, self.dictionary, batch, self.readout, **options).totals
+
+    def glance(self, batch):
+        return self.code(batch, n_steps=5)
+
+    def gradient(self, batch):
+        shares = estimate_shares(self.reader, self.dictionary, batch, self.readout, path="point")
+        if self.counts is None:
+            return shares.totals
+        return shares.units.where(self.counts(self.tap.read(batch)[0]), 0)[:, None].flatten(1, -2).sum(1)
+
+    def ablation(self, batch):
+        from ..neurons.attribution import _ablation
+
+        return _ablation(self.tap, self.dictionary, batch, self.readout, self.max_rows)

@@ -30,13 +30,13 @@ class _Watch(TorchFunctionMode):
     ) -> Any:
         result, name = call_model(func, *args, **(kwargs or {})), getattr(func, "__name__", "")
         if any(
-            each.requires_grad for _, each in candidates((args, kwargs or {})) if isinstance(each, Tensor)
+            item.requires_grad for _, item in candidates((args, kwargs or {})) if isinstance(item, Tensor)
         ):
             first = result[0] if isinstance(result, tuple) and result else result
             is_lost = isinstance(first, Tensor) and (
                 first.grad_fn is None or "NotImplemented" in first.grad_fn.name()
             )
-            is_same = any(first is each for each in args)
+            is_same = any(first is argument for argument in args)
             self.hides |= (is_lost and not is_same) or bool(FLAT.search(name))
         return result
 

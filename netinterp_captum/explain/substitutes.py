@@ -50,28 +50,31 @@ class Substitutes:
         text = case.removal
         if not isinstance(text, Text):
             raise ValueError(f"Substitutes replace words, and need Text, not {type(text).__name__}.")
-        own = text.tokenizer if self.tokenizer is None else self.tokenizer
-        if own.mask_token is None or abs(own.vocab_size - self.model.config.vocab_size) > MAX_SPARE_TOKENS:
+        tokenizer = text.tokenizer if self.tokenizer is None else self.tokenizer
+        if (
+            tokenizer.mask_token is None
+            or abs(tokenizer.vocab_size - self.model.config.vocab_size) > MAX_SPARE_TOKENS
+        ):
             raise ValueError(
                 "The tokenizer is not the masked language model's: it has no mask token, or another "
                 "vocabulary. Pass that model's own, as in Substitutes(model, tokenizer)."
             )
         words, ids = text.words(case.example), text.blank(case.batch).clone()
         slots = [torch.nonzero(case.features.index == word)[:, 0].tolist() for word in range(case.n_features)]
-        found: list[list[str]] = [[] for _ in slots]
+        substitutes: list[list[str]] = [[] for _ in slots]
         for turn in range(max(map(len, slots), default=0)):
             pending = [word for word, places in enumerate(slots) if turn < len(places)]
-            prompts = [_prompt(words, word, found[word], own.mask_token) for word in pending]
-            for word, candidates in zip(pending, self._candidates(prompts, own), strict=True):
+            prompts = [_prompt(words, word, substitutes[word], tokenizer.mask_token) for word in pending]
+            for word, candidates in zip(pending, self._candidates(prompts, tokenizer), strict=True):
                 start, end = words.spans[word]
                 space = " " if turn or words.text[start - 1 : start].isspace() else ""
-                taken = {words.text[start:end].lower(), *map(str.lower, found[word])}
-                for candidate in (own.decode([token]).strip() for token in candidates):
+                taken = {words.text[start:end].lower(), *map(str.lower, substitutes[word])}
+                for candidate in (tokenizer.decode([token]).strip() for token in candidates):
                     tokens = text.tokenizer(space + candidate, add_special_tokens=False)["input_ids"]
                     is_new = candidate and candidate.lower() not in taken
                     if is_new and len(tokens) == 1 and tokens[0] not in text.tokenizer.all_special_ids:
                         ids[0, slots[word][turn]] = tokens[0]
-                        found[word].append(candidate)
+                        substitutes[word].append(candidate)
                         break
         return replace(case, removal=_Filled(ids))
 
@@ -95,11 +98,11 @@ class Substitutes:
         return best
 
 
-def _prompt(words: Words, word: int, found: list[str], mask: str) -> str:
+def _prompt(words: Words, word: int, substitutes: list[str], mask: str) -> str:
     first, last = max(0, word - CONTEXT), min(len(words.spans) - 1, word + CONTEXT)
     start, end = words.spans[word]
     before, after = words.text[words.spans[first][0] : start], words.text[end : words.spans[last][1]]
-    return before.replace(mask, "") + " ".join([*found, mask]) + after
+    return before.replace(mask, "") + " ".join([*substitutes, mask]) + after
 
 
 def with_removal(cases: Iterable[Case], removal: Substitutes | None) -> Iterable[Case]:

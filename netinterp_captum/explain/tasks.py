@@ -1,4 +1,4 @@
-"""For each kind of task: the default target, its direction, and when the decision has flipped."""
+"""From whatever a user passes as ``target`` to a :class:`Target`. What None and an index mean depends on the task."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -8,65 +8,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.classes import configured_names
+from ..base.classes import class_index, class_name, configured_names
 from ..base.failures import UnsuitableModel
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
-from ..modalities import Text
 from ..model.model import Model
 from ..model.origins import origin_of
 from ..model.outputs import output_tensor
-from .goals import Goal, Intact, Structured, Tag, Token, choice, level, within
-from .targets import Readout, as_readout
+from .forward_pass import ForwardPass, attention_mask
+from .targets import (
+    Target,
+    Token,
+    ValueFunction,
+    by_threshold,
+    checked_index,
+    exceeds,
+    one_value_a_row,
+    output_at,
+    wins,
+)
 
 LONGEST_ANSWER = 30  # tokens
 
 
-def class_name(model: Model, index: int) -> str:
-    return configured_names(model.config).get(index, f"class {index}")
+def resolve_target(target: Any, forward_pass: ForwardPass, threshold: float | None = None) -> Target:
+    """One example's target. With a ``threshold``, the decision is whether the value exceeds it."""
+    model, output, batch = forward_pass.model, forward_pass.output, forward_pass.batch
+    if isinstance(target, str):
+        target = Token(target) if forward_pass.predicts_tokens else class_index(model.config, target)
+    if model.facts.task == "dense" and threshold is not None and isinstance(target, Integral | Margin | None):
+        # Each cell has a decision of its own, and the threshold belongs to those.
+        model = replace(model, facts=replace(model.facts, threshold=threshold))
+        forward_pass, threshold = replace(forward_pass, model=model), None
 
+    if target is None:
+        resolved = Margin().resolve(forward_pass)
+    elif hasattr(target, "resolve"):
+        resolved = target.resolve(forward_pass)
+    elif callable(target):
+        name = getattr(target, "__name__", "")
+        resolved = Target(name if name.isidentifier() else "this output", target)
+    else:
+        resolved = _at_index(target, forward_pass)
 
-def _generates(model: Model) -> bool:
-    return model.facts.task in ("next_token", "sequence_to_sequence") or (
-        model.facts.task is None and model.generates
-    )
-
-
-@torch.no_grad()
-def _at_blank(intact: Intact, model: Model) -> tuple[Any, Batch]:
-    """The output without any feature or, for a pair, without those of its second side."""
-    features = intact.modality.features(intact.example)
-    keep = torch.arange(len(features.names)) < (features.n_first or 0)
-    blank = intact.modality.remove(intact.batch, features, keep[None])
-    return model(blank), blank
-
-
-def _amount(label: Any, readout: Readout, intact: Intact, model: Model, threshold: float | None) -> Goal:
-    """An amount has no classes. Without a threshold, it has flipped once it is halfway to the blank's."""
-    if threshold is None:
-        threshold = float(readout(intact.output, intact.batch) + readout(*_at_blank(intact, model))) / 2
-    return level(label, readout, threshold, intact)
-
-
-def _function(target: Readout, intact: Intact, model: Model, threshold: float | None) -> Goal:
-    """The user's own readout flips at 0 or, if it computes a probability, at 0.5."""
-    readout, batch = as_readout(target, 1), intact.batch
-    if threshold is None:
-        may_be_probability = 0 <= readout(intact.output, batch) <= 1
-        is_probability = may_be_probability and origin_of(lambda: readout(model(batch), batch)).is_probability
-        threshold = 0.5 if is_probability else 0.0
-    return level(getattr(target, "__name__", "function"), readout, threshold, intact)
+    value, decision = one_value_a_row(resolved.value, target), resolved.decision
+    if threshold is not None:
+        decision = exceeds(value, threshold)
+    elif decision is by_threshold:
+        may_be_probability = 0 <= value(output, batch) <= 1
+        is_probability = may_be_probability and origin_of(lambda: value(model(batch), batch)).is_probability
+        decision = exceeds(value, 0.5 if is_probability else 0)
+    decided = decision(output, batch)
+    is_against = decided.dtype == torch.bool and decided.numel() == 1 and not decided
+    return replace(resolved, value=value, decision=decision, direction=-1 if is_against else 1)
 
 
 def require_known_threshold(model: Model, batch: Batch, target: Any = None) -> None:
     """For a lone value that stayed between 0 and 1 and decided nothing: refuse unless it is known where it flips."""
-    is_lone_output = model.facts.task in ("score", "similarity")
-    if not callable(target) and (
-        not is_lone_output or model.facts.threshold or "threshold" in model.overrides
-    ):
+    if isinstance(target, Target) and target.decision is by_threshold:
+        target = target.value
+    is_known = model.facts.threshold or "threshold" in model.overrides
+    if not callable(target) and (is_known or model.facts.task not in ("score", "similarity")):
         return
-    readout = as_readout(target if callable(target) else None, len(batch))
-    origin = origin_of(lambda: readout(model(batch), batch))
+    value = target if callable(target) else output_at(())
+    origin = origin_of(lambda: value(model(batch), batch))
     if not (origin.is_probability or origin.is_signed):
         raise UnsuitableModel(
             "The target stays between 0 and 1, and the model's operations do not show whether it is a probability or "
@@ -74,235 +79,230 @@ def require_known_threshold(model: Model, batch: Batch, target: Any = None) -> N
         )
 
 
-def _label(target: int | None, intact: Intact, model: Model, threshold: float | None) -> Goal:
-    index = int(output_tensor(intact.output).argmax()) if target is None else target
-    return level(
-        index, as_readout(index, 1), model.facts.threshold if threshold is None else threshold, intact
-    )
+@dataclass(frozen=True)
+class Margin:
+    """What ``target=None`` means: the prediction's lead over the runner-up or, where there is none, its own score.
+
+    A tagger's is the sum over its words. With ``over_any``, the rival is whichever class is second at the time, so
+    that the prediction has lost exactly when its margin is negative.
+    """
+
+    over_any: bool = False
+
+    def resolve(self, forward_pass: ForwardPass) -> Target:
+        model, logits = forward_pass.model, _batched_logits(forward_pass)
+        if model.facts.task in TASK_TARGETS:
+            return TASK_TARGETS[model.facts.task](None, forward_pass)
+        if logits.ndim not in (2, 3) or logits[0].numel() == 1:
+            value = output_at(())
+            return Target("the output", value, exceeds(value, model.facts.threshold), index=0)
+        if logits.ndim == 2:
+            positions = [0]
+        elif forward_pass.generates:
+            positions = [forward_pass.token_position()]
+        else:
+            positions = forward_pass.masked_positions() or forward_pass.word_starts()
+
+        def scores(output: Any, batch: Batch) -> Tensor:
+            """``(rows, positions, classes)``. A lone score at each position has the threshold as its rival."""
+            rows = at_least_float32(
+                output_tensor(output).reshape(len(batch), -1, logits.shape[-1])[:, positions]
+            )
+            if rows.shape[-1] > 1:
+                return rows
+            return torch.cat([torch.full_like(rows, model.facts.threshold), rows], -1)
+
+        leaders = scores(forward_pass.output, forward_pass.batch).topk(2).indices
+
+        def margin(output: Any, batch: Batch) -> Tensor:
+            rows, chosen = scores(output, batch), leaders[batch.origin]
+            first, second = rows.gather(-1, chosen).unbind(-1)
+            if self.over_any:
+                second = rows.scatter(-1, chosen[..., :1], -torch.inf).amax(-1)
+            return (first - second).sum(1)
+
+        def predictions(output: Any, batch: Batch) -> Tensor:
+            return scores(output, batch).argmax(-1)
+
+        if logits.ndim == 3 and not (forward_pass.predicts_tokens and len(positions) == 1):
+            return Target("each word's tag over its runner-up", margin, predictions)
+        pair = leaders[0, 0].tolist()
+        names = [
+            class_name(model.config, i) if logits.ndim == 2 else forward_pass.token_name(i) for i in pair
+        ]
+        rival = "the rest" if self.over_any and logits.shape[-1] > 2 else names[1]
+        return Target(
+            f"{names[0]} over {rival}", margin, predictions, index=pair[0] if logits.ndim == 2 else None
+        )
 
 
-def _regression(target: int | None, intact: Intact, model: Model, threshold: float | None) -> Goal:
+def _batched_logits(forward_pass: ForwardPass) -> Tensor:
+    logits = forward_pass.logits
+    if logits.shape[:1] != (len(forward_pass.batch),) and logits.numel() > 1:
+        raise UnsuitableModel(
+            f"For one example the output has shape {tuple(logits.shape)}, with no batch axis of length 1. Give "
+            "LayerConceptGraph a function that returns one row for each example."
+        )
+    return logits
+
+
+def _at_index(target: Any, forward_pass: ForwardPass) -> Target:
+    """One of Captum's targets: an int, or a tuple with an index for each axis."""
+    model, logits = forward_pass.model, _batched_logits(forward_pass)
+    task = model.facts.task
+    if isinstance(target, Integral) and task in ("regression", "dense", "detection"):
+        return TASK_TARGETS[task](int(target), forward_pass)
+    value = output_at(target)
+    value(forward_pass.output, forward_pass.batch)  # This refuses a target that does not fit the output.
+    cell = tuple(torch.as_tensor(target).reshape(-1).tolist())
+    if task in ("regression", "embedding"):
+        decision = _over_halfway(value, forward_pass)
+    elif logits.ndim < 2 or logits.shape[-1] == 1 or task == "labels":
+        decision = exceeds(value, model.facts.threshold)
+    elif task == "dense":  # The classes come before the cells.
+        decision = wins(cell[0], cell[1:], class_axis=1)
+    else:
+        decision = wins(cell[-1], cell[:-1])
+    if len(cell) == 1:
+        return Target(class_name(model.config, cell[0]), value, decision, index=cell[0])
+    return Target(f"output {cell}", value, decision, index=cell)
+
+
+def _at_blank(forward_pass: ForwardPass) -> tuple[Any, Batch]:
+    """The output without any feature or, for a pair, without those of its second side."""
+    features = forward_pass.modality.features(forward_pass.example)
+    keep = torch.arange(len(features.names)) < (features.n_first or 0)
+    blank = forward_pass.modality.remove(forward_pass.batch, features, keep[None])
+    return forward_pass.model(blank), blank
+
+
+def _over_halfway(value: ValueFunction, forward_pass: ForwardPass) -> ValueFunction:
+    """An amount has no classes, so it has flipped once it is halfway to its value on the blank."""
+    ends = value(forward_pass.output, forward_pass.batch), value(*_at_blank(forward_pass))
+    return exceeds(value, float(sum(ends)) / 2)
+
+
+def _top_label(_: None, forward_pass: ForwardPass) -> Target:
+    return _at_index(int(forward_pass.logits.argmax()), forward_pass)
+
+
+def _amount(index: int | None, forward_pass: ForwardPass) -> Target:
     """Of several outputs, the default is the one that the features move most. A map counts by its mean."""
-    values = output_tensor(intact.output)
-    if values.ndim > 2:
-        return _amount(
-            "the mean output",
-            lambda output, _: at_least_float32(output_tensor(output)).flatten(1).mean(1),
-            intact,
-            model,
-            threshold,
-        )
-    if target is None:
-        target = (
-            0
-            if values.numel() == 1
-            else int((values - output_tensor(_at_blank(intact, model)[0])).abs().argmax())
-        )
-    return _amount(target, as_readout(None if values.ndim < 2 else target, 1), intact, model, threshold)
+    outputs = forward_pass.logits
+    if outputs.ndim > 2:
+        part = slice(None) if index is None else checked_index(index, outputs.shape[1], "target", "outputs")
+
+        def mean(output: Any, batch: Batch) -> Tensor:
+            return at_least_float32(output_tensor(output)[:, part]).flatten(1).mean(1)
+
+        description = "the mean output" if index is None else f"the mean of output {index}"
+        return Target(description, mean, _over_halfway(mean, forward_pass))
+    if index is None:
+        index = int((outputs - output_tensor(_at_blank(forward_pass)[0])).abs().argmax())
+    value = output_at(index)
+    name = configured_names(forward_pass.model.config).get(index, f"output {index}")
+    description = "the output" if outputs.numel() == 1 else name
+    return Target(description, value, _over_halfway(value, forward_pass), index=index)
 
 
-def _vector(output: Any, batch: Batch) -> Tensor:
-    """A text's mean hidden state, or else the model's pooled output."""
-    values, real = (
-        at_least_float32(output_tensor(output)),
-        batch.inputs.get("decoder_attention_mask", batch.inputs.get("attention_mask")),
-    )
-    if values.ndim == 3 and real is not None and real.shape == values.shape[:2]:
-        return (values * real[..., None].to(values)).sum(1) / real.sum(1, keepdim=True).clamp(min=1).to(
-            values
-        )
-    if isinstance(output, Mapping) and values.ndim > 2 and "pooler_output" in output:
+def embedding_of(output: Any, batch: Batch) -> Tensor:
+    """``(rows, width)``: a text's mean hidden state, or else the model's pooled output."""
+    states, attended = at_least_float32(output_tensor(output)), attention_mask(batch)
+    if states.ndim == 3 and attended is not None and attended.shape == states.shape[:2]:
+        weights = attended[..., None].to(states)
+        return (states * weights).sum(1) / weights.sum(1).clamp(min=1)
+    if states.ndim == 2:
+        return states
+    if isinstance(output, Mapping) and "pooler_output" in output:
         return at_least_float32(output["pooler_output"]).flatten(1)
-    return values if values.ndim == 2 else values.mean(1) if values.ndim == 3 else values.flatten(2).mean(2)
+    return states.mean(1) if states.ndim == 3 else states.flatten(2).mean(2)
 
 
-def _embedding(_: None, intact: Intact, model: Model, threshold: float | None) -> Goal:
-    own = _vector(intact.output, intact.batch)[0]
-    own = own / own.square().sum().clamp(min=1e-30)
-    return _amount(
-        "the likeness to its own embedding",
-        lambda output, batch: _vector(output, batch) @ own,
-        intact,
-        model,
-        threshold,
-    )
+def _own_embedding(_: None, forward_pass: ForwardPass) -> Target:
+    embedding = embedding_of(forward_pass.output, forward_pass.batch)[0]
+    axis = embedding / embedding.square().sum().clamp(min=1e-30)
+
+    def projection(output: Any, batch: Batch) -> Tensor:
+        return embedding_of(output, batch) @ axis
+
+    return Target("the likeness to its own embedding", projection, _over_halfway(projection, forward_pass))
 
 
-def _dense(target: int | None, intact: Intact, model: Model, threshold: float | None) -> Goal:
+def _segment(index: int | None, forward_pass: ForwardPass) -> Target:
     """A class's mean logit over the cells that it wins. It has flipped once it has lost half of them."""
 
     def logits(output: Any) -> Tensor:
         values = at_least_float32(output_tensor(output)).flatten(2)
         if values.shape[1] > 1:
             return values
-        lead = values - (model.facts.threshold if threshold is None else threshold)
+        lead = values - forward_pass.model.facts.threshold
         return torch.cat([-lead, lead], 1)
 
-    winners, count = logits(intact.output)[0].argmax(0), logits(intact.output).shape[1]
-    index = (
-        int(winners.cpu().bincount().argmax())
-        if target is None
-        else within(target, count, "target", "classes")
-    )
-    if not (region := winners == index).any():
+    intact = logits(forward_pass.output)[0]
+    winners = intact.argmax(0)
+    commonest = int(winners.cpu().bincount().argmax())
+    chosen = commonest if index is None else checked_index(index, len(intact), "target", "classes")
+    region = winners == chosen
+    if not region.any():
         raise ValueError(
-            f"Class {index} wins no cell of this example. Pass (class, row, column) for one cell."
+            f"Class {chosen} wins no cell of this example. Pass (class, row, column) for one cell."
         )
-
-    def holds(output: Any, _: Batch) -> Tensor:
-        return (logits(output)[:, :, region].argmax(1) == index).float().mean(1) > 0.5
-
-    label = f"{class_name(model, index)} on its {int(region.sum()):,} cells"
-    return Goal(label, lambda output, _: logits(output)[:, index, region].mean(1), holds)
-
-
-def _detection(_: None, intact: Intact, model: Model, threshold: float | None) -> Goal:
-    """The surest box's class. A last column beyond the named classes means no object."""
-    logits = output_tensor(intact.output)[0]
-    count = getattr(model.config, "num_labels", logits.shape[1])
-    sureness = logits.log_softmax(1)[:, :count] if logits.shape[1] > count else logits
-    box, index = divmod(int(sureness.argmax()), sureness.shape[1])
-    label, readout = f"{class_name(model, index)} in box {box}", as_readout((box, index), 1)
-    return (
-        choice(label, readout, (box,), index, intact)
-        if logits.shape[1] > count
-        else level(label, readout, threshold or 0, intact)
+    return Target(
+        f"{class_name(forward_pass.model.config, chosen)} on its {int(region.sum()):,} cells",
+        lambda output, _: logits(output)[:, chosen, region].mean(1),
+        lambda output, _: (logits(output)[:, :, region].argmax(1) == chosen).float().mean(1) > 0.5,
     )
 
 
-def _spans(intact: Intact, as_margin: bool) -> Goal:
-    """The best answer's start and end logits. An answer lies in a pair's second text."""
-    length = intact.output["start_logits"].shape[1]
-    allowed, words, names = torch.ones(length, dtype=torch.bool), None, [""]
-    if isinstance(intact.modality, Text):
-        features = intact.modality.features(intact.example)
-        words, names = torch.full((length,), -1), list(features.names)
-        words[intact.shift(length) :] = features.index
+def _surest_box(index: int | None, forward_pass: ForwardPass) -> Target:
+    """The surest box, of any class or of this one. A last column beyond the named classes means no object."""
+    logits, config = forward_pass.logits[0], forward_pass.model.config
+    n_classes = getattr(config, "num_labels", logits.shape[1])
+    are_rivals = logits.shape[1] > n_classes
+    scores = logits.log_softmax(1)[:, :n_classes] if are_rivals else logits
+    surest = int(scores.amax(0).argmax())
+    chosen = surest if index is None else checked_index(index, n_classes, "target", "classes")
+    box = int(scores[:, chosen].argmax())
+    value = output_at((box, chosen))
+    decision = wins(chosen, (box,)) if are_rivals else exceeds(value, 0)
+    return Target(f"{class_name(config, chosen)} in box {box}", value, decision)
+
+
+def _best_answer(_: None, forward_pass: ForwardPass) -> Target:
+    """The lead of the best span's start and end logits over the next best's. An answer lies in a pair's second text."""
+    length = forward_pass.output["start_logits"].shape[1]
+    allowed, words, names = torch.ones(length, dtype=torch.bool), torch.full((length,), -1), []
+    if forward_pass.tokenizer is not None:
+        features = forward_pass.modality.features(forward_pass.example)
+        words[forward_pass.first_position() :], names = features.index, list(features.names)
         allowed = words >= (features.n_first or 0)
-    elif intact.real is not None and intact.real.shape == allowed.shape:
-        allowed = intact.real
+    elif forward_pass.unpadded is not None and forward_pass.unpadded.shape == allowed.shape:
+        allowed = forward_pass.unpadded
     allowed = allowed if allowed.any() else torch.ones_like(allowed)
-    starts, ends = (allowed[:, None] & allowed).triu().tril(LONGEST_ANSWER - 1).nonzero().T
+    spans = (allowed[:, None] & allowed).triu().tril(LONGEST_ANSWER - 1).nonzero()
 
-    def scores(output: Any, among: Any = slice(None)) -> Tensor:
-        return at_least_float32(
-            output["start_logits"][:, starts[among]] + output["end_logits"][:, ends[among]]
-        )
+    def scores(output: Any, among: Tensor) -> Tensor:
+        return at_least_float32(output["start_logits"][:, among[:, 0]] + output["end_logits"][:, among[:, 1]])
 
-    def name(span: int) -> str:
-        start, end = int(starts[span]), int(ends[span])
+    def name(start: int, end: int) -> str:
         return (
-            f"positions {start} to {end}"
-            if words is None
-            else repr(" ".join(names[words[start] : words[end] + 1]))
+            repr(" ".join(names[words[start] : words[end] + 1])) if names else f"positions {start} to {end}"
         )
 
-    leaders = scores(intact.output)[0].topk(min(1 + as_margin, len(starts))).indices.cpu()
-
-    def readout(output: Any, _: Batch) -> Tensor:
-        found = scores(output, leaders)
-        return found[:, 0] - found[:, 1:].sum(1)
-
-    label = "the answer " + " over ".join(map(name, leaders.tolist()))
-    return Goal(label, readout, lambda output, _: scores(output).argmax(1))
+    leaders = spans[scores(forward_pass.output, spans)[0].topk(min(2, len(spans))).indices.cpu()]
+    return Target(
+        "the answer " + " over ".join(name(*span) for span in leaders.tolist()),
+        lambda output, _: scores(output, leaders[:1])[:, 0] - scores(output, leaders[1:]).sum(1),
+        lambda output, _: scores(output, spans).argmax(1),
+    )
 
 
-def _tag_sequence(intact: Intact) -> Goal:
-    starts = intact.predicted_places()
-
-    def decode(output: Any, batch: Batch) -> Tensor:
-        return output_tensor(output)[:, starts].argmax(-1)
-
-    def total(output: Any, batch: Batch, tags: Tensor) -> Tensor:
-        return output_tensor(output)[:, starts].gather(2, tags[..., None]).sum((1, 2))
-
-    return Structured(decode, total).settle(intact)
-
-
-# These tasks have no runner-up. The first three also read a bare index as a target in their own way.
-OWN_RULES: dict[str | None, Callable[[Any, Intact, Model, float | None], Goal]] = {
-    "labels": _label,
-    "regression": _regression,
-    "dense": _dense,
-    "detection": _detection,
-    "embedding": _embedding,
+# The tasks whose output is not rows of rival classes. Each function takes an index, or None for the prediction.
+TASK_TARGETS: dict[str | None, Callable[[Any, ForwardPass], Target]] = {
+    "labels": _top_label,
+    "regression": _amount,
+    "embedding": _own_embedding,
+    "dense": _segment,
+    "detection": _surest_box,
+    "spans": _best_answer,
 }
-INDEXED = ("labels", "regression", "dense")
-
-
-@dataclass(frozen=True)
-class Margin:
-    """The prediction's lead over the runner-up: of a class, of the next token, or summed over a tagger's words.
-
-    A model with one output has no runner-up, and its margin is that output. With ``over_any``, the rival is
-    whichever is second at the time, so that a class has lost exactly when its margin is negative.
-    """
-
-    over_any: bool = False
-
-    def settle(self, intact: Intact, model: Model) -> Goal:
-        if model.facts.task == "spans":
-            return _spans(intact, as_margin=True)
-        goal, logits = settle(None, intact, model), output_tensor(intact.output)
-        if model.facts.task in OWN_RULES:
-            return goal
-        if logits.ndim < 2 or logits.shape[-1] == 1:
-            return replace(goal, label="the output")
-        places = [0]
-        if logits.ndim == 3:
-            places = [intact.last_place()] if _generates(model) else intact.predicted_places()
-        leaders = logits.reshape(-1, logits.shape[-1])[places].topk(2).indices
-
-        def margin(output: Any, batch: Batch) -> Tensor:
-            rows = output_tensor(output).reshape(len(batch), -1, logits.shape[-1])[:, places]
-            pair = at_least_float32(rows.take_along_dim(leaders[None], -1))
-            if self.over_any:
-                is_leader = torch.arange(rows.shape[-1], device=rows.device) == leaders[:, :1]
-                return (pair[..., 0] - rows.masked_fill(is_leader, -torch.inf).amax(-1)).sum(1)
-            return (pair[..., 0] - pair[..., 1]).sum(1)
-
-        if logits.ndim == 2 or _generates(model):
-            first, second = (
-                class_name(model, i) if logits.ndim == 2 else intact.token_name(i)
-                for i in leaders[0].tolist()
-            )
-            label = f"{first} over {'the rest' if self.over_any and logits.shape[-1] > 2 else second}"
-        else:
-            label = "each word's tag over its runner-up"
-        return Goal(label, margin, goal.decide)
-
-
-def settle(target: Any, intact: Intact, model: Model, threshold: float | None = None) -> Goal:
-    """The goal for one example's target. A lone value flips when it crosses ``threshold``, or else the model's own."""
-    task, crossing = model.facts.task, model.facts.threshold if threshold is None else threshold
-    if isinstance(target, Tag | Token | Structured):
-        return target.settle(intact)
-    if isinstance(target, Margin):
-        return target.settle(intact, model)
-    if callable(target):
-        return _function(target, intact, model, threshold)
-    logits = output_tensor(intact.output)
-    if logits.shape[:1] != (1,) and logits.numel() > 1:
-        raise UnsuitableModel(
-            f"For one example the output has shape {tuple(logits.shape)}, with no batch axis of length 1. Give "
-            "LayerConceptGraph a function that returns one row an example."
-        )
-    if task in OWN_RULES and (target is None or (isinstance(target, Integral) and task in INDEXED)):
-        return OWN_RULES[task](target, intact, model, threshold)
-    if target is None and task == "spans":
-        return _spans(intact, as_margin=False)
-    if target is None and logits.ndim == 3:
-        return Token().settle(intact) if _generates(model) else _tag_sequence(intact)
-    if target is None and logits.ndim == 2:
-        target = int(logits.argmax())
-    readout = as_readout(None if logits.ndim < 2 and target == 0 else target, 1)
-    readout(intact.output, intact.batch)  # Refuses a target that does not fit the output.
-    index = tuple(torch.as_tensor(0 if target is None else target).reshape(-1).tolist())
-    label = index[0] if len(index) == 1 else index
-    if task in ("regression", "embedding"):
-        return _amount(label, readout, intact, model, threshold)
-    if threshold is not None or logits.ndim < 2 or logits.shape[-1] == 1 or task == "labels":
-        return level(label, readout, crossing, intact)
-    if task == "dense":  # The classes come first, and then the cell.
-        return choice(label, readout, index[1:], index[0], intact, class_axis=1)
-    return choice(label, readout, index[:-1], index[-1], intact)

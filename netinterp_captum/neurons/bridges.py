@@ -51,5 +51,5 @@ def concept(model: Model, unit: ConceptUnit, batch: Batch, concept_id: int) -> C
     keys = sorted(batch.inputs, key=lambda key: -1 if isinstance(key, int) else [*order, key].index(key))
     inputs = tuple(batch.inputs[key] for key in keys)
     # TCAV finds stale activations by name, and unit 3 of another fit is another concept.
-    name = f"unit{unit.index}_{hash(tuple(each.index for each in unit.prototypes) + main.shape) % 16**8:08x}"
+    name = f"unit{unit.index}_{hash(tuple(best.index for best in unit.prototypes) + main.shape) % 16**8:08x}"
     return Concept(concept_id, name, [main if len(inputs) == 1 else inputs])

@@ -84,9 +84,8 @@ def _elu(node: Any, gradient: Tensor, plain: Tensor) -> Tensor:
 
 
 def _glu(node: Any, gradient: Tensor, plain: Tensor) -> Tensor:
-    axis = (
-        node._saved_dim + 2**63
-    ) % 2**64 - 2**63  # Autograd reports a negative axis as an unsigned number.
+    # Autograd reports a negative axis as an unsigned number.
+    axis = (node._saved_dim + 2**63) % 2**64 - 2**63
     signal, gate = plain.chunk(2, axis)
     return torch.cat([signal, torch.zeros_like(gate)], axis)
 

@@ -1,0 +1,110 @@
+"""Targets for batches of several examples, and results put back in the examples' order."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.tensors import stack_padded
+from ..data.batch import Batch
+from ..data.feed import Feed
+from .case import Case, Fitted, cases
+from .forward_pass import ForwardPass
+from .targets import Structured, Target, ValueFunction, one_value_a_row, output_at, per_example
+from .tasks import Margin
+
+
+def _value_by_origin(targets: Mapping[int, Target]) -> ValueFunction:
+    """For a batch of several examples: each row gets the value of the target that its ``origin`` has."""
+
+    def value(output: Any, batch: Batch) -> Tensor:
+        present, which = batch.origin.unique(return_inverse=True)
+        as_if_alone = replace(batch, origin=torch.zeros_like(batch.origin))
+        values = torch.stack([targets[origin].value(output, as_if_alone) for origin in present.tolist()])
+        return values[which, torch.arange(len(batch))]
+
+    return value
+
+
+def batches_of_cases(cases: Sequence[Case]) -> Iterator[tuple[list[Case], Batch, ValueFunction]]:
+    """Cases of one shape, their batch and their targets' value. Nothing is padded, since a user's target might read it."""
+
+    def has_rows(argument: Any) -> bool:
+        return isinstance(argument, Tensor) and argument.shape[:1] == (1,)
+
+    def stack(*arguments: Any) -> Any:
+        return torch.cat(arguments) if has_rows(arguments[0]) else arguments[0]
+
+    groups = defaultdict(list)
+    for case in cases:
+        arguments = [*case.batch.inputs.items(), *enumerate(case.batch.extra)]
+        groups[tuple((key, x.shape if has_rows(x) else id(x)) for key, x in arguments)].append(case)
+    for group in groups.values():
+        inputs = {key: stack(*(case.batch.inputs[key] for case in group)) for key in group[0].batch.inputs}
+        extra = tuple(map(stack, *(case.batch.extra for case in group)))
+        targets = {row: case.target for row, case in enumerate(group)}
+        yield group, Batch(inputs, extra, torch.arange(len(group))), _value_by_origin(targets)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _batch_value(fit: Fitted, part: Feed, batch: Batch, target: Any, n_examples: int) -> ValueFunction:
+    """Only a target that needs it is resolved example by example, which takes a pass of the model for each."""
+    model, targets = fit.reader.tap.model, per_example(target, n_examples)
+    task = model.facts.task
+    if callable(target):
+        return one_value_a_row(target, target)
+    if task not in ("dense", "detection") and all(isinstance(item, Integral | tuple) for item in targets):
+        return output_at(target, n_examples)
+    if target is None or isinstance(target, Structured):
+        local = replace(batch, origin=torch.arange(len(batch)))
+        together = ForwardPass(model, fit.modality, None, local, model(local))
+        if target is not None or task == "classes":
+            value = (target or Margin()).resolve(together).value
+            return lambda output, rows: value(
+                output, replace(rows, origin=torch.searchsorted(batch.origin, rows.origin))
+            )
+        if together.logits.ndim <= 2 and together.logits.numel() == len(batch):
+            return output_at(())
+    origins = batch.origin.tolist()
+    resolved = [case.target for case in cases(fit, part, [targets[origin] for origin in origins])]
+    return _value_by_origin(dict(zip(origins, resolved, strict=True)))
+
+
+def batch_targets(
+    fit: Fitted, feed: Feed, target: Any, pad_together: bool = False
+) -> Iterator[tuple[Feed, Batch, ValueFunction]]:
+    """The examples in padded batches, each with its feed and its target's value.
+
+    A batch's ``origin`` has its examples' places in ``feed``. With ``pad_together``, all batches have one length.
+    """
+    whole = feed.whole() if pad_together else None
+    for places, part in feed.parts():
+        origin = torch.from_numpy(places).long()
+        batch = replace(part.whole(), origin=origin) if whole is None else whole.take(origin)
+        yield part, batch, _batch_value(fit, part, batch, target, len(feed.examples))
+
+
+def measure_batches(
+    batches: Iterator[tuple[Feed, Batch, ValueFunction]],
+    measure: Callable[[Feed, Batch, ValueFunction], tuple[Tensor, ...]],
+) -> list[Tensor]:
+    """Each of ``measure``'s results for all the examples of :func:`batch_targets`, in their order."""
+    origins, measured = zip(
+        *((batch.origin, measure(part, batch, value)) for part, batch, value in batches), strict=True
+    )
+    order = torch.cat(origins).argsort()
+    results = [stack_padded(list(parts))[order] for parts in zip(*measured, strict=True)]
+    is_broken = ~results[0].isfinite().flatten(1).all(1)
+    if is_broken.any():
+        warnings.warn(
+            f"{int(is_broken.sum())} examples give NaN or infinity, first example {int(is_broken.int().argmax())}. "
+            "Remove or repair them.",
+            stacklevel=4,
+        )
+    return results
