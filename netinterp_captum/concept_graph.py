@@ -436,7 +436,7 @@ class LayerConceptGraph(LayerAttribution):
         internal_batch_size: int = 32,
         show_progress: bool = False,
     ) -> Tensor:
-        """The output's drop ``(batch, groups)`` without each group of neurons. ``target`` is as in :meth:`attribute`."""
+        """The output's drop ``(batch, groups)`` without each group of neurons. The target is as in ``attribute``."""
         feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
         if not isinstance(groups, Dictionary):
             groups = Dictionary.of_neurons(groups, self.fitted.tap.width)
@@ -445,7 +445,7 @@ class LayerConceptGraph(LayerAttribution):
         )[0]
 
     def share_function(self, method: str, batch_size: int) -> ShareFunction:
-        """One of ``class_importance``'s methods, for this package's functions. It is not part of the stable interface."""
+        """A method of ``class_importance``, as a function. It is not part of the stable interface."""
         fit = self.fitted
         if method != "code":
             return partial(neuron_shares, fit, method, batch_size)

@@ -32,7 +32,7 @@ def _value_by_origin(targets: Mapping[int, Target]) -> ValueFunction:
 
 
 def batches_of_cases(cases: Sequence[Case]) -> Iterator[tuple[list[Case], Batch, ValueFunction]]:
-    """Cases of one shape, their batch and their targets' value. Nothing is padded, since a user's target might read it."""
+    """Cases of one shape, their batch and their targets' value. There is no padding for a user's target to read."""
 
     def has_rows(argument: Any) -> bool:
         return isinstance(argument, Tensor) and argument.shape[:1] == (1,)

@@ -45,7 +45,8 @@ def differentiate(
         leaves.append(
             (activations if at is None else at.to(activations, copy=True)).detach().requires_grad_()
         )
-        return leaves[0]
+        # A packed sequence is only as long as the longest in this call, which may be less than ``at``.
+        return leaves[0][tuple(map(slice, activations.shape))]
 
     slopes = None
     with recording_gradients():

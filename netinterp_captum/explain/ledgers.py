@@ -1,6 +1,7 @@
 """What ``explain`` returns: one output, accounted for by the units."""
 
 import html
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -268,18 +269,30 @@ def _ledger(case: Case, shares: Shares, row: int, name_of_latent: Callable[[int]
     )
 
 
+def _ledgers_by_case(
+    cases: list[Case], n_steps: int, name_of_latent: Callable[[int], str]
+) -> dict[Case, Ledger]:
+    by_case = {}
+    for group, batch, value in batches_of_cases(cases):
+        fit, max_rows = group[0].fit, group[0].batch_size
+        shares = estimate_shares(
+            fit.reader, fit.units.dictionary, batch, value, n_steps=n_steps, max_rows=max_rows
+        )
+        for row, case in enumerate(group):
+            if len(group) == 1 or math.isclose(shares.output[row], case.output, rel_tol=1e-2, abs_tol=1e-5):
+                by_case[case] = _ledger(case, shares, row, name_of_latent)
+            else:  # The model's output depends on the rest of the batch.
+                by_case |= _ledgers_by_case([case], n_steps, name_of_latent)
+    return by_case
+
+
 def ledgers(
     cases: Iterator[Case], n_steps: int, batch_size: int, name_of_latent: Callable[[int], str]
 ) -> Ledgers:
+    """A ledger for each case, in their order."""
     results = Ledgers()
     while chunk := list(islice(cases, batch_size)):
-        by_case = {}
-        for group, batch, value in batches_of_cases(chunk):
-            fit = group[0].fit
-            shares = estimate_shares(
-                fit.reader, fit.units.dictionary, batch, value, n_steps=n_steps, max_rows=batch_size
-            )
-            by_case |= {case: _ledger(case, shares, row, name_of_latent) for row, case in enumerate(group)}
+        by_case = _ledgers_by_case(chunk, n_steps, name_of_latent)
         results += [by_case[case] for case in chunk]
     failed = [number for number, ledger in enumerate(results) if not ledger.adds_up]
     if failed:

@@ -83,7 +83,7 @@ def neuron_shares(fit: Fitted, method: str, max_rows: int, batch: Batch, value: 
         return _ablation(tap, units.groups, batch, value, max_rows)
     rows, gradient = layer_gradients(tap, batch, value)
     shares = Shares.at(units.groups, rows, gradient)
-    if method == "gradient" or units.member_kind != "neuron":  # A silent family has no share as it is.
+    if method == "gradient" or units.scores_are_codes:  # A silent family has no share as it is.
         return shares.totals
     scores = units.transform(rows.float())
     count = min(len(units), max(MIN_FIRING, round(FIRING_SHARE * len(units))))

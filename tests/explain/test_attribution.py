@@ -98,7 +98,7 @@ def test_target_forms(convolutional, method):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target": None, "method": "gradient"}, "class index"),
+        ({"target": "cat", "method": "gradient"}, "no config.id2label"),
         ({"target": 6}, "outside the output"),
         ({"target": [0, 1]}, "each of the 5"),
         ({"target": 0, "method": "lime"}, "method must be one of"),

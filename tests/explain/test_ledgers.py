@@ -43,9 +43,9 @@ def test_under_a_linear_head_every_measure_is_code_times_direction_times_weight(
     torch.testing.assert_close(unit_importance(concepts, inputs, 1, on="codes", n_samples=2), shares)
     by_class = class_importance(concepts, inputs, [1] * 5, method="code")
     np.testing.assert_allclose(by_class[1], shares.mean(0), atol=1e-5)
-    predicted = int(concepts.forward_func(inputs[:1]).argmax())
+    first, second = concepts.forward_func[2].weight[concepts.forward_func(inputs[0]).topk(2).indices].detach()
     curve = unit_deletion(concepts, inputs[:1], on="codes", n_random=0, n_deleted=2)["drop"]
-    best = np.sort(concepts.explain(inputs[:1], predicted)[0].shares)[::-1]
+    best = np.sort(unit_parts(concepts, inputs[:1])[0] @ (first - second))[::-1]
     np.testing.assert_allclose(curve, [0, *best[:2].cumsum()], atol=1e-5)
 
 

@@ -67,10 +67,10 @@ def test_class_importance(concepts, method):
 
 def test_ablation_explains_the_predicted_tags(concepts):
     logits = concepts.forward_func(IDS[:3])
-    tags = logits.argmax(2, keepdim=True)
+    leaders = logits.topk(2).indices
     expected = concepts.attribute(
         IDS[:3],
-        target=lambda output, batch: output.gather(2, tags[batch.origin]).sum((1, 2)),
+        target=lambda output, batch: -output.gather(2, leaders[batch.origin]).diff().sum((1, 2)),
         method="ablation",
     )
     table = evaluate(concepts, ablate=PADDED[:3], resamples=0, n_random=1)

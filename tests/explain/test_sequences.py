@@ -18,6 +18,7 @@ from netinterp_captum import (
     Tag,
     Text,
     Token,
+    Versus,
     compare,
     intervene,
 )
@@ -104,7 +105,7 @@ def test_a_tag_is_read_at_its_words_first_token(tagger):
     )
     assert compare(concepts, [TEXT], Tag(3, int(logits.argmin())), methods="random")[0].direction == -1
     assert compare(concepts, [TEXT], methods="random")[0].output == pytest.approx(
-        model(tokens).logits[0, [1, 2, 3, 5, 6]].amax(1).sum().item(), abs=1e-4
+        -model(tokens).logits[0, [1, 2, 3, 5, 6]].topk(2).values.diff().sum().item(), abs=1e-4
     )
 
 
@@ -174,7 +175,7 @@ def test_a_function_flips_at_its_threshold(concepts, network):
 def test_a_causal_models_token(causal):
     model, concepts = causal
     expected = model(ids("we flew home ##ward by train")).logits[0].log_softmax(1).detach()
-    targets = [None, Token("rome"), Token(position=4)]
+    targets = [Token(), "rome", Token(position=4)]
     best, named, inner = compare(concepts, [TEXT] * 3, targets)
     assert best.target == f"token {VOCABULARY[expected[-1].argmax()]!r}" and inner.target == "token 'by'"
     values = expected[-1].max(), expected[-1, ids("rome").item()], expected[3, ids("by").item()]
@@ -191,7 +192,7 @@ def test_targets_of_texts_of_unequal_length_in_one_batch(causal):
         torch.testing.assert_close(
             concepts.attribute(texts, target=Token(), method=method), alone, atol=1e-4, rtol=0
         )
-    leading = compare(concepts, texts[1:], methods="concepts")[0].units[0]
+    leading = compare(concepts, texts[1:], Token(), methods=("concepts", {"n_steps": 4}))[0].units[0]
     assert leading.contribution == pytest.approx(alone[1, leading.index].item(), abs=1e-4)
 
 
@@ -209,7 +210,34 @@ def test_an_encoder_decoder_models_token(translator):
     )
     assert not result.flags
     first = model.generate(ids("we flew [END]"), max_new_tokens=1)[0, 1]
-    assert compare(concepts, ["we flew"], methods="random")[0].target == f"token {VOCABULARY[first]!r}"
+    assert compare(concepts, ["we flew"], methods="random")[0].target.startswith(
+        f"token {VOCABULARY[first]!r} over"
+    )
+
+
+def test_tokens_by_name(causal):
+    model, concepts = causal
+    texts = [TEXT, "they went"]
+    logits = [model(ids(text)).logits[0, -1].detach() for text in ("we flew home ##ward by train", texts[1])]
+    rome, paris = ids("rome paris")[0]
+    ledgers = concepts.explain(texts, Versus("rome", "paris"))
+    np.testing.assert_allclose([x.output for x in ledgers], [x[rome] - x[paris] for x in logits], atol=1e-5)
+    assert ledgers[0].target == "token 'rome' over token 'paris'"
+    shares = concepts.attribute(texts, target=Versus("rome", "paris"))
+    np.testing.assert_allclose(shares, [ledger.shares for ledger in ledgers], atol=1e-4)
+    with pytest.raises(ValueError, match="no token 'pariss'. Did you mean 'paris'"):
+        concepts.explain(texts, "pariss")
+
+
+def test_a_masked_language_model_names_the_token_at_its_mask():
+    model = bert(transformers.DistilBertForMaskedLM)
+    concepts = LayerConceptGraph(model, "distilbert.transformer.layer.0", modality=Text(tokenizer())).fit(
+        TEXTS
+    )
+    expected = model(ids("we [MASK] to rome")).logits[0, 1].log_softmax(0)[ids("flew").item()].item()
+    assert concepts.explain(["we [MASK] to rome"], "flew")[0].output == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(ValueError, match="2 masks"):
+        concepts.explain(["we [MASK] to [MASK]"], "flew")
 
 
 @pytest.mark.parametrize(

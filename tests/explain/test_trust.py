@@ -59,7 +59,7 @@ def test_a_ranking_behind_chance_is_flagged():
 
 def test_scores_that_miss_a_jump_do_not_add_up():
     concepts, _, inputs = fit(lambda m, x: m.head(m.first(x)) + 9 * (x[:, :1] != 0))
-    flags = compare(concepts, inputs[:1], methods=["integrated_gradients", attr.ShapleyValueSampling])[
+    flags = compare(concepts, inputs[:1], 0, methods=["integrated_gradients", attr.ShapleyValueSampling])[
         0
     ].flags
     assert list(flags) == ["integrated_gradients"] and "does not add up" in flags["integrated_gradients"]
@@ -116,5 +116,5 @@ def test_a_fit_made_in_inference_mode_passes_gradients_later():
         compare(each, inputs[:1], methods="concepts")[0].scores["concepts"] for each in (concepts, other)
     )
     np.testing.assert_allclose(one, two, atol=1e-5)
-    with pytest.raises(ValueError, match="one a row"):
+    with pytest.raises(ValueError, match="one in each row"):
         other.explain(inputs[0])
