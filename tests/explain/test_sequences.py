@@ -225,7 +225,7 @@ def test_tokens_by_name(causal):
     assert ledgers[0].target == "token 'rome' over token 'paris'"
     shares = concepts.attribute(texts, target=Versus("rome", "paris"))
     np.testing.assert_allclose(shares, [ledger.shares for ledger in ledgers], atol=1e-4)
-    with pytest.raises(ValueError, match="no token 'pariss'. Did you mean 'paris'"):
+    with pytest.raises(ValueError, match=r"no token 'pariss'. Did you mean 'paris'"):
         concepts.explain(texts, "pariss")
 
 

@@ -42,7 +42,7 @@ def margin(logits):
         ("walker FOXHOUND", lambda logits: logits[:, 0]),
         (["English foxhound", "cardigan", "Welsh corgi"], lambda logits: logits[[0, 1, 2], [1, 3, 2]]),
         (Versus("Walker hound", 1), lambda logits: logits[:, 0] - logits[:, 1]),
-        (Target("the spread", lambda output, _: output.std(1)), lambda logits: logits.std(1)),
+        (Target("the spread", lambda output, _: 10 * output.std(1)), lambda logits: 10 * logits.std(1)),
         (Weakest(), lambda logits: logits.amin(1)),
     ],
 )
