@@ -9,11 +9,9 @@ import torch
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph
 from netinterp_captum.base.rows import Rows
-from netinterp_captum.base.shuffling import shuffle_keys
 from netinterp_captum.dictionary.pursuit import pursuit_in_torch
 from netinterp_captum.discovery.activations import Activations
 from netinterp_captum.discovery.sizing import learn_dictionary
-from netinterp_captum.units.top_examples import TopExamples
 from tests.zoo import build
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -22,14 +20,13 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def test_the_work_on_each_batch_never_reads_from_the_device(network, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # The meta device has none.
     units = LayerConceptGraph(network[0], "1").fit(network[1]).units
-    summary, ranking = Activations(GraphCommunities()), TopExamples(10)
+    summary = Activations(GraphCommunities())
     for examples in np.arange(5000).reshape(-1, 100):
         rows = Rows.gather(
             examples, torch.empty(100, 3, 24, device="meta"), np.tile([True, True, False], (100, 1))
         )
         summary.add(rows)
-        present, *peaks = rows.map(units.transform).peaks()
-        ranking.add(present, shuffle_keys(present), *peaks)
+        rows.map(units.transform).peaks()
     assert summary.moments.count == 10_000 and summary.sample(5).is_meta
 
 

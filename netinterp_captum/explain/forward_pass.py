@@ -45,8 +45,8 @@ class ForwardPass:
 
     @property
     def generates(self) -> bool:
-        task = self.model.facts.task
-        return self.model.generates if task is None else task in ("next_token", "sequence_to_sequence")
+        facts = self.model.facts
+        return self.model.generates if facts.task is None else facts.generates_tokens
 
     @property
     def predicts_tokens(self) -> bool:

@@ -1,4 +1,7 @@
-"""What a unit or a latent promotes: the outputs that fall when it is removed from its prototypes."""
+"""What a unit or a latent promotes: the outputs that fall when it is removed from its prototypes.
+
+A removal measures all the outputs in one pass, where shares would take a backward pass for each class or token.
+"""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -23,13 +26,13 @@ from ..model.replay import Replayer
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Prototype
 from ..units.naming import unique_names
-from .recovery import ONE_OUTPUT
 
 AT_A_POSITION = ("tags", "next_token", "sequence_to_sequence")
+MEASURED_TASKS = (*AT_A_POSITION, "classes", "labels", "score", "similarity", "regression")
 MIN_PROTOTYPES, MAX_PROTOTYPES, EXAMPLES_A_PROTOTYPE = 2, 5, 50
 LATENT_PROTOTYPES = 3
 N_LISTED, MOST_OUTPUTS = 5, 256
-WEAK, NEAR_THE_BEST = 0.05, 0.5  # of the strongest unit's effect, and of the unit's own
+WEAK, NEAR_THE_BEST = 0.05, 0.5  # of the strongest unit's effect, and of this unit's largest
 NEGLIGIBLE = 1e-3  # of the largest output
 
 Place = tuple[int, Any]  # A unit, and the position of its prototype.
@@ -63,9 +66,8 @@ def _drops(replayer: Replayer, dictionary: Dictionary, batch: Batch, places: lis
     def drop(unit: int, position: Any) -> _Drop:
         part = dictionary.part(codes, torch.arange(len(dictionary)) == unit)
         before = read(intact, position)
-        amounts = (
-            before - read(output_tensor(run(lambda rows: (rows - part).to(rows))), position)
-        ).nan_to_num(0, 0, 0)
+        after = read(output_tensor(run(lambda rows: (rows - part).to(rows))), position)
+        amounts = (before - after).nan_to_num(0, 0, 0)
         outputs = amounts.abs().topk(min(MOST_OUTPUTS, len(amounts))).indices
         size = float(before.nan_to_num(0, 0, 0).abs().max())
         return _Drop(outputs.cpu().numpy(), amounts[outputs].cpu().numpy(), len(amounts), size)
@@ -81,16 +83,16 @@ def _places_by_example(prototypes: Mapping[int, Sequence[Prototype]]) -> dict[in
     return places
 
 
-def _agreed(drops: Sequence[_Drop]) -> np.ndarray:
+def _agreed_drop(drops: Sequence[_Drop]) -> np.ndarray:
     """The mean drop of each output. What most of the prototypes do not agree on counts as 0."""
     rows = np.zeros((len(drops), drops[0].n_outputs))
     for row, drop in zip(rows, drops, strict=True):
         row[drop.outputs] = drop.amounts
     mean = rows.mean(0)
-    return mean * (np.mean(rows * mean > 0, 0) > 0.5)
+    return np.where(np.mean(rows * mean > 0, 0) > 0.5, mean, 0)
 
 
-def _promoted(mean: np.ndarray, least: float, reader: Reader, modality: Modality) -> tuple[str, ...]:
+def _promoted_names(mean: np.ndarray, least: float, reader: Reader, modality: Modality) -> tuple[str, ...]:
     """The names of the outputs that fall most, and by more than ``least``."""
     if len(mean) == 1:
         return (f"a {'higher' if mean[0] > 0 else 'lower'} output",) if abs(mean[0]) > least else ()
@@ -120,24 +122,26 @@ def with_promotions(
 ) -> ConceptUnits:
     """For the units from ``first`` on, whose prototypes ``feed`` holds."""
     chosen = [unit for unit in units[first:] if unit.prototypes]
-    if not chosen or reader.tap.model.facts.task not in (*AT_A_POSITION, *ONE_OUTPUT):
+    if not chosen or reader.tap.model.facts.task not in MEASURED_TASKS:
         return units
     affordable = sum(processes.exchange(len(feed.examples))) // (EXAMPLES_A_PROTOTYPE * len(chosen))
     count = np.clip(affordable, MIN_PROTOTYPES, MAX_PROTOTYPES)
     places = _places_by_example({unit.index: unit.prototypes[:count] for unit in chosen})
-    replayer, own = Replayer(reader.tap), {}
+    replayer, by_example = Replayer(reader.tap), {}
     for index in processes.paced(np.intersect1d(list(places), feed.examples.indices).tolist()):
-        batch = feed.encode(np.array([index]), [feed.examples[index]]).map(Tensor.detach)
+        batch = feed.one(index)
         with Attempt():  # A fit needs the model only as far as the layer.
-            own[index] = _drops(replayer, units.dictionary, batch, places[index])
+            by_example[index] = _drops(replayer, units.dictionary, batch, places[index])
     drops = defaultdict(list)
-    for index, measured in sorted(ChainMap(*processes.exchange(own)).items()):
+    for index, measured in sorted(ChainMap(*processes.exchange(by_example)).items()):
         for (number, _), drop in zip(places[index], measured, strict=True):
             drops[number].append(drop)
-    least = WEAK * max((abs(_agreed(some)).max() for some in drops.values()), default=0)
+    least = WEAK * max((abs(_agreed_drop(unit_drops)).max() for unit_drops in drops.values()), default=0)
     described = list(units)
-    for number, some in drops.items():
-        described[number] = replace(units[number], promotes=_promoted(_agreed(some), least, reader, modality))
+    for number, unit_drops in drops.items():
+        described[number] = replace(
+            units[number], promotes=_promoted_names(_agreed_drop(unit_drops), least, reader, modality)
+        )
     if not first and is_named_by_classes(reader, modality, chosen[0].prototypes[0].example):
         names = unique_names([unit.promotes for unit in described])
         described = [replace(unit, name=name) for unit, name in zip(described, names, strict=True)]
@@ -153,10 +157,10 @@ def latent_promotions(
 ) -> dict[int, tuple[str, ...]]:
     """For the latents that have these ``prototypes``. ``extra_for`` gives an example's ``additional_forward_args``."""
     promotions: dict[int, tuple[str, ...]] = dict.fromkeys(prototypes, ())
-    if reader.tap.model.facts.task not in (*AT_A_POSITION, *ONE_OUTPUT):
+    if reader.tap.model.facts.task not in MEASURED_TASKS:
         return promotions
-    chosen = {latent: some[:LATENT_PROTOTYPES] for latent, some in prototypes.items()}
-    examples = {prototype.index: prototype.example for some in chosen.values() for prototype in some}
+    chosen = {latent: best[:LATENT_PROTOTYPES] for latent, best in prototypes.items()}
+    examples = {prototype.index: prototype.example for best in chosen.values() for prototype in best}
     if any(example is None for example in examples.values()):
         raise ValueError(
             "What a latent promotes is measured on its prototypes, and this fit was saved without its examples. "
@@ -167,7 +171,7 @@ def latent_promotions(
         batch = Batch.of(modality.encode([examples[index]]), extra_for(index)).map(Tensor.detach)
         for (latent, _), drop in zip(places, _drops(replayer, latents, batch, places), strict=True):
             drops[latent].append(drop)
-    for latent, some in drops.items():
-        least = NEGLIGIBLE * max(drop.size for drop in some)
-        promotions[latent] = _promoted(_agreed(some), least, reader, modality)
+    for latent, latent_drops in drops.items():
+        least = NEGLIGIBLE * max(drop.size for drop in latent_drops)
+        promotions[latent] = _promoted_names(_agreed_drop(latent_drops), least, reader, modality)
     return promotions
