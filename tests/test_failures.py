@@ -8,7 +8,8 @@ from netinterp_captum import LayerConceptGraph
 from netinterp_captum.base.failures import Attempt, call_model
 from netinterp_captum.data.batch import Batch
 from netinterp_captum.explain import soundness
-from netinterp_captum.model.embedding import _Lookup, embedding_tables
+from netinterp_captum.model.embedding import embedding_tables
+from netinterp_captum.model.hooks import OperationHook
 from netinterp_captum.model.model import Model
 
 FULL_MEMORY = [
@@ -71,7 +72,7 @@ def test_the_models_error_is_its_own_under_our_function_modes():
 def test_our_error_inside_the_models_pass_surfaces():
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     tap = LayerConceptGraph(model, "1").fit(torch.randn(50, 4)).fitted.tap
-    with pytest.raises(RuntimeError, match="size"), Attempt(), _Lookup(torch.ones(1), None, 1, False):
+    with pytest.raises(RuntimeError, match="size"), Attempt(), OperationHook(lambda *_: None):
         tap.run(ROWS, lambda rows: rows[:, :3])  # The hook cannot copy so few neurons back.
 
 

@@ -1,4 +1,4 @@
-"""Opening pictures, turning them upright, and bringing them to 8 bits a channel without losing what they show."""
+"""Opening pictures, turning them upright, and bringing them to 8 bits per channel without losing what they show."""
 
 import os
 import re
@@ -47,9 +47,7 @@ def require_readable(image: Image.Image) -> None:
     n_frames = 1
     # A camera's second frame is a preview, and Photoshop's first holds all of its layers.
     if image.format not in ("MPO", "PSD") and image.tell() == 0:
-        with suppress(
-            ValueError, AttributeError
-        ):  # A file that is closed has only the frame that was loaded.
+        with suppress(ValueError, AttributeError):  # A closed file has only the frame that was loaded.
             n_frames = getattr(image, "n_frames", 1)
     if n_frames > 1:
         raise UnsuitablePicture(
@@ -107,7 +105,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.rint(255 * (levels - low) / (high - low)).clip(0, 255).astype(np.uint8))
 
 
-def _on_a_ground(image: Image.Image) -> Image.Image:
+def _on_background(image: Image.Image) -> Image.Image:
     """As a viewer shows it: on white or, if all that it holds is white, on black."""
     layered = image.convert("RGBA")
     pixels = np.asarray(layered)
@@ -122,7 +120,7 @@ def converted(image: Image.Image, mode: str) -> Image.Image:
     if _is_deep(image.mode):
         image = image if _is_deep(mode) else _eight_bits(image)
     elif is_transparent and mode not in (*WITH_ALPHA, "P"):
-        image = _on_a_ground(image)
+        image = _on_background(image)
     return image if image.mode == mode else image.convert(mode)
 
 

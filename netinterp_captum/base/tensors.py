@@ -10,9 +10,8 @@ from torch import Tensor
 
 def on_device_of(tensor: Tensor, array: np.ndarray) -> Tensor:
     """The array on the tensor's device. A plain copy, or indexing by a CPU array, would wait for a GPU."""
-    array = (
-        array.astype(np.int64, copy=False) if array.dtype.kind == "i" else array
-    )  # NumPy 1 on Windows has int32.
+    if array.dtype.kind == "i":  # NumPy 1 on Windows has int32.
+        array = array.astype(np.int64, copy=False)
     return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)
 
 
@@ -23,9 +22,11 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 def stack_padded(parts: list[Tensor]) -> Tensor:
     """Join batches whose position axes differ in length, padding with zeros."""
     shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
-    joined, start = parts[0].new_zeros(sum(map(len, parts)), *shape[1:]), 0
+    joined = parts[0].new_zeros(sum(map(len, parts)), *shape[1:])
+    start = 0
     for part in parts:
-        joined[(slice(start, start := start + len(part)), *map(slice, part.shape[1:]))] = part
+        joined[start:][tuple(map(slice, part.shape))] = part
+        start += len(part)
     return joined
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,16 @@ from ..data.batch import Batch
 from ..data.columns import collate, is_array
 from ..units.excerpts import Excerpt
 from .base import Features, Modality
-from .records import texts_of
+from .text_examples import texts_of
 
 WORD = re.compile(r"\w+")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _InText(Features):
-    """Words, and a function that writes the text with only those that some booleans keep."""
+class _WordsOfText(Features):
+    """Words that are removed from the ``text`` itself, since they have no columns of their own."""
 
-    text_with: Callable[[Sequence[bool]], str]
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,22 +64,19 @@ class BagOfWords(Modality):
         except AttributeError:  # Hashed columns have no names.
             return np.char.add("column ", np.arange(self._vectors([""]).shape[1]).astype(str))
 
-    def _has_a_column_a_word(self, example: Any) -> bool:
+    def _columns_are_words(self, example: Any) -> bool:
         """A row that comes without its text has only columns to go by."""
-        own = self.vectorizer
-        is_counter = isinstance(own, CountVectorizer)
-        return is_array(example) or (
-            is_counter and (callable(own.analyzer) or (own.analyzer == "word" and own.ngram_range[1] == 1))
-        )
+        if is_array(example) or not isinstance(self.vectorizer, CountVectorizer):
+            return is_array(example)
+        analyzer = self.vectorizer.analyzer
+        return callable(analyzer) or (analyzer == "word" and self.vectorizer.ngram_range[1] == 1)
 
     @staticmethod
     def _text(example: Any) -> str:
         if isinstance(example, Mapping):
             example, *others = texts_of(example)
             if others:
-                raise ValueError(
-                    "BagOfWords takes one text, but each record holds a pair. Join the two into one."
-                )
+                raise ValueError("BagOfWords takes one text, but each record holds a pair. Join the two.")
         if not isinstance(example, str):
             raise TypeError(f"BagOfWords takes strings, not {example!r:.60}. Drop missing values.")
         return well_formed(example)
@@ -89,9 +87,7 @@ class BagOfWords(Modality):
 
     def encode(self, examples: Sequence[Any]) -> Tensor:
         if is_array(examples[0]):
-            return torch.as_tensor(
-                collate(examples, self._intake.dtype), dtype=self._intake.dtype or torch.float32
-            )
+            return collate(examples, self._intake.dtype).to(self._intake.dtype or torch.float32)
         return torch.from_numpy(self._vectors(list(map(self._text, examples))).toarray())
 
     def _columns(self, example: Any) -> np.ndarray:
@@ -100,7 +96,7 @@ class BagOfWords(Modality):
         return np.sort(self._vectors([self._text(example)]).nonzero()[1])
 
     def _words(self, example: Any) -> list[str]:
-        if self._has_a_column_a_word(example):
+        if self._columns_are_words(example):
             return list(self._terms[self._columns(example)].tolist())
         return sorted(set(map(self._key, WORD.findall(self._text(example)))))
 
@@ -108,46 +104,35 @@ class BagOfWords(Modality):
         return word.lower() if getattr(self.vectorizer, "lowercase", True) else word
 
     def features(self, example: Any) -> Features:
-        if not self._has_a_column_a_word(example):
+        if not self._columns_are_words(example):
             return self._features_in(self._text(example))
         columns = self._columns(example)
         index = torch.full((len(self._terms),), -1)
         index[columns] = torch.arange(len(columns))
         return Features(self._terms[columns].tolist(), index)
 
+    def _without(self, text: str, removed: set[str]) -> str:
+        if not removed:
+            return text
+        return " ".join(WORD.sub(lambda word: "" if self._key(word[0]) in removed else word[0], text).split())
+
     def _features_in(self, text: str) -> Features:
-        """The words that count. A column is shared among those whose deletion shrinks it."""
-
-        def without(gone: set[str]) -> str:
-            return (
-                " ".join(WORD.sub(lambda word: "" if self._key(word[0]) in gone else word[0], text).split())
-                if gone
-                else text
-            )
-
+        """The words that change the vector. A column is shared among those whose deletion shrinks it."""
         words = self._words(text)
-        raw = self.vectorizer.transform([text, *(without({word}) for word in words)])
+        raw = self.vectorizer.transform([text, *(self._without(text, {word}) for word in words)])
         vectors = sparse.csr_array(raw, dtype=np.float32)
-        counts: Any = (
-            np.flatnonzero(abs(vectors[[0] * len(words)] - vectors[1:]).sum(1) > 1e-7) if words else []
-        )
-        names, index, spread = [words[i] for i in counts], torch.full(vectors.shape[1:], -1), None
+        changes = abs(vectors[[0] * len(words)] - vectors[1:]).sum(1) if words else np.empty(0)
+        counted = np.flatnonzero(changes > 1e-7)
+        names, index, spread = [words[i] for i in counted], torch.full(vectors.shape[1:], -1), None
         if sparse.issparse(raw) and names:  # In a dense vector every word is in every column.
             columns = vectors[[0]].nonzero()[1]
             sizes = abs(vectors[:, columns].toarray())
-            losses = (sizes[0] - sizes[1:][counts]).clip(min=0)
+            losses = (sizes[0] - sizes[1:][counted]).clip(min=0)
             index[columns[losses.any(0)]] = torch.from_numpy(losses.argmax(0)[losses.any(0)])
             owners, places = losses.nonzero()
             shares = losses[owners, places] / losses.sum(0)[places]
             spread = sparse.csr_array((shares, (owners, columns[places])), shape=(len(names), len(index)))
-        return _InText(
-            names,
-            index,
-            spread=spread,
-            text_with=lambda keep: without(
-                {name for name, kept in zip(names, keep, strict=True) if not kept}
-            ),
-        )
+        return _WordsOfText(names, index, spread=spread, text=text)
 
     def blank(self, batch: Batch) -> Tensor:
         main = batch.inputs[batch.main]
@@ -157,22 +142,20 @@ class BagOfWords(Modality):
 
     def remove(self, batch: Batch, features: Features, keep: Tensor) -> Batch:
         main = batch.inputs[batch.main]
-        if isinstance(features, _InText):
-            rows = self.encode([features.text_with(row) for row in keep.tolist()])
+        if isinstance(features, _WordsOfText):
+            removed = (set(compress(features.names, row)) for row in keep.logical_not().tolist())
+            rows = self.encode([self._without(features.text, words) for words in removed])
             return batch.repeat(len(keep)).with_inputs({batch.main: rows.to(main)})
-        variants = super().remove(batch, features, keep)
-        if (norm := getattr(self.vectorizer, "norm", None)) is None:
+        variants, norm = super().remove(batch, features, keep), getattr(self.vectorizer, "norm", None)
+        if norm is None:
             return variants
-        rows = variants.inputs[batch.main].detach()
+        rows, is_intact = variants.inputs[batch.main].detach(), keep.all(1, True).to(main.device)
         scaled = torch.from_numpy(normalize(rows.cpu().numpy(), norm)).to(main)
-        return variants.with_inputs(
-            {batch.main: torch.where(keep.all(1, True).to(main.device), rows, scaled)}
-        )
+        return variants.with_inputs({batch.main: torch.where(is_intact, rows, scaled)})
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
-        return Excerpt(
-            " ".join(self._words(example)) if is_array(example) else str(self._text(example)), kind="text"
-        )
+        text = " ".join(self._words(example)) if is_array(example) else str(self._text(example))
+        return Excerpt(text, kind="text")
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
         return self._words

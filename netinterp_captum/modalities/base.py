@@ -2,9 +2,9 @@
 
 import copy
 import hashlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,41 +14,14 @@ from torch import Tensor
 from ..data.batch import Batch
 from ..data.columns import collate, is_array
 from ..data.intake import Intake
-from ..model.model import Model, parameters_of
-from ..model.tap import Tap
+from ..model.hook_point import HookPoint
+from ..model.model import Model
 from ..units.excerpts import Excerpt
-from .kinds import can_be_pictured
+from .excerpt_kinds import can_be_pictured
 
 SEPARATOR = " ‖ "  # Between the two texts of a pair.
 
-M = TypeVar("M", bound="Modality")
-
-
-def intake_of(model: Model) -> Intake:
-    """What the model's signature, weights and configuration say of its inputs."""
-    dtype = torch.float64 if model.dtype == "float64" else None
-    try:
-        parameters = parameters_of(model.function).values()
-    except ValueError:  # Compiled code may have no signature.
-        return Intake(dtype=dtype)
-    kinds = {parameter.kind for parameter in parameters}
-    positional = [
-        parameter
-        for parameter in parameters
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
-    # A switch such as return_features=False takes no data, and ends the places that a tuple can fill.
-    switches = [isinstance(parameter.default, bool | str) for parameter in positional]
-    positional = positional[: [*switches, True].index(True)]
-    passes_on = inspect.Parameter.VAR_KEYWORD in kinds
-    return Intake(
-        dtype=dtype,
-        keywords=frozenset(model.parameter_names if passes_on else parameters_of(model.function)),
-        positional=tuple(parameter.name for parameter in positional),
-        n_required=sum(parameter.default is parameter.empty for parameter in positional),
-        takes_more=inspect.Parameter.VAR_POSITIONAL in kinds,
-        is_causal=model.generates and not getattr(model.config, "is_encoder_decoder", False),
-    )
+B = TypeVar("B", bound="_ModelBinding")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +29,7 @@ class Features:
     """The parts of one example that an explanation ranks: words, regions, columns.
 
     Attributes:
-        names: One name a feature.
+        names: One name for each feature.
         index: For each cell of the example's main input (without the batch axis, and broadcast against it),
             the feature that it belongs to; -1 for cells that are never removed, such as special tokens.
         n_first: For a pair, how many features its first part has. Baselines then blank one part at a time.
@@ -74,15 +47,91 @@ class Features:
         return self.n_first if self.n_first and self.n_first < len(self.names) else None
 
 
-class Modality:
-    """Subclass this for your own kind of example, and override what differs from plain tensors."""
+class _ModelBinding:
+    """How the package adapts a modality to a model. A user's own modality needs none of this.
 
-    # Fields that a saved fit remembers, and puts back where ``load`` is given their defaults.
-    remembered: ClassVar[tuple[str, ...]] = ()
+    What is learned about the model lives in private attributes of a copy, never in the constructor's arguments.
+    """
+
+    remembered: ClassVar[tuple[str, ...]] = ()  # The attributes that a saved fit puts back.
     _intake = Intake()
 
+    def _with(self: B, **attributes: Any) -> B:
+        """A copy with these attributes and no cached ones. Subclasses need not be dataclasses, and may be frozen."""
+        other = copy.copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(other)[name]
+        for name, value in attributes.items():
+            object.__setattr__(other, name, value)
+        return other
+
+    def _with_intake(self: B, model: Model, **attributes: Any) -> B:
+        intake = model.intake
+        return self._with(_intake=replace(intake, dtype=intake.dtype or self._intake.dtype), **attributes)
+
+    def in_float64(self: B) -> B:
+        """This modality for a function that takes float64, which a function's signature cannot show."""
+        return self._with(_intake=replace(self._intake, dtype=torch.float64))
+
+    def declared_facts(self, model: Model) -> dict[str, Any]:
+        """Fields of ``concepts.facts`` that the model's signature and configuration give."""
+        return {}
+
+    def tried_facts(self, model: Model, example: Any, batch: Batch, output: Tensor) -> dict[str, Any]:
+        """Those that show when the model runs on variants of one example, whose own ``output`` is given."""
+        return {}
+
+    def layer_facts(self, hook_point: HookPoint, batch: Batch | None) -> dict[str, Any]:
+        """Those that show at the layer. ``batch`` is one example, if there is any."""
+        return {}
+
+    def lists_are_examples(self) -> bool:
+        """Whether a list of strings is one example, and not a batch or a text with its label."""
+        return False
+
+    def labels_are_inputs(self) -> bool:
+        """Whether tokenised ``labels`` belong to the example, as a translation's do."""
+        return False
+
+    def may_pad(self) -> bool:
+        """Whether padding leaves the model's results alone. If not, only equal lengths share a batch."""
+        return True
+
+    def saved_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.remembered}
+
+    def restored(self: B, saved: Mapping[str, Any]) -> B:
+        """This modality with a fit's settings, except for those that the user has changed from their defaults."""
+        changes = {
+            name: saved[name]
+            for name in self.remembered
+            if name in saved
+            and repr(getattr(self, name)) == repr(getattr(type(self), name)) != repr(saved[name])
+        }
+        return self._with(**changes) if changes else self
+
+
+class Modality(_ModelBinding):
+    """Says what kind of thing an example is. Subclass it, and override what differs from plain tensors.
+
+    - To fit, write :meth:`encode`, and :meth:`mask` if it pads.
+    - For readable prototypes and names, write :meth:`show`.
+    - For explanations by the parts of an example, write :meth:`features`, and :meth:`blank` if removing a part
+      is not setting it to 0.
+
+    The other methods refine these. A ``grid`` is the shape of the layer's positions for one example.
+
+    Example:
+        >>> class Digits(Modality):
+        ...     def encode(self, examples):
+        ...         return torch.tensor([[float(digit) for digit in number] for number in examples])
+        >>> Digits().encode(["2024", "1999"]).shape
+        torch.Size([2, 4])
+    """
+
     def encode(self, examples: Sequence[Any]) -> Any:
-        """The model's inputs, one example a row: a tensor, a tuple of arguments or a mapping of keywords."""
+        """The model's inputs, one row for each example: a tensor, a tuple of arguments or a mapping of keywords."""
         inputs = collate(examples, self._intake.dtype)
         if isinstance(inputs, Mapping):
             self._require_passed(examples[0], inputs)
@@ -114,9 +163,8 @@ class Modality:
         """The example's features. By default, each cell of the main input."""
         batch = Batch.of(self.encode([example]))
         cells = batch.inputs[batch.main][0]
-        return Features(
-            [str(cell) for cell in range(cells.numel())], torch.arange(cells.numel()).view_as(cells)
-        )
+        index = torch.arange(cells.numel())
+        return Features(list(map(str, index.tolist())), index.view_as(cells))
 
     def blank(self, batch: Batch) -> Tensor:
         """The batch's main input with every feature removed. It is also the default baseline."""
@@ -160,18 +208,6 @@ class Modality:
         """How many tags the example takes, if each word has one."""
         return None if is_array(example) or type(self) is Modality else len(self.features(example).names)
 
-    def lists_are_examples(self) -> bool:
-        """Whether a list of strings is one example, and not a batch or a text with its label."""
-        return False
-
-    def labels_are_inputs(self) -> bool:
-        """Whether tokenised ``labels`` belong to the example, as a translation's do."""
-        return False
-
-    def direct_intake(self) -> Intake | None:
-        """What the model takes, if the items of a tuple go to it as they are."""
-        return self._intake if type(self).encode is Modality.encode else None
-
     def fingerprint(self, example: Any) -> frozenset[Any]:
         """Examples whose sets mostly overlap count as near-duplicates. By default, only equal ones do."""
         encoded = self.encode([example])
@@ -185,64 +221,12 @@ class Modality:
         """Each example's length, where batching like with like saves padding."""
         return None
 
-    def may_pad(self) -> bool:
-        """Whether padding leaves the model's results alone. If not, only equal lengths share a batch."""
-        return True
-
-    def declared_facts(self, model: Model) -> dict[str, Any]:
-        """Fields of ``concepts.facts`` that the model's signature and configuration give."""
-        return {}
-
-    def tried_facts(self, model: Model, example: Any, batch: Batch, output: Tensor) -> dict[str, Any]:
-        """Those that show when the model runs on variants of one example, whose own ``output`` is given."""
-        return {}
-
-    def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
-        """Those that show at the layer, on a batch of one example."""
-        return {}
+    def direct_intake(self) -> Intake | None:
+        """What the model takes, if the items of a tuple go to it as they are."""
+        return self._intake if type(self).encode is Modality.encode else None
 
     def bind(self, model: Model) -> "Modality":
-        """This modality adapted to the model, for example to its longest input."""
-        intake = intake_of(model)
-        needs_it = self.direct_intake() is not None or intake.dtype is not None or intake.is_causal
-        return self._taking(intake) if needs_it else self
-
-    def _taking(self: M, intake: Intake) -> M:
-        """A copy for a model with this intake. Subclasses need not be dataclasses, and may be frozen."""
-        other = copy.copy(self)
-        object.__setattr__(other, "_intake", replace(intake, dtype=intake.dtype or self._intake.dtype))
-        return other
-
-    def saved_settings(self) -> dict[str, Any]:
-        """What a saved fit remembers of this modality."""
-        return {name: getattr(self, name) for name in self.remembered}
-
-    def restored(self: M, saved: Mapping[str, Any]) -> M:
-        """This modality with a fit's settings, except for those that the user has changed from their defaults."""
-        changes = {
-            name: saved[name]
-            for name in self.remembered
-            if name in saved
-            and repr(getattr(self, name)) == repr(getattr(type(self), name)) != repr(saved[name])
-        }
-        return replace(self, **changes) if changes else self  # type: ignore[type-var]
-
-    def in_float64(self: M) -> M:
-        """This modality for a function that takes float64, which a function's signature cannot show."""
-        return self._taking(replace(self._intake, dtype=torch.float64))
-
-    def align(self, grid_of: Callable[[Batch], tuple[int, ...]]) -> "Modality":
-        """This modality adapted to the layer. ``grid_of`` runs a batch and gives the shape of its positions."""
-        return self
-
-
-def field_of(record: Mapping[Any, Any], names: Sequence[str], fits: Callable[[Any], bool], what: str) -> Any:
-    """The record's field with one of these names, in any letter case, or else its only fitting one."""
-    named = [key for key in record if str(key).lower() in names]
-    keys = named[:1] or [key for key, value in record.items() if fits(value)]
-    if len(keys) != 1:
-        raise ValueError(
-            f"It is not clear which of the columns {list(record)} holds the {what}. Pass that column alone, or "
-            f"name it {names[0]!r}."
-        )
-    return record[keys[0]]
+        """This modality adapted to the model and its facts. The package calls it; there is no need to override it."""
+        intake = model.intake
+        needs_intake = self.direct_intake() is not None or intake.dtype is not None or intake.is_causal
+        return self._with_intake(model) if needs_intake else self

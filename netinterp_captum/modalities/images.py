@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,14 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.pictures import converted, for_model
+from ..base.roles import ORDINARY, PADDING
 from ..data.batch import Batch, Key
-from ..data.intake import Intake
+from ..model.hook_point import HookPoint
 from ..model.model import Model
-from ..model.tap import Tap
 from ..units.excerpts import Excerpt
-from .base import Features, Modality, intake_of
+from .base import Features, Modality
+from .image_inputs import as_arguments, as_picture, other_inputs, picture_in, split_pixels
 from .patches import Grid, find_grid, rows_and_columns
-from .picture_inputs import as_arguments, as_picture, fields_beside, picture_in, processed
 
 Box = tuple[float, float, float, float]
 
@@ -48,26 +49,20 @@ class Images(Modality):
     _: KW_ONLY
     mode: str = "RGB"
     regions: int = 7
-    _grid: Grid | None = field(default=None, repr=False)
-    _intake: Intake = field(default=Intake(), repr=False)
-    _views: dict[tuple[int, int], tuple[Box, int, int]] = field(default_factory=dict, init=False, repr=False)
 
     remembered = ("mode", "regions")
+    _grid: ClassVar[Grid | None] = None  # What bind() learns of the layer.
 
     def _source(self, example: Any) -> Image.Image | Tensor:
         picture = as_picture(picture_in(example), self._intake.dtype)
         return picture if isinstance(picture, Tensor) else for_model(picture, self.mode)
 
-    def _pixels(self, source: Image.Image | Tensor) -> Tensor:
-        return source if isinstance(source, Tensor) else processed(self.preprocess(source))[0]
-
     def _inputs(self, example: Any) -> Tensor | dict[Key, Any]:
         source = self._source(example)
-        pixels, others = processed(
-            source if isinstance(source, Tensor) else self.preprocess(source), self._intake.dtype
-        )
+        processed = source if isinstance(source, Tensor) else self.preprocess(source)
+        pixels, others = split_pixels(processed, self._intake.dtype)
         if isinstance(example, Mapping):
-            others |= fields_beside(example, pixels, self._intake)
+            others |= other_inputs(example, pixels, self._intake)
         return as_arguments(pixels, others, self._intake)
 
     def encode(self, examples: Sequence[Any]) -> Any:
@@ -76,15 +71,11 @@ class Images(Modality):
             raise ValueError("Some pictures come with inputs that others lack. Give all the same fields.")
         return super().encode(inputs)
 
-    def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
-        if (
-            tap.ndim == 4 and tap.layout.neuron_axis == 1 and tap.layout.folded is None
-        ):  # A convolution's map.
-            return {"patch_grid": (*tap.read(batch)[0].shape[1:-1], 0, 0)}
-        return {"patch_grid": find_grid(lambda rows: tap.read(rows)[0], batch, tap.model.config)}
+    def layer_facts(self, hook_point: HookPoint, batch: Batch | None) -> dict[str, Any]:
+        return {} if batch is None else {"patch_grid": find_grid(hook_point, batch)}
 
     def bind(self, model: Model) -> "Images":
-        return replace(self, _grid=model.facts.patch_grid)._taking(intake_of(model))
+        return self._with_intake(model, _grid=model.facts.patch_grid)
 
     def _cells(self, grid: tuple[int, ...], height: int, width: int) -> Grid | None:
         """The known grid, adapted to a picture that may be of another size."""
@@ -94,43 +85,40 @@ class Images(Modality):
             return grid[0], grid[1], 0, 0
         rows, columns, before, after = self._grid
         count = grid[0] - before - after
-        shape = (
-            (rows, columns)
-            if count == rows * columns and (rows > columns) <= (height >= width)
-            else rows_and_columns(count, height, width)
-        )
+        if count == rows * columns and (rows <= columns or height >= width):
+            return self._grid
+        shape = rows_and_columns(count, height, width)
         return shape and (*shape, before, after)
 
-    def _patches(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
-        """Which positions are patches, if the layer has other tokens too."""
-        if self._grid is None or len(grid) != 1 or not any(self._grid[2:]):
-            return None
-        places = torch.arange(grid[0]).expand(len(batch), -1)
-        return (places >= self._grid[2]) & (places < grid[0] - self._grid[3])
-
-    def _padding(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
-        """Which positions lie wholly on what the processor padded."""
+    def _position_roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
+        """Each token before the patches is a kind of its own, and those after them are one more."""
+        roles = torch.full((len(batch), *grid), ORDINARY)
+        if self._grid is not None and len(grid) == 1:
+            _, _, before, after = self._grid
+            roles[:, :before] = torch.arange(1, before + 1)
+            roles[:, grid[0] - after :] = before + 1
         pixel_mask = batch.kwargs.get("pixel_mask")
-        if pixel_mask is None or pixel_mask.ndim != 3 or pixel_mask.all():
-            return None
-        if (cells := self._cells(grid, *pixel_mask.shape[1:])) is None:
-            return None
-        is_padding = functional.adaptive_max_pool2d(pixel_mask.cpu().float(), cells[:2]) == 0
-        return functional.pad(is_padding.flatten(1), cells[2:]).view(-1, *grid)
+        cells = (
+            None if pixel_mask is None or pixel_mask.ndim != 3 else self._cells(grid, *pixel_mask.shape[1:])
+        )
+        if (
+            pixel_mask is not None and cells is not None
+        ):  # Cells that lie wholly on what the processor padded.
+            is_padding = functional.adaptive_max_pool2d(pixel_mask.cpu().float(), cells[:2]) == 0
+            roles[functional.pad(is_padding.flatten(1), cells[2:]).view(-1, *grid)] = PADDING
+        return roles
 
     def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
-        patches, padding = self._patches(batch, grid), self._padding(batch, grid)
-        if padding is None:
-            return patches
-        return ~padding if patches is None else patches & ~padding
+        is_patch = self._position_roles(batch, grid) == ORDINARY
+        return None if is_patch.all() else is_patch
 
     def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None:
-        """Each token before the patches is a kind of its own, and those after them are one more."""
-        if (patches := self._patches(batch, grid)) is None or self._grid is None:
-            return None
-        roles = torch.arange(1, grid[0] + 1).clamp(max=self._grid[2] + 1) * ~patches
-        padding = self._padding(batch, grid)
-        return roles if padding is None else roles.masked_fill(padding, -1)
+        roles = self._position_roles(batch, grid)
+        return roles if (roles > ORDINARY).any() else None
+
+    @cached_property
+    def _views(self) -> dict[tuple[int, int], tuple[Box, int, int]]:
+        return {}
 
     def _view(self, source: Image.Image | Tensor) -> tuple[Box, int, int]:
         """The part of the original that the model sees, and the height and width at which it sees it."""
@@ -145,15 +133,14 @@ class Images(Modality):
 
         def seen(levels: Any) -> np.ndarray:
             grey = Image.fromarray(np.broadcast_to(np.rint(255 * levels), (height, width)).astype(np.uint8))
-            return self._pixels(grey.convert(self.mode))[0].double().numpy()
+            return split_pixels(self.preprocess(grey.convert(self.mode)))[0][0].double().numpy()
 
         black, white = seen(0.0), seen(1.0)
         edges = []
         for axis, size in ((1, width), (0, height)):
             ramp = np.expand_dims((np.arange(size) + 0.5) / size, 1 - axis)
-            line, low, high = (
-                plane.take(plane.shape[1 - axis] // 2, 1 - axis) for plane in (seen(ramp), black, white)
-            )
+            middle = black.shape[1 - axis] // 2
+            line, low, high = (plane.take(middle, 1 - axis) for plane in (seen(ramp), black, white))
             inside = np.flatnonzero(high != low)  # Padding looks the same for every picture.
             if len(inside) < 2:
                 edges.append((0.0, float(size)))
@@ -178,19 +165,17 @@ class Images(Modality):
     def features(self, example: Any) -> Features:
         _, height, width = self._view(self._source(example))
         n_rows, n_columns = min(self.regions, height), min(self.regions, width)
-        index = (torch.arange(height) * n_rows // height)[:, None] * n_columns + torch.arange(
-            width
-        ) * n_columns // width
-        return Features(
-            [f"row {row}, column {column}" for row, column in np.ndindex(n_rows, n_columns)], index
-        )
+        rows, columns = torch.arange(height) * n_rows // height, torch.arange(width) * n_columns // width
+        names = [f"row {row}, column {column}" for row, column in np.ndindex(n_rows, n_columns)]
+        return Features(names, rows[:, None] * n_columns + columns)
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         caption = os.path.basename(example) if isinstance(example, str | os.PathLike) else ""
         if position is None:
             return Excerpt(caption, kind="picture")
         (left, top, right, bottom), height, width = self._view(self._source(example))
-        if (cells := self._cells(grid, height, width)) is None:
+        cells = self._cells(grid, height, width)
+        if cells is None:
             return Excerpt(caption, kind="bare picture")
         row, column = divmod(position - cells[2], cells[1])
         across, down = (right - left) / cells[1], (bottom - top) / cells[0]
@@ -200,15 +185,15 @@ class Images(Modality):
     def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
         """The name of the region that holds the cell's centre."""
         _, height, width = self._view(self._source(example))
-        if (cells := self._cells(grid, height, width)) is None:
+        cells = self._cells(grid, height, width)
+        if cells is None:
             return super().place(example, position, grid)
         if not 0 <= position - cells[2] < cells[0] * cells[1]:
             return f"extra token {position}" if position else "class token"
         row, column = divmod(position - cells[2], cells[1])
+        y, x = int((row + 0.5) * height / cells[0]), int((column + 0.5) * width / cells[1])
         features = self.features(example)
-        return features.names[
-            int(features.index[int((row + 0.5) * height / cells[0]), int((column + 0.5) * width / cells[1])])
-        ]
+        return features.names[int(features.index[y, x])]
 
     def outline(self, example: Any, features: Features) -> Excerpt:
         return Excerpt(box=self._view(self._source(example))[0], kind="picture")

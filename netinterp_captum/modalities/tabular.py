@@ -1,9 +1,9 @@
 """Rows of a table."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,9 @@ from ..data.batch import Batch
 from ..data.columns import as_tensor, is_array
 from ..units.excerpts import Excerpt
 from .base import Features, Modality
-from .typical import one_hot_groups, typical_row
 
-EXTREME = 0.2
+EXTREME = 0.2  # The share of rows in which a column counts as high, and as low.
+MAX_LEVELS = 20  # A column with more distinct values than this holds amounts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Tabular(Modality):
 
     Args:
         feature_names: The columns, in the order that the model takes them.
-        baseline: What a removed column becomes: one number, or one a column. By default it is a typical value
+        baseline: What a removed column becomes: one number, or one for each column. By default it is a typical value
             of the fitted table: the column's median, or the commonest category of one-hot columns.
 
     Example:
@@ -35,19 +35,13 @@ class Tabular(Modality):
     feature_names: Sequence[str]
     _: KW_ONLY
     baseline: Any = None
-    _typical: list[float] | None = field(default=None, repr=False)
-    _one_hot: list[dict[int, float]] | None = field(default=None, repr=False)
-    _fitted_names: list[str] | None = field(default=None, repr=False)
-    _is_implied: bool = field(default=False, repr=False)  # The user passed a table and no modality.
 
     remembered = ("baseline", "_typical", "_one_hot", "_fitted_names", "_is_implied")
-
-    def __post_init__(self) -> None:
-        names, fitted = self._names, self._fitted_names
-        if fitted is not None and names != fitted and sorted(names) == sorted(fitted):
-            raise ValueError(
-                f"The fit gave the model its columns in the order {fitted}. Name them in that order."
-            )
+    # What fitted_to() learns of the table.
+    _typical: ClassVar[list[float] | None] = None
+    _one_hot: ClassVar[list[dict[int, float]] | None] = None
+    _fitted_names: ClassVar[list[str] | None] = None
+    _is_implied = False
 
     @cached_property
     def _names(self) -> list[str]:
@@ -56,7 +50,7 @@ class Tabular(Modality):
     @classmethod
     def implied(cls, columns: Sequence[str]) -> "Tabular":
         """The modality of a table that the user passed without one."""
-        return cls(columns, _is_implied=True)
+        return cls(columns)._with(_is_implied=True)
 
     def saved_settings(self) -> dict[str, Any]:
         baseline = self.baseline
@@ -64,33 +58,37 @@ class Tabular(Modality):
             baseline = {name: value for name, value in baseline.items() if str(name) in self._names}
         return super().saved_settings() | {"baseline": baseline}
 
+    def restored(self, saved: Mapping[str, Any]) -> "Tabular":
+        fitted = saved.get("_fitted_names")
+        if fitted is not None and self._names != fitted and sorted(self._names) == sorted(fitted):
+            raise ValueError(
+                f"The fit gave the model its columns in the order {fitted}. Name them in that order."
+            )
+        return super().restored(saved)
+
     def fitted_to(self, table: np.ndarray) -> "Tabular":
         """This modality with the typical values of some ``(rows, columns)`` of the fitted table."""
-        groups = one_hot_groups(table)
-        fitted = replace(
-            self, _typical=typical_row(table, groups), _one_hot=groups, _fitted_names=self._names
-        )
-        return fitted._taking(self._intake)
+        groups = _one_hot_groups(table)
+        return self._with(_typical=_typical_row(table, groups), _one_hot=groups, _fitted_names=self._names)
 
     def _values(self, example: Any) -> Tensor:
-        example = (
-            example[0]
-            if isinstance(example, tuple) and len(example) == 1 and is_array(example[0])
-            else example
-        )
+        if isinstance(example, tuple) and len(example) == 1 and is_array(example[0]):
+            example = example[0]
         example = example.to_dict() if isinstance(example, pd.Series) else example
         if isinstance(example, Mapping):
-            record, names = {str(key): value for key, value in example.items()}, self._names
-            if missing := [name for name in names if name not in record]:
-                raise ValueError(f"The table lacks the columns {missing}. It has {list(example)}.")
-            if texts := [name for name in names if isinstance(record[name], str)]:
+            record = {str(key): value for key, value in example.items()}
+            missing = [name for name in self._names if name not in record]
+            if missing:
+                raise ValueError(f"The table lacks the columns {missing}. It has {list(record)}.")
+            texts = [name for name in self._names if isinstance(record[name], str)]
+            if texts:
                 raise ValueError(f"The columns {texts} hold text. Encode them as numbers first.")
-            example = [record[name] for name in names]
+            example = [record[name] for name in self._names]
         values = as_tensor(example, self._intake.dtype)
         if values.shape != (len(self.feature_names),):
             raise ValueError(
                 f"Tabular has {len(self.feature_names)} feature names, but a row has shape {tuple(values.shape)}. "
-                "Pass a table (rows, columns) and one name a column."
+                "Pass a table (rows, columns) and one name for each column."
             )
         return values if values.is_floating_point() else values.to(self._intake.dtype or torch.float32)
 
@@ -130,10 +128,58 @@ class Tabular(Modality):
         lows, highs = np.nanquantile(table, [EXTREME, 1 - EXTREME], axis=0)
 
         def read(example: Any) -> Iterable[str]:
-            for name, value, low, high in zip(
-                self.feature_names, self._values(example).tolist(), lows, highs, strict=True
-            ):
+            values = self._values(example).tolist()
+            for name, value, low, high in zip(self._names, values, lows, highs, strict=True):
                 if (value <= low) != (value >= high):
                     yield f"{'low' if value <= low else 'high'} {name}"
 
         return read
+
+
+def _typical_value(column: np.ndarray) -> float:
+    """The lower median, which is a value that occurs. A rare level gives way to the commonest one."""
+    levels, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    if not len(levels):
+        return np.nan
+    middle = np.searchsorted(counts.cumsum(), counts.sum() / 2)
+    is_rare = len(levels) <= MAX_LEVELS and 2 * counts[middle] < counts.max()
+    return float(levels[counts.argmax() if is_rare else middle])
+
+
+def _one_hot_groups(table: np.ndarray) -> list[dict[int, float]]:
+    """Runs of two-valued columns of which no row has two on. Each maps its columns to the value above which they are.
+
+    The two values need not be 0 and 1, since a table may be standardised after it is encoded.
+    """
+    lows, highs = table.min(0), table.max(0)
+    is_flag = ((table == lows) | (table == highs)).all(0) & ((lows < highs) | (highs == 0))
+    thresholds = np.where(lows < highs, (lows + highs) / 2, 0.5)
+    is_on = table > thresholds
+
+    def run_from(start: int) -> tuple[int, bool]:
+        """Where the run ends, and whether every row has one of its columns on."""
+        end, covered = start, np.zeros(len(table), bool)
+        while end < len(is_flag) and is_flag[end] and not (covered & is_on[:, end]).any():
+            covered |= is_on[:, end]
+            end += 1
+        return end, bool(covered.all())
+
+    groups, start = [], 0
+    while start < len(is_flag):
+        end, is_complete = run_from(start)
+        # A rare flag may stand before a complete group, whose first columns it never meets.
+        if not is_complete:
+            end = next((later for later in range(start + 1, end) if run_from(later)[1]), end)
+        if end - start > 1:
+            groups.append({column: float(thresholds[column]) for column in range(start, end)})
+        start = max(end, start + 1)
+    return groups
+
+
+def _typical_row(table: np.ndarray, groups: list[dict[int, float]]) -> list[float]:
+    """A valid row: each column's typical value, and each one-hot group's commonest category."""
+    row = np.array([_typical_value(column) for column in table.T])
+    for columns in map(list, groups):
+        patterns, counts = np.unique(table[:, columns], axis=0, return_counts=True)
+        row[columns] = patterns[counts.argmax()]
+    return list(row.tolist())

@@ -1,11 +1,15 @@
-"""Texts for Hugging Face models."""
+"""Texts for Hugging Face models.
+
+An example takes one path: ``read_example`` finds its texts, ``tokenize`` makes tokens of them, and
+``Text.encode`` pads those and names them as the model's arguments. Words come from the same tokens.
+"""
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,22 +18,26 @@ from torch.nn import functional
 from ..base.failures import Attempt
 from ..base.roles import FIRST, ORDINARY, PADDING
 from ..data.batch import Batch
+from ..model.facts import ModelFacts
+from ..model.hook_point import HookPoint
 from ..model.model import Model
-from ..model.outputs import agree
-from ..model.tap import Tap
+from ..model.outputs import outputs_agree
 from ..units.excerpts import Excerpt
-from . import text_models
-from .base import SEPARATOR, Features, Modality, intake_of
-from .tokens import Tokenized
-from .words import Words, decoded_words, merge_pieces
+from . import text_facts
+from .base import SEPARATOR, Features, Modality
+from .text_examples import Chat, Texts, read_example
+from .tokens import Tokens, tokenize
+from .words import Words
 
 VIRTUAL = 2**40  # The role of positions that no token stands behind.
 PLAIN_BLANKS = ("_", "...", ".")  # For a model to which every special token means something.
-REMEMBERED_TOKENS = 200_000
+MAX_CACHED_TOKENS = 200_000
+# What a model takes only to compute its loss.
+LOSS_FIELDS = ("labels", "start_positions", "end_positions", "next_sentence_label", "sentence_order_label")
 
 
 @dataclass(frozen=True, eq=False)
-class Text(Tokenized):
+class Text(Modality):
     """Strings, or pairs of strings, for a Hugging Face model and its tokenizer.
 
     The layer's rows are tokens, without padding and special tokens. Features and prototypes are whole words.
@@ -46,283 +54,373 @@ class Text(Tokenized):
         >>> concepts = LayerConceptGraph(language_model, "transformer.h.1.mlp.act", modality=Text(tokenizer))
     """
 
+    tokenizer: Any = field(repr=False)
     _: KW_ONLY
-    _on_decoder: bool = field(default=False, repr=False)
-    _seen: dict[Any, Words] = field(default_factory=dict, init=False, repr=False)
+    max_length: int | None = None
+    split_into_words: bool = False
 
-    def declared_facts(self, model: Model) -> dict[str, Any]:
-        return text_models.declared_facts(model, self.tokenizer) | {"blank_token": self._blanks()[0]}
+    remembered = ("max_length", "split_into_words")
+    # What bind() learns of the model.
+    _facts = ModelFacts()
+    _generation_start = 0
+    _model_pad_id: ClassVar[int | None] = None
+    _last_position: ClassVar[int | None] = None
 
-    def tried_facts(self, model: Model, example: Any, batch: Batch, output: Tensor) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        text_models.require_batches(model, batch)
-        if self.may_pad() and not text_models.padding_changes_nothing(
-            model, output, self._padded(batch.repeat(2))
-        ):
-            found["padding_side"] = None
-        if self.tokenizer.mask_token_id is None and "blank_token" not in model.overrides:
-            ids, real = batch.inputs[batch.main], self._real_source(batch)
-            plain = (
-                x
-                for x in self._blanks()
-                if text_models.is_only_a_vector(model, batch, ids.masked_fill(real, x))
-            )
-            found["blank_token"] = next(plain, self._blanks()[0])
-        if output.ndim == 3 and "decoder_input_ids" not in batch.inputs:
-            found["extra_positions"] = max(0, output.shape[1] - batch.inputs[batch.main].shape[1])
-        if example is not None:
-            self._require_own_output(model, example)
-            if model.facts.task == "score" and self.features(example).n_first:
-                found["task"] = "similarity"
-        return found
-
-    def _require_own_output(self, model: Model, example: Any) -> None:
-        """Only a decoder's input is made here and not by the tokenizer, so only that can be wrong."""
-        parts = self._parts(example)
-        if isinstance(parts, dict) or len(parts) < 2 or not (self._has_targets and model.generates):
-            return
-        own = {**self._tokenize(parts[:1]), "labels": self._tokenize(parts[1:], as_target=True)["input_ids"]}
-        theirs = model.output_or_none(Batch.of({key: torch.tensor([ids]) for key, ids in own.items()}))
-        ours = model.output_or_none(Batch.of(self.encode([example])))
-        is_free = "decoder_start" in model.overrides or theirs is None or ours is None
-        if not (is_free or agree(ours, theirs, model.rounding)):  # type: ignore[arg-type]
-            raise ValueError(
-                "The model gives other logits here than on its tokenizer's own encoding, so its decoder starts in "
-                'another way. Pass facts={"decoder_start": token_id}, or examples with their own decoder_input_ids.'
+    def __post_init__(self) -> None:
+        if not all(hasattr(self.tokenizer, name) for name in ("all_special_ids", "decode", "__call__")):
+            raise TypeError(
+                f"Text needs a Hugging Face tokenizer, not a {type(self.tokenizer).__name__}. Load one "
+                "with AutoTokenizer.from_pretrained, or subclass Modality for a tokenizer of your own."
             )
 
-    def layer_facts(self, tap: Tap, batch: Batch) -> dict[str, Any]:
-        def read(rows: Batch) -> Tensor:
-            return tap.read(rows)[0]
-
-        length, tokens = (
-            batch.inputs[batch.main].shape[1],
-            self._real_source(batch)[0].nonzero()[:, 0].tolist(),
-        )
-        if tap.ndim != 3 or not tokens or (found := read(batch).shape[1]) <= length:
-            return {}
-        if found == batch.inputs.get("decoder_input_ids", batch.inputs[batch.main]).shape[1]:
-            return {}
-        return {"extra_positions": text_models.positions_before(read, batch, [tokens[0], tokens[-1]])}
-
-    def bind(self, model: Model) -> "Text":
-        pad_id, start = getattr(model.config, "pad_token_id", None), text_models.first_decoder_token(model)
-        return replace(
-            self,
-            _facts=model.facts,
-            _intake=intake_of(model),
-            _model_pad_id=pad_id,
-            _generation_start=start,
-            _last_position=text_models.last_position(model),
-        )
-
-    def align(self, grid_of: Callable[[Batch], tuple[int, ...]]) -> "Text":
-        if self._facts.decoder_start is None:
-            return self
-        facts = replace(self._facts, decoder_start=self._generation_start)
-        plain = replace(self, split_into_words=False, _facts=facts)
-        short, long = (Batch.of(plain.encode([("a b c d", target)])) for target in ("a", "a b"))
-        with Attempt():
-            return replace(self, _on_decoder=grid_of(short) != grid_of(long))
-        return self  # A head that reads the source's end needs equal lengths.
+    # From an example to the model's inputs.
 
     @property
-    def _shift(self) -> int:
-        return 0 if self._on_decoder else self._facts.extra_positions or 0
+    def _limit(self) -> int:
+        if self.max_length:
+            return int(min(self.max_length, self._last_position or self.max_length))
+        return int(self._facts.max_length or min(self.tokenizer.model_max_length, text_facts.NO_LIMIT))
 
-    def count_words(self, example: Any) -> int | None:
-        if self.split_into_words and isinstance(example, list | tuple):
-            return len(example)  # Also where the text is cut.
-        return None if isinstance(self._parts(example), dict) else super().count_words(example)
+    @property
+    def _pad_id(self) -> int:
+        choices = (self._model_pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        return next(choice for choice in choices if isinstance(choice, int) and choice >= 0)
+
+    @property
+    def _has_targets(self) -> bool:
+        """Whether the model has a decoder whose input is made here."""
+        return self._facts.decoder_start not in (None, "own")
+
+    def _read(self, example: Any) -> Texts | Mapping[str, Any]:
+        return read_example(example, self.tokenizer, self.split_into_words)
+
+    def _tokenize(self, texts: Texts, as_target: bool = False) -> Tokens:
+        # What a model continues or answers stands at the end of a prompt or a chat.
+        keep_end = self._intake.is_causal or self._facts.task == "next_token" or isinstance(texts[0], Chat)
+        return tokenize(self.tokenizer, texts, self._limit, keep_end, as_target)
+
+    def _tokens(self, content: Texts | Mapping[str, Any]) -> tuple[Tokens, Tokens | None]:
+        """What the model reads of an example's content, and what its decoder reads if it has one."""
+        target = None
+        if isinstance(content, Mapping):
+            names = (name for name in content if name.endswith(("_ids", "attention_mask")))
+            source = Tokens({name: torch.as_tensor(content[name]).tolist() for name in names})
+            passed = source.fields.keys() & (self._facts.arguments or source.fields)
+            self._require_passed(content, [*passed, *LOSS_FIELDS])
+            if self._has_targets and "decoder_input_ids" in source.fields:
+                return source, Tokens({"input_ids": source.fields["decoder_input_ids"]})
+            if self._has_targets and "labels" in content:
+                labels = torch.as_tensor(content["labels"])
+                target = Tokens({"input_ids": labels[labels >= 0].tolist()})
+        else:
+            source = self._tokenize(content[:1] if self._has_targets else content)
+            if self._has_targets and len(content) == 2:
+                target = self._tokenize(content[1:], as_target=True)
+
+        start = self._facts.decoder_start
+        if not self._has_targets:
+            return source, source.shifted(self._generation_start) if start == "own" else None
+        target = target or Tokens({"input_ids": []}, source.text, None if source.pieces is None else [])
+        if not isinstance(start, int):
+            start = target.ids[-1] if target.ids else self._generation_start
+        return source, target.shifted(start)
+
+    def _fields(self, example: Any) -> tuple[dict[str, list[int]], bool]:
+        """The example's row of each of the model's inputs, and whether it was cut."""
+        source, decoder = self._tokens(self._read(example))
+        fields = dict(source.fields)
+        if "attention_mask" not in fields:  # Ids that come without a mask may be padded already.
+            padding = {self.tokenizer.pad_token_id} - {self.tokenizer.eos_token_id}
+            fields["attention_mask"] = [int(token not in padding) for token in source.ids]
+        if decoder is not None and self._has_targets:
+            fields["decoder_input_ids"] = decoder.ids
+            fields.setdefault("decoder_attention_mask", [1] * len(decoder.ids))
+        return fields, source.is_cut or (decoder is not None and decoder.is_cut)
+
+    def encode(self, examples: Sequence[Any]) -> Any:
+        rows, are_cut = zip(*map(self._fields, examples), strict=True)
+        if any(are_cut):
+            warnings.warn(
+                f"Some texts are longer than {self._limit} tokens, and were truncated. A chat or a causal "
+                "model's prompt keeps its end. Split the texts to have all of them read.",
+                stacklevel=2,
+            )
+        uneven = sorted({name for row in rows for name in row.keys() ^ rows[0].keys()})
+        if uneven:
+            raise ValueError(
+                f"Only some of the examples have the fields {uneven}. Give them to all or to none."
+            )
+        if not self.may_pad() and len(set(map(self._length, rows))) > 1:
+            warnings.warn(
+                "The model takes no attention mask or does not honour it, so padding may change its results. Pass "
+                "texts of one length, or one at a time.",
+                stacklevel=2,
+            )
+        inputs = {}
+        for name in rows[0]:
+            # Always on the right, so that a token's position does not depend on its batch.
+            length = max(1, *(len(row[name]) for row in rows))
+            fill = self._pad_id if "input_ids" in name else 0
+            inputs[name] = torch.tensor([row[name] + [fill] * (length - len(row[name])) for row in rows])
+        return text_facts.as_arguments(self._intake.with_positions(inputs), self._facts.arguments)
+
+    def _length(self, fields: dict[str, list[int]]) -> int:
+        """The source's length. Where nothing may be padded, it tells targets' lengths apart too."""
+        target = 0 if self.may_pad() else len(fields.get("decoder_input_ids", ()))
+        return len(fields["input_ids"]) + target * text_facts.NO_LIMIT
+
+    def lengths(self, examples: Iterable[Any]) -> list[int]:
+        return [self._length(self._fields(example)[0]) for example in examples]
+
+    def may_pad(self) -> bool:
+        return self._facts.padding_side == "right"
+
+    def lists_are_examples(self) -> bool:
+        return self.split_into_words
+
+    def labels_are_inputs(self) -> bool:
+        return self._has_targets and self._facts.task == "sequence_to_sequence"
+
+    # From a batch to the layer's positions.
 
     @cached_property
     def _special_ids(self) -> set[int]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
-        marked = {*self.tokenizer.all_special_ids, *(token for token, each in added.items() if each.special)}
+        marked = {*self.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
         return marked - ({self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id})
 
-    def _real(self, ids: Tensor, attended: Tensor | None) -> Tensor:
-        real = ~torch.isin(ids, torch.tensor(sorted(self._special_ids), dtype=ids.dtype, device=ids.device))
-        return real if attended is None else real & attended.bool()
+    @property
+    def _n_extra(self) -> int:
+        """How many of the layer's positions stand before the first token."""
+        return 0 if self._facts.in_decoder else self._facts.extra_positions or 0
 
-    def _source(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The ids, and which of them are not padding."""
+    def _ids_and_mask(self, batch: Batch, decoder: bool = False) -> tuple[Tensor, Tensor]:
+        """The source's ids or the decoder's, and which of them are not padding."""
+        if decoder and self._has_targets:
+            return batch.inputs["decoder_input_ids"], batch.inputs["decoder_attention_mask"].bool()
         ids, keys = batch.inputs[batch.main], self._facts.arguments or {}
         if keys.get("padding_mask") in batch.inputs:
-            return ids, ~batch.inputs[keys["padding_mask"]].bool()
-        attended = batch.inputs.get(keys.get("attention_mask", "attention_mask"))
+            attended = ~batch.inputs[keys["padding_mask"]].bool()
+        else:
+            attended = batch.inputs.get(keys.get("attention_mask", "attention_mask"))
         if attended is None:
-            attended = (ids != self._pad_id) | (
-                self._pad_id == self.tokenizer.eos_token_id and not self.may_pad()
-            )
+            is_only_an_end = self._pad_id == self.tokenizer.eos_token_id and not self.may_pad()
+            attended = (ids != self._pad_id) | is_only_an_end
+        if decoder:
+            ids = functional.pad(ids[:, :-1], (1, 0), value=self._generation_start)
         return ids, attended.bool()
 
-    def _at_layer(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """As :meth:`_source`, on the side of the model where the layer is."""
-        if self._on_decoder and self._has_targets:
-            return batch.inputs["decoder_input_ids"], batch.inputs["decoder_attention_mask"].bool()
-        ids, attended = self._source(batch)
-        return functional.pad(
-            ids[:, :-1], (1, 0), value=self._generation_start
-        ) if self._on_decoder else ids, attended
-
-    def _real_source(self, batch: Batch) -> Tensor:
-        return self._real(*self._source(batch))
+    def _is_word(self, ids: Tensor, attended: Tensor) -> Tensor:
+        return attended & ~torch.isin(ids, ids.new_tensor(sorted(self._special_ids)))
 
     def _on_grid(self, values: Tensor, grid: tuple[int, ...], before: int, after: int) -> Tensor:
         """With the layer's extra positions in front, and any padding that the model adds behind."""
-        spare = grid[0] - self._shift - values.shape[1] if len(grid) == 1 else -1
+        spare = grid[0] - self._n_extra - values.shape[1] if len(grid) == 1 else -1
         if spare < 0 or self._facts.extra_positions is None:
             return values
-        return functional.pad(functional.pad(values, (self._shift, 0), value=before), (0, spare), value=after)
+        values = functional.pad(values, (self._n_extra, 0), value=before)
+        return functional.pad(values, (0, spare), value=after)
 
     def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
-        ids, attended = self._at_layer(batch)
-        real = self._real(ids, attended)
-        if self._on_decoder:
+        ids, attended = self._ids_and_mask(batch, self._facts.in_decoder)
+        is_word = self._is_word(ids, attended)
+        if self._facts.in_decoder:
             if attended.shape[1] == 1:
                 warnings.warn(
                     "The layer is in the decoder, which sees only its start token. Pass pairs of strings, (source, "
                     "target), to study it on the target's words.",
                     stacklevel=2,
                 )
-            real[:, 0] = (
-                attended.sum(1) == 1
-            )  # Without a target, the start token is all that the decoder has.
-        return self._on_grid(real, grid, False, False)
+            is_word[:, 0] = attended.sum(1) == 1  # Without a target, the start token is all there is.
+        return self._on_grid(is_word, grid, False, False)
 
     def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
-        ids, attended = self._at_layer(batch)
-        roles = torch.where(self._real(ids, None), ORDINARY, ids.long() + 1)
+        ids, attended = self._ids_and_mask(batch, self._facts.in_decoder)
+        roles = torch.where(self._is_word(ids, attended), ORDINARY, ids.long() + 1)
         roles = roles.masked_fill((attended.cumsum(1) == 1) & (roles == ORDINARY), FIRST)
         return self._on_grid(roles.masked_fill(~attended, PADDING), grid, VIRTUAL, PADDING)
 
-    def _blanks(self) -> list[int]:
+    def _blank_tokens(self) -> list[int]:
         """Tokens that could stand for a removed word, best first."""
         special = (self.tokenizer.mask_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id)
-        plain = (self.tokenizer(each, add_special_tokens=False)["input_ids"] for each in PLAIN_BLANKS)
-        return list(
-            dict.fromkeys([*(x for x in special if x is not None), *(ids[-1] for ids in plain if ids), 0])
-        )
+        plain = (self.tokenizer(text, add_special_tokens=False)["input_ids"] for text in PLAIN_BLANKS)
+        tokens = [*(token for token in special if token is not None), *(ids[-1] for ids in plain if ids), 0]
+        return list(dict.fromkeys(tokens))
+
+    def _blanked(self, batch: Batch, token: int) -> Tensor:
+        return batch.inputs[batch.main].masked_fill(self._is_word(*self._ids_and_mask(batch)), token)
 
     def blank(self, batch: Batch) -> Tensor:
-        token = self._blanks()[0] if self._facts.blank_token is None else self._facts.blank_token
-        return batch.inputs[batch.main].masked_fill(self._real_source(batch), token)
+        token = self._facts.blank_token
+        return self._blanked(batch, self._blank_tokens()[0] if token is None else token)
 
-    def _ids(self, example: Any, decoder: bool) -> list[int]:
-        tokens = self._tokens(example)[0]
-        if decoder and not self._has_targets:
-            return [self._generation_start, *tokens["input_ids"][:-1]]
-        return tokens["decoder_input_ids" if decoder else "input_ids"]
+    # From an example to its words.
+
+    @cached_property
+    def _cache(self) -> dict[Any, tuple[Tokens, Words]]:
+        return {}
+
+    def _tokens_and_words(self, example: Any, decoder: bool = False) -> tuple[Tokens, Words]:
+        """Many units ask about the same texts, so these are cached."""
+        content = self._read(example)
+        key = None if isinstance(content, Mapping) else (content, type(content[0]), decoder)
+        cached = self._cache.get(key)
+        if cached is not None:
+            return cached
+        source, decoder_tokens = self._tokens(content)
+        tokens = decoder_tokens if decoder and decoder_tokens is not None else source
+        words = tokens.words(self.tokenizer, self._special_ids, self.split_into_words)
+        if len(self._cache) * len(tokens.ids) > MAX_CACHED_TOKENS:
+            self._cache.clear()
+        if key is not None:
+            self._cache[key] = tokens, words
+        return tokens, words
 
     def words(self, example: Any, decoder: bool = False) -> Words:
         """The words of the example's source, or of its target."""
-        parts = self._parts(example)
-        if isinstance(parts, dict):
-            ids = self._ids(example, decoder)
-            if not decoder and "attention_mask" in parts:  # Any token may serve as padding.
-                ids = [
-                    token if attended else -1
-                    for token, attended in zip(ids, parts["attention_mask"], strict=True)
-                ]
-            return decoded_words(self.tokenizer, ids, self._special_ids | {-1})
-        key = parts, type(parts[0]), decoder
-        if (words := self._seen.get(key)) is None:  # Many units ask about the same texts.
-            if self.tokenizer.is_fast:
-                words = self._split(parts, decoder)
-            else:
-                words = decoded_words(self.tokenizer, self._ids(example, decoder), self._special_ids)
-            if len(self._seen) * len(words.token_spans) > REMEMBERED_TOKENS:
-                self._seen.clear()
-            self._seen[key] = words
-        return words
+        return self._tokens_and_words(example, decoder)[1]
 
-    def _split(self, parts: tuple[str, ...], decoder: bool) -> Words:
-        special = self._special_ids
-        if self._has_targets:
-            if decoder and len(parts) == 1:
-                return Words(parts[0], [], [(0, 0)], [-1])
-            parts = parts[1:] if decoder else parts[:1]
-        encoding = self._tokenize(parts, as_target=decoder and self._has_targets).encodings[0]
-        text, shift = SEPARATOR.join(parts), (0, len(parts[0]) + len(SEPARATOR))
-        offsets = [
-            None if side is None or token in special else (start + shift[side], end + shift[side])
-            for token, side, (start, end) in zip(
-                encoding.ids, encoding.sequence_ids, encoding.offsets, strict=True
-            )
-        ]
-        groups: list[object] = [None] * len(offsets) if self.split_into_words else list(encoding.word_ids)
-        offsets, groups = self._kept(encoding.ids, offsets), self._kept(encoding.ids, groups)
-        if decoder:
-            offsets, groups = [None, *offsets[:-1]], [None, *groups[:-1]]
-        return merge_pieces(text, offsets, groups, whole=self.split_into_words)
+    def count_words(self, example: Any) -> int | None:
+        if self.split_into_words and isinstance(example, list | tuple):
+            return len(example)  # Also where the text is cut.
+        return None if isinstance(self._read(example), Mapping) else super().count_words(example)
 
     def features(self, example: Any) -> Features:
         words = self.words(example)
-        return Features(
-            words.names, torch.tensor(words.token_words or [-1]), n_first=self._n_first(example, words)
-        )
+        return Features(words.names, torch.tensor(words.token_words or [-1]), n_first=self._n_first(example))
 
-    def _n_first(self, example: Any, words: Words) -> int | None:
-        parts = self._parts(example)
-        if self._has_targets:
+    def _n_first(self, example: Any) -> int | None:
+        """How many words the first text of a pair has."""
+        content, (tokens, words) = self._read(example), self._tokens_and_words(example)
+        if self._has_targets or (isinstance(content, tuple) and len(content) == 1):
             return None
-        if not isinstance(parts, dict) and (len(parts) == 1 or self.tokenizer.is_fast):
-            return sum(start < len(parts[0]) for start, _ in words.spans) if len(parts) == 2 else None
-        ids = self._ids(example, decoder=False)
-        if self.tokenizer.sep_token_id not in ids:
+        if isinstance(content, tuple) and tokens.pieces is not None:
+            return sum(start < len(content[0]) for start, _ in words.spans)
+        if self.tokenizer.sep_token_id not in tokens.ids:
             return None
-        count = 1 + max(words.token_words[: ids.index(self.tokenizer.sep_token_id)], default=-1)
+        count = 1 + max(words.token_words[: tokens.ids.index(self.tokenizer.sep_token_id)], default=-1)
         return count if count < len(words.spans) else None
 
     def changed(self, example: Any, removed: Sequence[int], variant: Batch) -> Any:
-        words, parts = self.words(example), self._parts(example)
-        ids = list(zip(variant.inputs[variant.main][0].tolist(), words.token_words, strict=False))
-        text, border = words.text, len(words.text) if isinstance(parts, dict) else len(parts[0])
-        for word in sorted(removed, reverse=True):
-            (start, end), size = words.spans[word], len(text)
-            blank = self.tokenizer.decode([token for token, owner in ids if owner == word]).strip()
-            text = text[:start] + blank + text[end:]
-            border += (len(text) - size) * (start < border)
-        if isinstance(parts, dict) or len(parts) == 1 or not self.tokenizer.is_fast:
+        content, words = self._read(example), self.words(example)
+        owners = list(zip(variant.inputs[variant.main][0].tolist(), words.token_words, strict=False))
+
+        def rewritten(first: int, last: int) -> str:
+            text = words.text[first:last]
+            for word in sorted(removed, reverse=True):
+                start, end = words.spans[word]
+                if first <= start < last:
+                    blank = self.tokenizer.decode([token for token, owner in owners if owner == word]).strip()
+                    text = text[: start - first] + blank + text[end - first :]
             return text
-        return text[:border], parts[1] if self._has_targets else text[border + len(SEPARATOR) :]
+
+        if isinstance(content, Mapping) or len(content) == 1 or not self.tokenizer.is_fast:
+            return rewritten(0, len(words.text))
+        border = len(content[0])
+        second = content[1] if self._has_targets else rewritten(border + len(SEPARATOR), len(words.text))
+        return rewritten(0, border), second
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
-        words = self.words(example, self._on_decoder)
-        excerpt = Excerpt(
-            words.text, token_spans=((0, 0),) * self._shift + tuple(words.token_spans), kind="text"
-        )
-        position = None if position is None or position < self._shift else position - self._shift
-        if position is None or position >= len(words.token_words) or words.token_words[position] < 0:
+        words = self.words(example, self._facts.in_decoder)
+        token_spans = ((0, 0),) * self._n_extra + tuple(words.token_spans)
+        excerpt = Excerpt(words.text, token_spans=token_spans, kind="text")
+        token = -1 if position is None else position - self._n_extra
+        if not 0 <= token < len(words.token_words) or words.token_words[token] < 0:
             return excerpt
-        word = words.token_words[position]
+        word = words.token_words[token]
         start, end = words.spans[word]
         if self.split_into_words:  # The tags also count the words that were cut from the start.
             word += len(words.text[: words.spans[0][0] + 1].split()) - 1
         return replace(excerpt, word=words.text[start:end], span=(start, end), word_index=word)
 
     def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
-        ids, token = self._ids(example, self._on_decoder), position - self._shift
+        ids, token = self._tokens_and_words(example, self._facts.in_decoder)[0].ids, position - self._n_extra
         if len(grid) != 1 or grid[0] < len(ids) or not 0 <= token < len(ids):
             return Modality().place(example, position, grid)
         return self.show(example, position, grid).word or self.tokenizer.convert_ids_to_tokens(ids[token])
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
-        return self._words_read
+        def read(example: Any) -> list[str]:
+            """Words past the truncation never reached the model, so they name no unit."""
+            if not self._fields(example)[1]:
+                return self._lowercase_words(example)
+            return re.findall(r"\w+", " ".join(self.words(example).names).lower())
 
-    def _words_read(self, example: Any) -> list[str]:
-        """Words past the truncation never reached the model, so they name no unit."""
-        _, is_cut = self._tokens(example)
-        if not is_cut:
-            return self._lowercase_words(example)
-        return re.findall(r"\w+", " ".join(self.words(example).names).lower())
+        return read
 
     def _lowercase_words(self, example: Any) -> list[str]:
-        parts = self._parts(example)
-        return re.findall(
-            r"\w+", (self.words(example).text if isinstance(parts, dict) else " ".join(parts)).lower()
-        )
+        content = self._read(example)
+        text = self.words(example).text if isinstance(content, Mapping) else " ".join(content)
+        return re.findall(r"\w+", text.lower())
 
     def fingerprint(self, example: Any) -> frozenset[Any]:
         return frozenset(self._lowercase_words(example)) or super().fingerprint(example)
+
+    # Learning about the model.
+
+    def bind(self, model: Model) -> "Text":
+        return self._with_intake(
+            model,
+            _facts=model.facts,
+            _generation_start=text_facts.first_decoder_token(model),
+            _model_pad_id=getattr(model.config, "pad_token_id", None),
+            _last_position=text_facts.last_position(model),
+        )
+
+    def declared_facts(self, model: Model) -> dict[str, Any]:
+        return text_facts.declared_facts(model, self.tokenizer) | {"blank_token": self._blank_tokens()[0]}
+
+    def tried_facts(self, model: Model, example: Any, batch: Batch, output: Tensor) -> dict[str, Any]:
+        facts: dict[str, Any] = {}
+        text_facts.require_batches(model, batch)
+        if self.may_pad():
+            padded = text_facts.with_more_padding(batch.repeat(2), self._facts.arguments, self._pad_id)
+            if not text_facts.padding_changes_nothing(model, output, padded):
+                facts["padding_side"] = None
+        if self.tokenizer.mask_token_id is None and "blank_token" not in model.overrides:
+            for token in self._blank_tokens():
+                if text_facts.is_only_a_vector(model, batch, self._blanked(batch, token)):
+                    facts["blank_token"] = token
+                    break
+        if output.ndim == 3 and "decoder_input_ids" not in batch.inputs:
+            facts["extra_positions"] = max(0, output.shape[1] - batch.inputs[batch.main].shape[1])
+        if example is not None:
+            if self._has_targets and model.generates and "decoder_start" not in model.overrides:
+                self._require_right_decoder_start(model, example)
+            if model.facts.task == "score" and self._n_first(example):
+                facts["task"] = "similarity"
+        return facts
+
+    def _require_right_decoder_start(self, model: Model, example: Any) -> None:
+        """The decoder's input is the only one that is made here and not by the tokenizer."""
+        content = self._read(example)
+        if isinstance(content, Mapping) or len(content) < 2:
+            return
+        fields = self._tokenize(content[:1]).fields | {
+            "labels": self._tokenize(content[1:], as_target=True).ids
+        }
+        theirs = model.output_or_none(Batch.of({name: torch.tensor([row]) for name, row in fields.items()}))
+        ours = model.output_or_none(Batch.of(self.encode([example])))
+        if theirs is not None and ours is not None and not outputs_agree(ours, theirs, model.rounding):
+            raise ValueError(
+                "The model gives other logits here than on its tokenizer's own encoding, so its decoder starts in "
+                'another way. Pass facts={"decoder_start": token_id}, or examples with their own decoder_input_ids.'
+            )
+
+    def layer_facts(self, hook_point: HookPoint, batch: Batch | None) -> dict[str, Any]:
+        facts: dict[str, Any] = {}
+        if self._facts.decoder_start is not None:
+            with_targets = replace(self._facts, decoder_start=self._generation_start)
+            plain = self._with(split_into_words=False, _facts=with_targets)
+            short, long = (Batch.of(plain.encode([("a b c d", target)])) for target in ("a", "a b"))
+            with Attempt():  # A head that reads the source's end needs equal lengths.
+                facts["in_decoder"] = hook_point.read(short)[0].shape != hook_point.read(long)[0].shape
+        if batch is None or hook_point.ndim != 3:
+            return facts
+        ids, n_positions = batch.inputs[batch.main], hook_point.read(batch)[0].shape[1]
+        tokens = self._is_word(*self._ids_and_mask(batch))[0].nonzero()[:, 0].tolist()
+        if tokens and ids.shape[1] < n_positions != batch.inputs.get("decoder_input_ids", ids).shape[1]:
+            facts["extra_positions"] = text_facts.count_extra_positions(
+                hook_point, batch, [tokens[0], tokens[-1]]
+            )
+        return facts

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 Span = tuple[int, int]
@@ -29,10 +30,10 @@ def _is_letter(character: str) -> bool:
     return unicodedata.category(character)[0] in "LMN"
 
 
-def _may_part(before: str, after: str) -> bool:
+def _may_split(before: str, after: str) -> bool:
     """Whether a word may end between two letters, as it may anywhere in a script that writes no spaces."""
     is_mark = unicodedata.category(after)[0] == "M"
-    return not is_mark and any(unicodedata.name(each, "").startswith(UNSPACED) for each in (before, after))
+    return not is_mark and any(unicodedata.name(x, "").startswith(UNSPACED) for x in (before, after))
 
 
 def merge_pieces(
@@ -58,7 +59,7 @@ def merge_pieces(
             continue
         reach = spans[-1][1] if spans and (group == previous or start in contractions) else -1
         letters = text[max(0, start - 1) : start + 1]
-        inside = all(map(_is_letter, letters)) and not _may_part(letters[0], letters[-1])
+        inside = all(map(_is_letter, letters)) and not _may_split(letters[0], letters[-1])
         inside = inside or whole or start in contractions
         if start < reach or (start == reach and inside):
             spans[-1] = (spans[-1][0], max(end, reach))
@@ -71,21 +72,20 @@ def merge_pieces(
 
 def decoded_words(tokenizer: Any, ids: Sequence[int], special: set[int]) -> Words:
     """For ids that come with no offsets. Tokens that are parts of one character share its span."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     text, offsets = "", dict[int, Span]()
     context: list[int] = []  # Whether a piece starts with a space shows only after another piece.
     waiting: list[int] = []
     for place, token in enumerate(ids):
         if token in special:
-            text += " " * bool(text and not text[-1].isspace() and set(ids[place:]) - special)
+            if text and not text[-1].isspace() and set(ids[place:]) - special:
+                text += " "
             continue
         waiting.append(place)
-        run = [ids[each] for each in waiting]
-        before, after = (
-            tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in (context, context + run)
-        )
-        piece = after[len(before) :]
+        run = [ids[i] for i in waiting]
+        piece = decode(context + run)[len(decode(context)) :]
         if (piece and not piece.endswith("\ufffd")) or len(waiting) == 4 or place == len(ids) - 1:
-            offsets |= dict.fromkeys(waiting, (len(text), len(text := text + piece)))
-            context, waiting = run, []
+            offsets |= dict.fromkeys(waiting, (len(text), len(text) + len(piece)))
+            text, context, waiting = text + piece, run, []
     offsets |= dict.fromkeys(waiting, (len(text), len(text)))
     return merge_pieces(text, [offsets.get(place) for place in range(len(ids))], [None] * len(ids))

@@ -4,99 +4,92 @@ The lookup itself is intercepted, so this needs no knowledge of the model and no
 through several tables, as with an adapter, a token's vector is its rows of all of them, side by side.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from ..base.failures import UnsuitableModel, call_model
+from ..base.failures import UnsuitableModel
 from ..data.batch import Batch
 from .facts import ModelFacts
-from .hooks import Reached
+from .hooks import OperationHook, StopForward
 from .model import Model
 
 
-class _Lookup(TorchFunctionMode):
-    """Notes the tables in which ``ids`` are looked up. With ``vectors`` it replaces the results; else it stops."""
-
-    def __init__(self, ids: Tensor, vectors: Tensor | None, limit: int | None, mirrored: bool) -> None:
-        super().__init__()
-        self.ids, self.vectors, self.limit, self.mirrored = ids, vectors, limit, mirrored
-        self.tables: list[Tensor] = []
-
-    def _columns(self, table: Tensor) -> slice | None:
-        start = 0
-        for known in self.tables:
-            if known.data_ptr() == table.data_ptr():
-                return slice(start, start + table.shape[1])
-            start += known.shape[1]
-        if len(self.tables) == self.limit:
-            return None
-        self.tables.append(table)
-        if self.vectors is None and len(self.tables) == self.limit:
-            raise Reached
-        return slice(start, start + table.shape[1])
-
-    def _start(self, asked: Tensor) -> int | None:
-        """Where the ids begin in rows that were padded again, or moved up to make a decoder's input."""
-        ids = self.ids.to(asked)
-        if torch.equal(asked, ids):
-            return 0
-        if not (asked.ndim == ids.ndim == 2 and ids.shape[1] > 2):
-            return None
-        if asked.shape[1] > ids.shape[1]:
-            return 0 if torch.equal(asked[:, : ids.shape[1]], ids) else None
-        return 1 if self.tables and self.mirrored and torch.equal(asked[:, 1:], ids[:, :-1]) else None
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = call_model(func, *args, **(kwargs or {}))
-        if func is not functional.embedding:
-            return result
-        asked, table = args[:2]
-        for axis in range(min(2, asked.ndim)):  # Batch first, or time first.
-            if (start := self._start(asked.transpose(0, axis))) is not None:
-                if (columns := self._columns(table)) is None or self.vectors is None:
-                    break
-                vectors, own = self.vectors[..., columns].to(table), result.transpose(0, axis)
-                if start or own.shape != vectors.shape:
-                    vectors = torch.cat([own[:, :start], vectors, own[:, start + vectors.shape[1] :]], 1)[
-                        :, : own.shape[1]
-                    ]
-                return vectors.transpose(0, axis).contiguous().clone()
-        return result
+def _start_of_ids(ids: Tensor, asked: Tensor, may_be_shifted: bool) -> int | None:
+    """Where the ids begin in rows that may have been padded again, or moved up to make a decoder's input."""
+    if torch.equal(asked, ids):
+        return 0
+    if not (asked.ndim == ids.ndim == 2 and ids.shape[1] > 2):
+        return None
+    if asked.shape[1] > ids.shape[1]:
+        return 0 if torch.equal(asked[:, : ids.shape[1]], ids) else None
+    return 1 if may_be_shifted and torch.equal(asked[:, 1:], ids[:, :-1]) else None
 
 
 @contextmanager
-def looked_up_as(ids: Tensor, vectors: Tensor, facts: ModelFacts) -> Iterator[None]:
-    """While the model runs on ``ids``, give it ``vectors``, of shape ``(*ids.shape, width)``."""
-    with _Lookup(ids, vectors, facts.n_tables, facts.decoder_start == "own") as lookup:
-        yield
-    _require_a_table(lookup)
+def _hook_lookups(
+    ids: Tensor, vectors: Tensor | None, facts: ModelFacts, max_tables: int | None
+) -> Iterator[list[Tensor]]:
+    """Yields the tables in which ``ids`` are looked up. Without ``vectors``, the pass stops at the last table."""
+    tables: list[Tensor] = []
 
+    def hook(func: Any, args: Any, kwargs: Any, result: Any) -> Tensor | None:
+        if func is not functional.embedding:
+            return None
+        asked, table = args[:2]
+        may_be_shifted = bool(tables) and facts.decoder_start == "own"
+        for batch_axis in range(min(2, asked.ndim)):
+            start = _start_of_ids(ids.to(asked), asked.transpose(0, batch_axis), may_be_shifted)
+            if start is not None:
+                break
+        else:
+            return None
+        addresses = [known.data_ptr() for known in tables]
+        number = [*addresses, table.data_ptr()].index(table.data_ptr())
+        if number == max_tables:
+            return None
+        if number == len(tables):
+            tables.append(table)
+        if vectors is None:
+            if len(tables) == max_tables:
+                raise StopForward
+            return None
+        first_column = sum(known.shape[1] for known in tables[:number])
+        given = vectors[..., first_column : first_column + table.shape[1]].to(table)
+        looked_up = result.transpose(0, batch_axis)
+        if start or looked_up.shape != given.shape:
+            parts = [looked_up[:, :start], given, looked_up[:, start + given.shape[1] :]]
+            given = torch.cat(parts, 1)[:, : looked_up.shape[1]]
+        return given.transpose(0, batch_axis).contiguous().clone()
 
-def _require_a_table(lookup: _Lookup) -> None:
-    if not lookup.tables:
+    with OperationHook(hook):
+        yield tables
+    if not tables:
         raise UnsuitableModel(
             "The input holds integers, which have no gradient, and the model does not look them up in an "
             "nn.Embedding as they are. Pass floating-point inputs, or use a method that needs no input gradient."
         )
 
 
+def replace_embeddings(ids: Tensor, vectors: Tensor, facts: ModelFacts) -> AbstractContextManager[Any]:
+    """While the model runs on ``ids``, give it ``vectors``, of shape ``(*ids.shape, width)``."""
+    return _hook_lookups(ids, vectors, facts, facts.n_tables)
+
+
+@torch.no_grad()
 def embedding_tables(model: Model, batch: Batch, search: bool = False) -> list[Tensor]:
     """The tables in which the model looks up the main input. Only a ``search`` runs on past the known number."""
-    lookup = _Lookup(
-        batch.inputs[batch.main],
-        None,
-        None if search else model.facts.n_tables,
-        model.facts.decoder_start == "own",
-    )
-    with torch.no_grad(), suppress(Reached), lookup:
+    max_tables = None if search else model.facts.n_tables
+    with (
+        _hook_lookups(batch.inputs[batch.main], None, model.facts, max_tables) as tables,
+        suppress(StopForward),
+    ):
         model(batch)
-    _require_a_table(lookup)
-    return [table.detach() for table in lookup.tables]
+    return [table.detach() for table in tables]
+
+
+looked_up_as = replace_embeddings  # forward

@@ -1,7 +1,7 @@
 """What is known about a model, in one object."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
@@ -31,6 +31,7 @@ class ModelFacts:
             None if the layer's positions are not the tokens.
         decoder_start: The id with which a decoder starts; ``"last"`` for its target's last token; ``"own"`` if
             the model makes the decoder's input from the source. None without a decoder.
+        in_decoder: Whether the layer is in that decoder, so that its positions are the target's tokens.
         patch_grid: The rows and columns of the layer's patches on the first picture, and how many other tokens
             stand before and after them. None if the positions do not follow the picture.
         n_tables: In how many embedding tables the model looks the ids up.
@@ -49,6 +50,7 @@ class ModelFacts:
     output: int | str | None = None
     extra_positions: int | None = 0
     decoder_start: int | str | None = None
+    in_decoder: bool = False
     patch_grid: tuple[int, int, int, int] | None = None
     n_tables: int = 1
     input_gradient: bool = True
@@ -62,7 +64,8 @@ class ModelFacts:
         if isinstance(self.decoder_start, str):
             require_choice("decoder_start", self.decoder_start, ("last", "own"))
         for name in ("blank_token", "max_length", "extra_positions", "n_tables"):
-            if not isinstance(value := getattr(self, name), int | None) or (value or 0) < 0:
+            value = getattr(self, name)
+            if not isinstance(value, int | None) or (value or 0) < 0:
                 raise ValueError(f"{name} must be a whole number of 0 or more, not {value!r}.")
         if not isinstance(self.threshold, Real):
             raise ValueError(f"threshold must be a number, not {self.threshold!r}.")
@@ -77,17 +80,27 @@ class ModelFacts:
             )
 
     @property
+    def predicts_amounts(self) -> bool:
+        return self.task in ("regression", "score", "similarity")
+
+    @property
+    def has_one_prediction(self) -> bool:
+        """Whether the output is about the whole example, and not about each of its positions."""
+        return self.predicts_amounts or self.task in ("classes", "labels")
+
+    @property
     def generates_tokens(self) -> bool:
         """Whether the output scores the next token, as a language model's or a translator's does."""
         return self.task in ("next_token", "sequence_to_sequence")
 
 
 def checked_overrides(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The user's ``facts=``, once its keys and values are known to be valid."""
     if not isinstance(overrides, Mapping | None):
         raise TypeError(
             f'facts maps fields to values, as in facts={{"task": "labels"}}, not {overrides!r:.60}.'
         )
     for name in overrides or ():
         require_choice("A key of facts", name, tuple(field.name for field in fields(ModelFacts)))
-    replace(ModelFacts(), **(overrides or {}))
+    ModelFacts(**(overrides or {}))
     return dict(overrides or {})

@@ -1,4 +1,4 @@
-"""Hooks that live only inside a ``with``."""
+"""Hooks on modules and on torch operations. Each lives only inside a ``with`` block."""
 
 import inspect
 import threading
@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from ..base.threads import only_here, this_thread
+from ..base.failures import call_model
+from .threads import thread_local
 
 PADDING_ARGUMENT = {
     nn.TransformerEncoder: "src_key_padding_mask",
@@ -19,60 +21,75 @@ PADDING_ARGUMENT = {
 }
 
 
-class Reached(BaseException):
+class StopForward(BaseException):
     """Ends a forward pass that has got far enough. No ``except Exception`` in a model catches it."""
+
+
+class OperationHook(TorchFunctionMode):
+    """Calls ``hook(func, args, kwargs, result)`` after every torch operation. It may return another result."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        super().__init__()
+        self.hook = hook
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = call_model(func, *args, **(kwargs or {}))
+        replacement = self.hook(func, args, kwargs or {}, result)
+        return result if replacement is None else replacement
 
 
 @contextmanager
 def intercept(
-    module: nn.Module, use_input: bool, visit: Callable[[Any], Any], is_ours: Callable[[], bool] | None = None
+    module: nn.Module,
+    use_input: bool,
+    visit: Callable[[Any], Any],
+    in_scope: Callable[[], bool] | None = None,
 ) -> Iterator[None]:
     """Pass the module's output, or its arguments by position and keyword, through ``visit`` at each call.
 
-    Only this thread's calls count, or those of which ``is_ours`` says so.
+    Only the present thread's calls count, or those that are ``in_scope``.
     """
-    is_ours = is_ours or this_thread()
+    # The caller of an in-place module may ignore what it returns and read on from its own tensor. So the
+    # module works on a copy, and the visited result is written back.
+    state = threading.local()
+
+    def copy_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        state.originals = list(args[:1])
+        return (*(tensor.clone() for tensor in state.originals), *args[1:])
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = visit({**dict(enumerate(args)), **kwargs})
         return tuple(arguments[i] for i in range(len(args))), {key: arguments[key] for key in kwargs}
 
-    # The caller of an in-place module may ignore what it returns and read on from its own tensor. So the
-    # module works on a copy, and the visited result is written back.
-    own = threading.local()
-
-    def protect(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        own.originals = list(args[:1])
-        return (*(tensor.clone() for tensor in own.originals), *args[1:])
-
     def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        visited, originals = output if use_input else visit(output), getattr(own, "originals", [])
-        return originals.pop().copy_(visited) if originals and output is args[0] else visited
+        visited = output if use_input else visit(output)
+        if getattr(state, "originals", None) and output is args[0]:
+            return state.originals.pop().copy_(visited)
+        return visited
 
-    with ExitStack() as stack:
+    with ExitStack() as hooks:
         if getattr(module, "inplace", False) is True:
-            stack.enter_context(module.register_forward_pre_hook(only_here(protect, is_ours)))
+            hooks.enter_context(module.register_forward_pre_hook(thread_local(copy_input, in_scope)))
         if use_input:
-            stack.enter_context(
-                module.register_forward_pre_hook(only_here(before, is_ours), with_kwargs=True)
-            )
-        stack.enter_context(module.register_forward_hook(only_here(after, is_ours)))
+            pre_hook = thread_local(before, in_scope)
+            hooks.enter_context(module.register_forward_pre_hook(pre_hook, with_kwargs=True))
+        hooks.enter_context(module.register_forward_hook(thread_local(after, in_scope)))
         yield
 
 
 @contextmanager
-def padding_seen(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
+def record_attention_masks(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
     """The masks of real positions ``(batch, time)`` that PyTorch's attention layers among these are given."""
     masks: list[Tensor] = []
 
-    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {**dict(zip(inspect.signature(module.forward).parameters, args, strict=False)), **kwargs}
         padding = next(given.get(name) for kind, name in PADDING_ARGUMENT.items() if isinstance(module, kind))
         if padding is not None and given.get("query") is given.get("key"):
             masks.append(~(padding.isneginf() if padding.is_floating_point() else padding.bool()))
 
-    with ExitStack() as stack:
+    with ExitStack() as hooks:
         for module in modules:
             if isinstance(module, tuple(PADDING_ARGUMENT)):
-                stack.enter_context(module.register_forward_pre_hook(only_here(note), with_kwargs=True))
+                hooks.enter_context(module.register_forward_pre_hook(thread_local(record), with_kwargs=True))
         yield masks

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..base.failures import Attempt, call_model
-from ..base.threads import jointly, only_here, replaced
 from ..data.batch import Batch
+from ..data.intake import Intake
 from .facts import ModelFacts
-from .outputs import chosen_item, output_tensor
-from .selection import swap
+from .outputs import children_of, output_tensor, replace_tensor
+from .threads import patched, shared_change, thread_local
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -33,6 +33,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def uncompiled_name(name: str) -> str:
+    """A module's dotted name without what ``torch.compile`` adds to it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def named_layers(root: nn.Module) -> dict[str, nn.Module]:
+    return {uncompiled_name(name): module for name, module in root.named_modules(remove_duplicate=False)}
+
+
 @contextmanager
 def _without_fast_path() -> Iterator[None]:
     with ExitStack() as stack:
@@ -42,32 +51,62 @@ def _without_fast_path() -> Iterator[None]:
 
 
 @contextmanager
-def hooks_honoured() -> Iterator[None]:
+def eager_mode() -> Iterator[None]:
     """Turn off what bypasses hooks: compiled graphs, and the fused attention path with its nested tensors."""
-    with jointly("fast path", _without_fast_path), ExitStack() as stack:
+    with shared_change("fast path", _without_fast_path), ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import takes seconds.
-            stack.enter_context(jointly("stance", partial(torch.compiler.set_stance, "force_eager")))
+            stack.enter_context(shared_change("stance", partial(torch.compiler.set_stance, "force_eager")))
         yield
 
 
 @contextmanager
-def _in_evaluation(top: nn.Module) -> Iterator[None]:
+def _eval_flags(top: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in top.modules():
             if module.training:  # Not eval(): its overrides may merge weights.
-                stack.enter_context(replaced(module, "training", False))
+                stack.enter_context(patched(module, "training", False))
             if isinstance(module, nn.DataParallel):  # One replica keeps the rows in order.
-                stack.enter_context(replaced(module, "device_ids", module.device_ids[:1]))
+                stack.enter_context(patched(module, "device_ids", module.device_ids[:1]))
+        yield
+
+
+@contextmanager
+def _eval_mode(root: nn.Module | None) -> Iterator[None]:
+    """Evaluation mode for the root or, without one, for every module as it is called."""
+    with ExitStack() as stack:
+        seen: set[nn.Module] = set()
+
+        def enter(top: nn.Module, args: Any = None) -> None:
+            if top in seen:
+                return
+            modules = list(top.modules())
+            seen.update(modules)
+            stack.enter_context(shared_change(id(top), partial(_eval_flags, top)))
+            # cuDNN's recurrent layers have no backward pass in evaluation mode.
+            if torch.is_grad_enabled() and any(isinstance(module, nn.RNNBase) for module in modules):
+                without_cudnn = partial(patched, torch.backends.cudnn, "enabled", False)
+                stack.enter_context(shared_change("cudnn", without_cudnn))
+
+        if root is None:
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(thread_local(enter)))
+        else:
+            enter(root)
         yield
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """The user's ``forward_func``: a module, a module's method, or any function that calls modules."""
+    """The user's ``forward_func``: a module, a module's method, or any function that calls modules.
+
+    Attributes:
+        overrides: The facts that the user has given, which no examination changes.
+        stand_in: What runs in place of ``forward_func``, on the same weights and with the same hooks.
+    """
 
     forward_func: Callable[..., Any]
     overrides: Mapping[str, Any] = field(default_factory=dict)
     facts: ModelFacts = field(default_factory=ModelFacts)
+    stand_in: nn.Module | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.forward_func):
@@ -82,14 +121,14 @@ class Model:
 
     @property
     def function(self) -> Callable[..., Any]:
-        forward_func = self.forward_func
-        return unwrapped(forward_func) if isinstance(forward_func, nn.Module) else forward_func
+        function = self.forward_func if self.stand_in is None else self.stand_in
+        return unwrapped(function) if isinstance(function, nn.Module) else function
 
     @cached_property
     def core(self) -> nn.Module | None:
-        """The outermost Hugging Face model, inside peft's wrappers or the user's. Else the root."""
+        """The outermost Hugging Face model, inside peft's wrappers or the user's. Without one, the root."""
         modules = () if self.root is None else self.root.modules()
-        return next((each for each in modules if hasattr(type(each), "main_input_name")), self.root)
+        return next((module for module in modules if hasattr(type(module), "main_input_name")), self.root)
 
     @property
     def config(self) -> Any:
@@ -100,11 +139,39 @@ class Model:
         return bool(getattr(self.core, "can_generate", bool)())
 
     @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(getattr(self.config, "is_encoder_decoder", False))
+
+    @property
     def parameter_names(self) -> list[str]:
         """Those of the model's call, followed by those of its core, to which it may pass any on."""
-        return [
-            name for each in (self.function, self.core) if each is not None for name in parameters_of(each)
-        ]
+        return [*parameters_of(self.function), *(() if self.core is None else parameters_of(self.core))]
+
+    @property
+    def intake(self) -> Intake:
+        """What the model's signature, weights and configuration say of its inputs."""
+        dtype = torch.float64 if self.dtype == "float64" else None
+        try:
+            parameters = parameters_of(self.function)
+        except ValueError:  # Compiled code may have no signature.
+            return Intake(dtype=dtype)
+        positional = []
+        for parameter in parameters.values():
+            # A switch such as return_features=False takes no data, and ends the places that a tuple can fill.
+            if parameter.kind > parameter.POSITIONAL_OR_KEYWORD or isinstance(parameter.default, bool | str):
+                break
+            positional.append(parameter)
+        kinds = {parameter.kind for parameter in parameters.values()}
+        return Intake(
+            dtype=dtype,
+            keywords=frozenset(
+                self.parameter_names if inspect.Parameter.VAR_KEYWORD in kinds else parameters
+            ),
+            positional=tuple(parameter.name for parameter in positional),
+            n_required=sum(parameter.default is parameter.empty for parameter in positional),
+            takes_more=inspect.Parameter.VAR_POSITIONAL in kinds,
+            is_causal=self.generates and not self.is_encoder_decoder,
+        )
 
     @property
     def _weight(self) -> Tensor | None:
@@ -117,76 +184,60 @@ class Model:
 
     @property
     def rounding(self) -> float:
-        """The precision of its arithmetic. A GPU may multiply in TF32."""
-        like = torch.empty(0) if self._weight is None else self._weight
-        kind = like.device.type if like.device.type in ("cpu", "cuda") else "cpu"
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
-        return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps if like.is_cpu else 1e-4)
+        """The precision of the model's arithmetic. A GPU may multiply in TF32."""
+        weight = torch.empty(0) if self._weight is None else self._weight
+        device = "cuda" if weight.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps if weight.is_cpu else 1e-4)
 
-    def knowing(self, **found: Any) -> "Model":
-        """With these facts, unless the user has said otherwise."""
-        return replace(self, facts=replace(self.facts, **{**found, **self.overrides}))
-
-    @torch.no_grad()
-    def output_or_none(self, batch: Batch) -> Tensor | None:
-        with Attempt():
-            return output_tensor(self(batch))
-        return None
+    def knowing(self, **facts: Any) -> "Model":
+        """The model with these facts, except where the user has said otherwise."""
+        return replace(self, facts=replace(self.facts, **{**facts, **self.overrides}))
 
     def placed(self, batch: Batch) -> Batch:
         """A copy at the model's precision and on its device. Lengths left on the CPU beside inputs on a GPU stay."""
-        like = self._weight
-        if like is None or like.is_meta:
+        weight = self._weight
+        if weight is None or weight.is_meta:
             return batch.map(Tensor.clone)
-        is_placed = any(isinstance(x, Tensor) and x.device == like.device for x in batch.inputs.values())
+        is_placed = any(isinstance(x, Tensor) and x.device == weight.device for x in batch.inputs.values())
 
         def place(tensor: Tensor) -> Tensor:
-            dtype = like.dtype if tensor.is_floating_point() else None
+            dtype = weight.dtype if tensor.is_floating_point() else None
             stays = is_placed and tensor.is_cpu and not tensor.is_floating_point() and tensor.ndim < 2
-            return tensor.to(
-                tensor.device if stays else like.device, dtype, non_blocking=like.is_cuda, copy=True
-            )
+            device = tensor.device if stays else weight.device
+            return tensor.to(device, dtype, non_blocking=weight.is_cuda, copy=True)
 
         return batch.map(place)
 
-    def __call__(self, batch: Batch) -> Any:
-        """Run in evaluation mode, on a copy of the inputs that has the model's device and precision."""
-        batch = self.placed(batch)
-        with hooks_honoured(), self._evaluating():
-            output = call_model(self.function, *batch.args, **batch.kwargs)
-        if self.facts.output is not None:
-            output = chosen_item(output, self.facts.output)
-        if self.facts.squeezes and len(batch) == 1:
-            return swap(output, values := output_tensor(output), values[None])
-        return output
-
     def as_users_run_it(self, batch: Batch) -> Any:
-        """With PyTorch's fused paths, which read their submodules' attributes."""
+        """Run in evaluation mode on a placed copy of the inputs, with PyTorch's fused paths left on."""
         batch = self.placed(batch)
-        with self._evaluating():
+        with _eval_mode(self.root):
             return call_model(self.function, *batch.args, **batch.kwargs)
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            seen: set[nn.Module] = set()
+    def __call__(self, batch: Batch) -> Any:
+        """Run so that every hook fires, and give the output that is explained, with its batch axis."""
+        with eager_mode():
+            output = self.as_users_run_it(batch)
+        if self.facts.output is not None:
+            items = children_of(output)
+            if self.facts.output not in items:
+                raise ValueError(
+                    f'facts={{"output": {self.facts.output!r}}} names none of the model\'s outputs, which are '
+                    f"{list(items)}."
+                )
+            output = items[self.facts.output]
+        if self.facts.squeezes and len(batch) == 1:
+            squeezed = output_tensor(output)
+            return replace_tensor(output, squeezed, squeezed[None])
+        return output
 
-            def settle(top: nn.Module, args: Any = None) -> None:
-                if top in seen:
-                    return
-                seen.update(modules := list(top.modules()))
-                stack.enter_context(jointly(id(top), partial(_in_evaluation, top)))
-                if torch.is_grad_enabled() and any(isinstance(each, nn.RNNBase) for each in modules):
-                    # It has no backward pass in evaluation mode.
-                    stack.enter_context(
-                        jointly("cudnn", partial(replaced, torch.backends.cudnn, "enabled", False))
-                    )
-
-            if (root := self.root) is not None:
-                settle(root)
-            else:  # A function hides its modules until it calls them.
-                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(only_here(settle)))
-            yield
+    @torch.no_grad()
+    def output_or_none(self, batch: Batch) -> Tensor | None:
+        """The output's tensor, or None if the model cannot run on this batch."""
+        with Attempt():
+            return output_tensor(self(batch))
+        return None
 
 
 def checksum(module: nn.Module) -> int:

@@ -4,125 +4,142 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..base.failures import Attempt
-from ..base.threads import only_here
 from ..data.batch import Batch
-from .model import Model
-from .outputs import output_tensor
-from .selection import candidates
-from .tap import Edit, Tap
+from .hook_point import Edit, HookPoint
+from .outputs import children_of, float_tensors, output_tensor, outputs_agree, replace_tensor
+from .threads import thread_local
 
 
-@dataclass(frozen=True, eq=False)
-class _Shortened(Model):
-    """The model, run through a shallow copy in which some modules only give back what they gave before."""
-
-    shallow_copy: Any = None
-
-    @property
-    def function(self) -> Callable[..., Any]:
-        return self.shallow_copy
-
-
-def _shallow_copy(module: nn.Module) -> nn.Module:
-    """It shares the module's weights, children and hooks."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=dict(module._modules), training=False)
-    return twin
-
-
-def _beside(lineage: list[nn.Module], parent: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """The largest modules that do not hold the layer, and the layer itself, each after its parent."""
+def _skippable(lineage: list[nn.Module], parent: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """The largest modules that do not hold the layer, and the layer itself, each with its parent."""
     for child in parent.children():
         if child in lineage[:-1] or isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _beside(lineage, child)
+            yield from _skippable(lineage, child)
         elif not isinstance(child, torch.jit.ScriptModule) and getattr(child, "inplace", False) is not True:
-            yield parent, child
+            yield child, parent
 
 
-def _with_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.Module:
+def _with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.Module:
+    """A shallow copy with the same weights and hooks, in which these modules only give back their ``outputs``."""
     if not any(inner in outputs for inner in module.modules()):
         return module
-    twin = _shallow_copy(module)
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules), training=False)
     if module in outputs:
         vars(twin)["forward"] = lambda *_, **__: copy.deepcopy(outputs[module])  # The model may overwrite it.
-    else:
-        twin._modules.update(
-            {
-                name: _with_outputs(child, outputs)
-                for name, child in twin._modules.items()
-                if child is not None
-            }
-        )
+        return twin
+    for name, child in module._modules.items():
+        if child is not None:
+            twin._modules[name] = _with_cached_outputs(child, outputs)
     return twin
 
 
-@torch.no_grad()
-def _record(tap: Tap, batch: Batch) -> tuple[tuple[Any, Tensor, Tensor | None], dict[nn.Module, Any]]:
-    """What :meth:`Tap.read_through` gives, and the outputs of the modules that run once, and end by the layer.
+def _read_and_cache(
+    point: HookPoint, batch: Batch
+) -> tuple[tuple[Any, Tensor, Tensor | None], dict[nn.Module, Any]]:
+    """What :meth:`HookPoint.read_through` gives, and the outputs of the modules that run once and end by the layer.
 
     The blocks of one stack all stand for the last of them, since each only feeds the next.
     """
-    lineage, outputs, calls = tap.layer.lineage(), dict[nn.Module, Any](), Counter[nn.Module]()
-    holders: dict[nn.Module, nn.Module] = {}
+    layer, use_input, lineage = point.layer.module, point.layer.site.use_input, point.layer.lineage()
+    parents = dict(_skippable(lineage, lineage[0]))
+    n_calls = Counter[nn.Module]()
+    outputs: dict[nn.Module, Any] = {}
+    cached_under: dict[nn.Module, nn.Module] = {}
 
-    def note(parent: nn.Module, module: nn.Module, _: Any, output: Any) -> None:
-        is_early = not calls[lineage[-1]] and not (module is lineage[-1] and tap.layer.site.use_input)
-        calls[module] += 1
-        if is_early and not any(x.requires_grad for _, x in candidates(output) if isinstance(x, Tensor)):
-            holder = parent if isinstance(parent, nn.Sequential | nn.ModuleList) else module
+    def keep(module: nn.Module, _: Any, output: Any) -> None:
+        is_below_the_layer = not n_calls[layer]
+        n_calls[module] += 1
+        if is_below_the_layer and not any(tensor.requires_grad for tensor in float_tensors(output)):
+            key = parents[module] if isinstance(parents[module], nn.Sequential | nn.ModuleList) else module
             with suppress(TypeError, copy.Error):  # A module whose output cannot be copied runs again.
-                outputs[holder] = copy.deepcopy(output)
-                holders[module] = holder
-
-    def start(module: nn.Module, _: Any) -> None:
-        """A layer whose input is read, or that is not replaced, marks the end as well."""
-        calls[module] += tap.layer.site.use_input or module not in replaceable
+                outputs[key] = copy.deepcopy(output)
+                cached_under[module] = key
 
     with ExitStack() as hooks:
-        replaceable = {child: parent for parent, child in _beside(lineage, lineage[0])}
-        for child, parent in replaceable.items():
-            hooks.enter_context(child.register_forward_hook(only_here(partial(note, parent)), prepend=True))
-        hooks.enter_context(lineage[-1].register_forward_pre_hook(only_here(start)))
-        reading = tap.read_through(batch)
-    return reading, {module: outputs[holder] for module, holder in holders.items() if calls[module] == 1}
+        for module in parents:
+            hooks.enter_context(module.register_forward_hook(thread_local(keep), prepend=True))
+        if (
+            use_input or layer not in parents
+        ):  # The layer itself must run again, so caching ends at its start.
+            hooks.enter_context(
+                layer.register_forward_pre_hook(thread_local(lambda *_: n_calls.update([layer])))
+            )
+        reading = point.read_through(batch)
+    return reading, {module: outputs[key] for module, key in cached_under.items() if n_calls[module] == 1}
+
+
+def _taken(batch: Batch, rows: Tensor | None) -> Batch:
+    return batch if rows is None else batch.take(rows)
+
+
+def _take_rows(value: Any, rows: Tensor, batch_size: int) -> Any:
+    if isinstance(value, Tensor):
+        return value[rows] if value.shape[:1] == (batch_size,) else value
+    for child in children_of(value).values():
+        value = replace_tensor(value, child, _take_rows(child, rows, batch_size))
+    return value
 
 
 class Replayer:
     """Gives, for a batch, a function that runs it with the layer edited.
 
-    Where it can, that function leaves out the modules below the layer. It is tried on the first batch: the output
-    must be the model's own. The user's model is never changed.
+    Where it can, that function leaves out the modules below the layer. That is tried first: the output must be the
+    model's own. The user's model is never changed.
     """
 
-    def __init__(self, tap: Tap) -> None:
-        self.tap = tap
-        is_plain = tap.model.function is tap.model.root and bool(tap.layer.name)
-        self._may_skip: bool | None = None if is_plain else False
+    def __init__(self, point: HookPoint) -> None:
+        self.tap = point
+        is_plain_module = point.model.function is point.model.root and bool(point.layer.name)
+        self._may_skip: bool | None = None if is_plain_module else False
 
     @torch.no_grad()
-    def start(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None, Callable[[Edit], Any]]:
-        """What :meth:`Tap.read_through` gives, and that function."""
-        tap = self.tap
+    def start(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None, Callable[..., Any]]:
+        """What :meth:`HookPoint.read_through` gives, and the function ``run(edit, rows=None)``.
+
+        It gives the output for the batch, or for ``batch.take(rows)``, in its caller's gradient mode.
+        """
+        point = self.tap
         if self._may_skip is False:
-            return *tap.read_through(batch), partial(tap.run, batch)
-        reading, outputs = _record(tap, batch)
-        shallow_copy = _with_outputs(tap.layer.lineage()[0], outputs)
-        model = _Shortened(
-            **{name: getattr(tap.model, name) for name in Model.__dataclass_fields__},
-            shallow_copy=shallow_copy,
-        )
-        short = replace(tap, layer=replace(tap.layer, model=model))
-        if self._may_skip is None:
-            self._may_skip = False
+            return *point.read_through(batch), lambda edit, rows=None: point.run(_taken(batch, rows), edit)
+        reading, outputs = _read_and_cache(point, batch)
+
+        def shortcut(rows: Tensor | None) -> HookPoint:
+            taken = outputs
+            if rows is not None:
+                taken = {module: _take_rows(output, rows, len(batch)) for module, output in outputs.items()}
+            model = replace(point.model, stand_in=_with_cached_outputs(point.layer.lineage()[0], taken))
+            return replace(point, layer=replace(point.layer, model=model))
+
+        @torch.no_grad()
+        def is_faithful(rows: Tensor | None) -> bool:
             with Attempt():
-                again = output_tensor(short.run(batch, lambda values: values))
-                self._may_skip = torch.equal(again, output_tensor(reading[0]))
-        return *reading, partial((short if self._may_skip else tap).run, batch)
+                intact = output_tensor(reading[0])
+                again = output_tensor(shortcut(rows).run(_taken(batch, rows), lambda values: values))
+                if rows is None:
+                    return torch.equal(again, intact)
+                return outputs_agree(again, _take_rows(intact, rows, len(batch)), point.model.rounding)
+            return False
+
+        # In this order, rows that were taken along another axis than the examples' change the output.
+        may_take_rows = cache(lambda: is_faithful(torch.arange(len(batch) - 1, -2, -1).clamp(min=0)))
+        if self._may_skip is None:
+            self._may_skip = is_faithful(None)
+        whole_batch = shortcut(None) if self._may_skip else point
+
+        def run(edit: Edit, rows: Tensor | None = None) -> Any:
+            if rows is None:
+                return whole_batch.run(batch, edit)
+            return (shortcut(rows) if self._may_skip and may_take_rows() else point).run(
+                batch.take(rows), edit
+            )
+
+        return *reading, run

@@ -73,6 +73,10 @@ def test_the_zoo_s_outputs_are_their_twins(name):
             for actual, layer in [(output, rows), (run(edit), edit(rows)), (run(edit), edit(rows))]:
                 expected = case.upper(layer, *batch.args)
                 torch.testing.assert_close(actual.float(), expected, atol=case.tolerance, rtol=case.tolerance)
+            taken = torch.tensor([2, 2, 0, 5, 1])
+            expected = case.upper(edit(case.lower(*batch.take(taken).args)), *batch.take(taken).args)
+            actual = run(edit, taken).float()
+            torch.testing.assert_close(actual, expected, atol=case.tolerance, rtol=case.tolerance)
 
 
 @pytest.mark.parametrize("forward", [skips, overwrites, shares_a_module, keeps_state, passes_a_lock])
@@ -110,4 +114,7 @@ def test_the_lower_modules_do_not_run_again_and_the_model_is_unchanged():
     with torch.no_grad():
         torch.testing.assert_close(run(edit), model[2](edit(model[1](model[0](*batches[0].args)))))
     assert len(calls) == 1  # That of the line above's own pass.
+    taken = torch.tensor([3, 3, 1])
+    torch.testing.assert_close(run(edit, taken), run(edit)[taken])
+    assert len(calls) == 1
     assert [vars(module) for module in model.modules()] == before

@@ -7,9 +7,9 @@ from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Site, find_units
 from netinterp_captum.data.batch import Batch
+from netinterp_captum.model.hook_point import HookPoint, editing, run_edited
 from netinterp_captum.model.layer import Layer
 from netinterp_captum.model.model import Model
-from netinterp_captum.model.tap import Tap, editing, run_edited
 from tests.zoo import CASES, build
 
 B = 8
@@ -87,7 +87,7 @@ def test_one_scope_edits_several_sites_in_order():
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 5), nn.Linear(5, 2)), torch.randn(6, 3)
     batch = Batch.of(inputs)
-    first, second = (Tap.calibrate(Layer.find(Model(model), Site(name)), batch) for name in "01")
+    first, second = (HookPoint.calibrate(Layer.find(Model(model), Site(name)), batch) for name in "01")
     edits, expected = (
         {second: lambda x: x + 1, first: torch.relu},
         model[2](model[1](model[0](inputs).relu()) + 1),

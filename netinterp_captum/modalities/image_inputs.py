@@ -12,19 +12,27 @@ from torch import Tensor
 from ..data.batch import Key
 from ..data.columns import as_tensor, is_array
 from ..data.intake import Intake
-from .base import field_of
 
 PIXELS = "pixel_values"
 FOR_POSTPROCESSING = ("original_sizes", "reshaped_input_sizes")  # A processor returns these for its own use.
+FOR_LOOSE_PATCHES = ("spatial_shapes", "image_grid_thw")
 
 
 def picture_in(example: Any) -> Any:
     """The part of an example that is its picture. A record's original wins over its preprocessed pixels."""
     if not isinstance(example, Mapping):  # A TensorDataset gives tuples of one.
         return example[0] if isinstance(example, tuple) and len(example) == 1 else example
-    has_original = any(str(key).lower() in ("image", "img") for key in example)
-    names = ("image", "img") if has_original else ("image", PIXELS)
-    return field_of(example, names, lambda value: isinstance(value, Image.Image | str | os.PathLike), "image")
+    for names in (("image", "img"), (PIXELS,)):
+        for key in example:
+            if str(key).lower() in names:
+                return example[key]
+    pictures = [value for value in example.values() if isinstance(value, Image.Image | str | os.PathLike)]
+    if len(pictures) != 1:
+        raise ValueError(
+            f"It is not clear which of the columns {list(example)} holds the image. Pass that column alone, or "
+            "name it 'image'."
+        )
+    return pictures[0]
 
 
 def as_picture(value: Any, dtype: torch.dtype | None = None) -> Image.Image | str | os.PathLike[str] | Tensor:
@@ -49,7 +57,7 @@ def as_picture(value: Any, dtype: torch.dtype | None = None) -> Image.Image | st
     )
 
 
-def processed(result: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, dict[str, Any]]:
+def split_pixels(result: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, dict[str, Any]]:
     """The pixels ``(channels, height, width)`` and the other inputs in what ``preprocess`` made of one picture."""
     if not isinstance(result, Mapping):
         result = {PIXELS: result}
@@ -63,12 +71,7 @@ def processed(result: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, di
         if value is not None and name not in FOR_POSTPROCESSING
     }
     pixels = inputs.pop(PIXELS)
-    if (
-        pixels.ndim < 2
-        or pixels.shape[:-3].numel() > 1
-        or "spatial_shapes" in inputs
-        or "image_grid_thw" in inputs
-    ):
+    if pixels.ndim < 2 or pixels.shape[:-3].numel() > 1 or inputs.keys() & FOR_LOOSE_PATCHES:
         raise ValueError(
             f"preprocess makes an array of shape {tuple(pixels.shape)}, which is not one picture (channels, height, "
             "width). Several crops or loose patches need a Modality of your own."
@@ -78,7 +81,7 @@ def processed(result: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, di
     return pixels.reshape(-1, *pixels.shape[-2:]), inputs
 
 
-def fields_beside(record: Mapping[Any, Any], pixels: Tensor, intake: Intake) -> dict[str, Any]:
+def other_inputs(record: Mapping[Any, Any], pixels: Tensor, intake: Intake) -> dict[str, Any]:
     """A record's other inputs: those that the model names, and further pictures or masks. Ids and notes are none."""
     picture, fields = picture_in(record), {}
     parameters = (intake.keywords | {"pixel_mask"}) - set(intake.positional[:1])
@@ -86,7 +89,7 @@ def fields_beside(record: Mapping[Any, Any], pixels: Tensor, intake: Intake) -> 
         if value is picture or value is None:
             continue
         if name == PIXELS:
-            given = processed(value)[0].to(pixels)
+            given = split_pixels(value)[0].to(pixels)
             if given.shape != pixels.shape or not torch.allclose(given, pixels, atol=1e-2):
                 raise ValueError(
                     f"A record's {PIXELS!r} are not what preprocess makes of its picture. Keep only the column that "

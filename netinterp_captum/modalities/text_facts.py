@@ -1,7 +1,7 @@
 """What a text model asks of its inputs: first from its signature and its configuration, then by trying it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,21 +9,22 @@ from torch import Tensor, nn
 
 from ..base.failures import Attempt, call_model
 from ..data.batch import Batch, Key
-from ..model.embedding import embedding_tables, looked_up_as
+from ..model.embedding import embedding_tables, replace_embeddings
+from ..model.hook_point import HookPoint
 from ..model.model import Model, parameters_of
-from ..model.outputs import agree, output_tensor
+from ..model.outputs import output_tensor, outputs_agree
 
 HINTS = {"mask": "attention_mask", "type": "token_type_ids", "segment": "token_type_ids", "len": "lengths"}
 FIELDS = ("attention_mask", "token_type_ids", "position_ids", "decoder_input_ids", "decoder_attention_mask")
 NO_LIMIT = 1_000_000  # Tokenizers without a limit report an enormous one.
 
+Arguments = Mapping[str, Key] | None  # As in ModelFacts.
 
-def _arguments(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Key] | None:
+
+def _guess_arguments(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Key] | None:
     """The ids go first, and the other fields to the parameters whose names say so."""
-    names = [
-        name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    names = [name for name, x in parameters.items() if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if takes_any and (not names or "input_ids" in names):
         return None
     arguments: dict[str, Key] = {"input_ids": "input_ids" if "input_ids" in names else 0}
@@ -39,7 +40,7 @@ def _arguments(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Key] | 
     return arguments
 
 
-def named(fields: Mapping[str, Tensor], arguments: Mapping[str, Key] | None) -> Mapping[Any, Tensor]:
+def as_arguments(fields: Mapping[str, Tensor], arguments: Arguments) -> Mapping[Any, Tensor]:
     """A tokenizer's fields as the model's arguments. In ``padding_mask`` true means padding."""
     if arguments is None:
         return fields
@@ -53,9 +54,7 @@ def named(fields: Mapping[str, Tensor], arguments: Mapping[str, Key] | None) -> 
     return {key: fields[name] for name, key in arguments.items() if name in fields}
 
 
-def _right_way_round(
-    model: Model, arguments: Mapping[str, Key] | None, ids: Tensor
-) -> Mapping[str, Key] | None:
+def _with_mask_polarity(model: Model, arguments: Arguments, ids: Tensor) -> Arguments:
     """A name such as ``mask`` does not say whether it marks the words or the padding, so both are tried."""
     opposite = {"attention_mask": "padding_mask", "padding_mask": "attention_mask"}
     if arguments is None or not set(opposite) & set(arguments) or "attention_mask" in arguments.values():
@@ -65,48 +64,43 @@ def _right_way_round(
         def batch(tokens: Tensor) -> Batch:
             attended = (torch.arange(tokens.shape[1]) < ids.shape[1]).long()[None]
             fields = {"input_ids": tokens, "attention_mask": attended, "token_type_ids": 0 * tokens}
-            return Batch.of(named(fields, tried)).repeat(2)
+            return Batch.of(as_arguments(fields, tried)).repeat(2)
 
         alone = model.output_or_none(batch(ids))
-        return (
-            alone is not None
-            and bool(alone.isfinite().all())
-            and padding_changes_nothing(model, alone[:1], batch(ids.repeat(1, 2)))
-        )
+        if alone is None or not alone.isfinite().all():
+            return False
+        return padding_changes_nothing(model, alone[:1], batch(ids.repeat(1, 2)))
 
     turned = {opposite.get(name, name): key for name, key in arguments.items()}
     return turned if not hides_padding(arguments) and hides_padding(turned) else arguments
 
 
+def _embeddings(model: Model) -> dict[str, nn.Embedding]:
+    modules = () if model.core is None else model.core.named_modules()
+    return {name: module for name, module in modules if isinstance(module, nn.Embedding)}
+
+
 def _max_length(model: Model) -> int | None:
     """A table of positions that has a padding row, as RoBERTa's does, counts from the row after it."""
     size = getattr(model.config, "max_position_embeddings", None)
-    if not isinstance(size, int) or size < 1 or model.core is None:
+    if not isinstance(size, int) or size < 1:
         return None
-    tables = (
-        each for name, each in model.core.named_modules() if isinstance(each, nn.Embedding) and "pos" in name
-    )
-    unused = [
-        each.padding_idx + 1
-        for each in tables
-        if each.num_embeddings == size and each.padding_idx is not None
-    ]
-    return size - max(unused, default=0)
+    for name, table in _embeddings(model).items():
+        if "pos" in name and table.num_embeddings == size and table.padding_idx is not None:
+            return size - table.padding_idx - 1
+    return size
 
 
 def last_position(model: Model) -> int | None:
     """The length past which a table of positions ends. Other models can read more than they were trained on."""
-    size = getattr(model.config, "max_position_embeddings", None)
-    modules = () if model.core is None or not isinstance(size, int) else model.core.modules()
-    sizes = (each.num_embeddings for each in modules if isinstance(each, nn.Embedding))
-    return _max_length(model) if any(size <= each <= size + 2 for each in sizes) else None  # type: ignore[operator]
+    size, tables = getattr(model.config, "max_position_embeddings", None), _embeddings(model).values()
+    has_table = isinstance(size, int) and any(size <= table.num_embeddings <= size + 2 for table in tables)
+    return _max_length(model) if has_table else None
 
 
-def _decoder_start(model: Model, arguments: Mapping[str, Key] | None, sample: Tensor) -> int | str | None:
+def _decoder_start(model: Model, arguments: Arguments, sample: Tensor) -> int | str | None:
     core: Any = model.core
-    if not (
-        getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters_of(core)
-    ):
+    if not (model.is_encoder_decoder and "decoder_input_ids" in parameters_of(core)):
         return None
     if arguments is not None and "decoder_input_ids" not in arguments:
         return None
@@ -125,17 +119,15 @@ def _decoder_start(model: Model, arguments: Mapping[str, Key] | None, sample: Te
 def first_decoder_token(model: Model) -> int:
     """Where generation starts."""
     sources = (getattr(model.core, "generation_config", None), model.config)
-    ids = (
-        getattr(each, name, None) for name in ("decoder_start_token_id", "bos_token_id") for each in sources
-    )
-    return next((each for each in ids if isinstance(each, int)), 0)
+    names = ("decoder_start_token_id", "bos_token_id")
+    ids = (getattr(source, name, None) for name in names for source in sources)
+    return next((token for token in ids if isinstance(token, int)), 0)
 
 
 def declared_facts(model: Model, tokenizer: Any) -> dict[str, Any]:
     sample = torch.tensor([tokenizer("a b c")["input_ids"]])
-    arguments = model.overrides.get("arguments") or _right_way_round(
-        model, _arguments(parameters_of(model.function)), sample
-    )
+    guessed = _guess_arguments(parameters_of(model.function))
+    arguments = model.overrides.get("arguments") or _with_mask_polarity(model, guessed, sample)
     is_told = arguments is None or bool({"attention_mask", "padding_mask", "lengths"} & set(arguments))
     limit = min(tokenizer.model_max_length, _max_length(model) or NO_LIMIT)
     return {
@@ -155,12 +147,22 @@ def require_batches(model: Model, batch: Batch) -> None:
         )
 
 
+def with_more_padding(batch: Batch, arguments: Arguments, pad_id: int) -> Batch:
+    fills = {"input_ids": pad_id, "decoder_input_ids": pad_id, "padding_mask": True}
+    padded = {
+        key: nn.functional.pad(batch.inputs[key], (0, 3), value=fills.get(name, 0))
+        for name, key in (arguments or {name: name for name in batch.kwargs}).items()
+        if name != "lengths" and key in batch.inputs
+    }
+    return batch.with_inputs(padded)
+
+
 def padding_changes_nothing(model: Model, alone: Tensor, padded: Batch) -> bool:
     """Whether the first row of ``padded`` gives the output that its text gives ``alone``."""
     output = model.output_or_none(padded)
     if output is None or output.ndim != alone.ndim:
         return False
-    return agree(output[:1][tuple(map(slice, alone.shape))], alone, model.rounding)
+    return outputs_agree(output[:1][tuple(map(slice, alone.shape))], alone, model.rounding)
 
 
 @torch.no_grad()
@@ -171,18 +173,18 @@ def is_only_a_vector(model: Model, batch: Batch, blanked: Tensor) -> bool:
         return False
     with Attempt():
         vectors = torch.cat([table[blanked.to(table.device)] for table in embedding_tables(model, batch)], -1)
-        with looked_up_as(batch.inputs[batch.main], vectors, model.facts):
-            return agree(output_tensor(model(batch)), by_id, model.rounding)
+        with replace_embeddings(batch.inputs[batch.main], vectors, model.facts):
+            return outputs_agree(output_tensor(model(batch)), by_id, model.rounding)
     return True  # It looks nothing up, so there is nothing to compare.
 
 
-def positions_before(read: Callable[[Batch], Tensor], batch: Batch, tokens: Sequence[int]) -> int | None:
+def count_extra_positions(hook_point: HookPoint, batch: Batch, tokens: Sequence[int]) -> int | None:
     """How far behind their ``tokens`` the layer's positions lie: where it changes most when one token does."""
-    ids, intact, shifts = batch.inputs[batch.main], read(batch).float(), set()
+    ids, intact, shifts = batch.inputs[batch.main], hook_point.read(batch)[0].float(), set()
     for token in tokens:
         other = ids.clone()
-        other[0, token] = next((each for each in ids[0, tokens] if each != ids[0, token]), ids[0, token] - 1)
-        change = (read(batch.with_inputs({batch.main: other})).float() - intact)[0].norm(dim=-1)
-        shifts.add(int(change.argmax()) - token)
+        other[0, token] = next((x for x in ids[0, tokens] if x != ids[0, token]), ids[0, token] - 1)
+        change = hook_point.read(batch.with_inputs({batch.main: other}))[0].float() - intact
+        shifts.add(int(change[0].norm(dim=-1).argmax()) - token)
     is_clear = len(shifts) == 1 and 0 <= min(shifts) <= intact.shape[1] - ids.shape[1]
     return min(shifts) if is_clear else None
