@@ -75,12 +75,12 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for call in calls(*table(20)).values():
         call()
-    found = {}
+    tables = {}
     for axis, sizes in AXES.items():
         small, large = (
             pd.DataFrame({name: measured(x[0].forward_func, call) for name, call in calls(*x).items()}).T
             for x in (size() for size in sizes)
         )
         ratios = (large / small)[["rows", "seconds"]].add_suffix(" x")
-        found[axis] = ratios.join(small.add_prefix("small ")).join(large.add_prefix("large "))
-    print(pd.concat(found).round(2).to_string())
+        tables[axis] = ratios.join(small.add_prefix("small ")).join(large.add_prefix("large "))
+    print(pd.concat(tables).round(2).to_string())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from netinterp_captum.discovery.learning import sums_by_latent
+from netinterp_captum.discovery.dictionary_learning.directions import sums_by_latent
 from netinterp_captum.graph.dense import inner
 
 BATCH, RATE, AUXILIARY, DEAD_AFTER = 1024, 0.08, 1 / 32, 50

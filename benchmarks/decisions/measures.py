@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, intervene
-from netinterp_captum import concept_graph as attributor
-from netinterp_captum.discovery import communities, sizing
-from netinterp_captum.discovery.learning import TrainingRows
+from netinterp_captum.discovery.communities import graph_communities
+from netinterp_captum.discovery.dictionary_learning import growth
+from netinterp_captum.discovery.dictionary_learning.training_rows import TrainingRows
 from netinterp_captum.evaluation.stability import unit_stability
-from netinterp_captum.fitting import catalog
+from netinterp_captum.fitting import prototypes
 
 from .autoencoder import train_top_k
 from .sites import PlainHooks
@@ -42,10 +42,10 @@ def timed_fit(subject):
         return mock.patch.object(module, name, run)
 
     with (
-        timed(attributor, "fit_all", "fit"),
-        timed(communities, "learn_dictionary", "learning"),
-        timed(sizing, "_many_a_unit", "growing"),
-        timed(catalog, "_top_examples", "coding"),
+        timed(LayerConceptGraph, "fit", "fit"),
+        timed(graph_communities, "learn_dictionary", "learning"),
+        timed(growth, "_many_latents_per_unit", "growing"),
+        timed(prototypes, "_rank", "coding"),
     ):
         concepts = LayerConceptGraph(subject.model, subject.layer, modality=subject.modality).fit(
             subject.train
@@ -119,7 +119,8 @@ def left_after_removal(concepts, n_units=12):
     """The mean of a unit's code on its best prototypes with the unit removed, over its code before."""
     left = []
     for unit in concepts.units[:: 1 + len(concepts.units) // n_units]:
-        if examples := [prototype.example for prototype in unit.prototypes[:2]]:
+        examples = [prototype.example for prototype in unit.prototypes[:2]]
+        if examples:
             before = concepts.codes(examples)[:, unit.index].sum()
             with intervene(concepts, remove=[unit.index]):
                 left.append(float(concepts.codes(examples)[:, unit.index].sum() / before))

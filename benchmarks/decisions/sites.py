@@ -86,11 +86,11 @@ class PlainHooks:
     def errors(self, rows):
         """The mean squared error of the margin, the mean KL divergence, and the share of predictions that stay."""
         totals, counts = [], [int(live.sum()) for _, _, _, live, _ in self.batches]
-        for (batch, remembered, values, live, intact), own in zip(
+        for (batch, remembered, values, live, intact), batch_rows in zip(
             self.batches, rows.split(counts), strict=True
         ):
             changed = self._logits(
-                batch, remembered, values.index_put((live,), own.float()), live
+                batch, remembered, values.index_put((live,), batch_rows.float()), live
             ).log_softmax(1)
             margin = (changed - intact).gather(1, intact.topk(2).indices).diff()[:, 0].square()
             divergence = (intact.exp() * (intact - changed)).sum(1)

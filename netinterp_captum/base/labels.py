@@ -80,19 +80,18 @@ def _by_key(labels: Mapping[Any, Any], data: Any, count: int) -> list[Any]:
     choices: list[Iterable[Any]] = [
         data.index if isinstance(data, pd.Series | pd.DataFrame) else range(count)
     ]
-    if isinstance(data, list | tuple | pd.Series) and all(isinstance(each, Hashable) for each in data):
+    if isinstance(data, list | tuple | pd.Series) and all(isinstance(example, Hashable) for example in data):
         choices.append(data)
+    # A few numbered names are a table of classes, and not the labels of the first examples.
+    are_distinct = len(set(map(str, labels.values()))) == len(labels)
+    is_legend = are_distinct and set(labels) == set(range(len(labels)))
     for keys in map(list, choices):
         is_whole = all(key in labels for key in keys)
-        # A few numbered names are a table of classes, and not the labels of the first examples.
-        is_legend = set(labels) == set(range(len(labels))) and len(set(map(str, labels.values()))) == len(
-            labels
-        )
         if is_whole or (set(labels) <= set(keys) and not is_legend):
             return [labels.get(key) for key in keys]
     raise ValueError(
         "A mapping of labels needs the examples' positions, their pandas index or the examples themselves as its "
-        f"keys, not {list(labels)[:3]!r:.60}. Or pass one label an example, in a list."
+        f"keys, not {list(labels)[:3]!r:.60}. Or pass one label for each example, in a list."
     )
 
 
@@ -104,7 +103,7 @@ def listed(labels: Any, data: Any, count: int, noun: str = "example") -> list[Ha
         raise TypeError(f"labels takes the labels themselves, not a column's name. Pass data[{labels!r}].")
     if isinstance(labels, Set) or not (isinstance(labels, Iterable) or hasattr(labels, "__getitem__")):
         raise TypeError(
-            f"labels must list one label an example, in order, which a {type(labels).__name__} cannot."
+            f"labels must list one label for each example, in order, which a {type(labels).__name__} cannot."
         )
     if isinstance(labels, pd.Series | pd.DataFrame) and isinstance(data, pd.Series | pd.DataFrame):
         labels = _by_index(labels, data.index)
@@ -126,13 +125,9 @@ def number(label: Any) -> float | None:
     """The number that a label is or spells."""
     if isinstance(label, str):
         spelt = label.strip().replace("\N{MINUS SIGN}", "-")
-        label = (
-            None
-            if not NUMBER.fullmatch(spelt)
-            else int(spelt)
-            if spelt.lstrip("+-").isdecimal()
-            else float(spelt)
-        )
+        if not NUMBER.fullmatch(spelt):
+            return None
+        label = int(spelt) if spelt.lstrip("+-").isdecimal() else float(spelt)
     if not isinstance(label, int | float | Decimal | Fraction) or not -1e300 < label < 1e300:
         return None
     return int(label) if math.floor(label) == label else float(label)
@@ -140,7 +135,8 @@ def number(label: Any) -> float | None:
 
 def _spellings(counts: Counter[Any], expects_amounts: bool) -> tuple[dict[Any, Any], bool]:
     """What each distinct label is read as, and whether they are amounts."""
-    numbers = {label: found for label in counts if (found := number(label)) is not None}
+    parsed = {label: number(label) for label in counts}
+    numbers = {label: value for label, value in parsed.items() if value is not None}
     are_numbers = bool(numbers) and all(
         str(label).strip().lower() in MISSING for label in counts if label not in numbers
     )

@@ -1,7 +1,7 @@
 """The processes that share one fit, over ``torch.distributed``. A lone process is the trivial case."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -49,6 +49,14 @@ class Processes:
                 raise RankFailure(f"Rank {rank} failed with {other.message}")
         return values
 
+    def union(self, entries: Mapping[Any, T]) -> dict[Any, T]:
+        """All the ranks' entries in one dictionary."""
+        return {key: value for shard in self.exchange(entries) for key, value in shard.items()}
+
+    def first_true(self, value: Any) -> Any:
+        """The first rank's value that is neither None nor empty, as that of a rank without examples is. Else None."""
+        return next(filter(None, self.exchange(value)), None)
+
     def from_first(self, make: Callable[[], T]) -> T:
         """What ``make`` gives on rank 0, the only one that calls it."""
         box: list[Any] = [make() if self.rank == 0 else None]
@@ -89,8 +97,11 @@ ALONE = Processes()
 
 
 @contextmanager
-def all_processes(timeout: float) -> Iterator[Processes]:
+def sharing_processes(distributed: bool, timeout: float) -> Iterator[Processes]:
     """A gloo group of this fit's own, whatever the user's backend. An error on one rank is raised on all."""
+    if not distributed:
+        yield ALONE
+        return
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "distributed=True needs a process group. Call torch.distributed.init_process_group()."
@@ -106,3 +117,8 @@ def all_processes(timeout: float) -> Iterator[Processes]:
         raise
     finally:
         dist.destroy_process_group(group)
+
+
+# TEMPORARY
+def all_processes(timeout):  # type: ignore
+    return sharing_processes(True, timeout)

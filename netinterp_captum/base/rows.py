@@ -64,12 +64,12 @@ class Rows:
 
     def only(self, examples: np.ndarray) -> "Rows":
         kept = np.isin(self.examples, examples)
-        own = np.flatnonzero(np.isin(self.keys()[0], examples))
+        kept_rows = np.flatnonzero(np.isin(self.keys()[0], examples))
         return Rows(
             self.examples[kept],
             self.mask[kept],
-            self.values[on_device_of(self.values, own)],
-            None if self.roles is None else self.roles[own],
+            self.values[on_device_of(self.values, kept_rows)],
+            None if self.roles is None else self.roles[kept_rows],
             others=self.others and self.others.only(examples),
             contents=None if self.contents is None else self.contents[kept],
             predictions=None if self.predictions is None else self.predictions[kept],
@@ -99,7 +99,7 @@ class Rows:
         return Rows(self.examples[mask.any(1)], mask[mask.any(1)], self.values)
 
     def pooled(self, how: str) -> "Rows":
-        """One row an example."""
+        """One row for each example."""
         counts = self.mask.reshape(len(self.mask), -1).sum(1)
         lengths = on_device_of(self.values, counts[counts > 0])
         ends = lengths.cumsum(0)

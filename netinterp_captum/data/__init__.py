@@ -1,1 +1,1 @@
-"""From users' examples and labels to batches."""
+"""From users' examples and labels to batches, through ``sources``, ``examples`` and ``feed``."""

@@ -12,7 +12,7 @@ Key = int | str
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Model inputs whose tensors have one example a row.
+    """Model inputs whose tensors have one example in each row.
 
     Attributes:
         inputs: Positional inputs under the keys 0, 1, ..., and keyword inputs under their names.

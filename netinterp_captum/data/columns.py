@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Number
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -56,18 +56,14 @@ class Columns(Sequence[Any]):
         lengths = [_length(part) for part in parts if is_array(part) or isinstance(part, Sequence | Mapping)]
         if len(set(lengths)) != 1:
             raise ValueError(
-                f"The inputs have different lengths, {lengths}. Each must have one example a row; pass what "
-                "all examples share as additional_forward_args."
+                f"The inputs have different lengths, {lengths}. Each must have one example in each row; pass "
+                "what all examples share as additional_forward_args."
             )
         self.length = lengths[0]
 
     def __len__(self) -> int:
         return self.length
 
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Any]: ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(self.columns, tuple):
             return tuple(_row(column, index) for column in self.columns)
@@ -131,10 +127,9 @@ def collate(examples: Sequence[Any], dtype: torch.dtype | None = None) -> Any:
             )
         return first
     tensors = [as_tensor(example, dtype) for example in examples]
-    if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
-        raise ValueError(
-            f"The examples have different shapes, {sorted(shapes)[:3]}. Pad them, or pass one at a time."
-        )
+    sizes = sorted({tuple(tensor.shape) for tensor in tensors})
+    if len(sizes) > 1:
+        raise ValueError(f"The examples have different shapes, {sizes[:3]}. Pad them, or pass one at a time.")
     return torch.stack(tensors)
 
 

@@ -1,15 +1,18 @@
-"""What a model takes, as far as reading and encoding examples depends on it."""
+"""What reading and encoding examples must know of the model and of the modality."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
+
+from .batch import Batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Intake:
-    """The defaults stand for a model of which nothing is known.
+    """What a model takes. The defaults stand for one of which nothing is known.
 
     Attributes:
         dtype: What NumPy's and Python's floats become. None is PyTorch's default.
@@ -27,11 +30,6 @@ class Intake:
     takes_more: bool = True
     is_causal: bool = False
 
-    def beside(self, n_extra: int) -> "Intake":
-        """What is left for an example's own inputs, when ``n_extra`` additional arguments follow them."""
-        positional = self.positional[: max(0, len(self.positional) - n_extra)]
-        return replace(self, positional=positional, n_required=self.n_required - n_extra)
-
     def with_positions(self, inputs: Any) -> Any:
         """Number the tokens of left-padded prompts as ``generate`` does, from 0 at the first real one."""
         if not (self.is_causal and "position_ids" in self.keywords and isinstance(inputs, Mapping)):
@@ -40,3 +38,15 @@ class Intake:
         if mask is None or mask.ndim != 2 or "position_ids" in inputs or not (mask.long().diff() > 0).any():
             return inputs
         return {**inputs, "position_ids": (mask.long().cumsum(1) - 1).masked_fill(mask == 0, 0)}
+
+
+class Encoder(Protocol):
+    """The part of a modality that reading needs. ``Modality`` describes each method."""
+
+    def encode(self, examples: Sequence[Any]) -> Any: ...
+    def mask(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None: ...
+    def roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor | None: ...
+    def lengths(self, examples: Iterable[Any]) -> Sequence[int] | None: ...
+    def may_pad(self) -> bool: ...
+    def labels_are_inputs(self) -> bool: ...
+    def direct_intake(self) -> Intake | None: ...

@@ -43,8 +43,6 @@ class Offsets(TensorModule):
         apart = means - means[0]
         return Offsets(means, means, apart, -apart.square().sum(1) / 2, by_direction=False)
 
-    of = nearest
-
     def with_origin(self, origin: Tensor) -> "Offsets":
         """With another offset for the ordinary rows."""
         origins = torch.cat([origin[None].to(self.origins), self.origins[1:]])
@@ -66,6 +64,3 @@ class Offsets(TensorModule):
     def mean_of(self, rows: Tensor) -> Tensor:
         kinds = self.kinds(rows)
         return self.means[kinds].to(rows.dtype)
-
-
-Sinks = Offsets  # forward

@@ -1,6 +1,7 @@
 """The protocol behind every way of discovering units, and what it is given."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeGuard, runtime_checkable
@@ -10,30 +11,36 @@ import torch
 from torch import Tensor
 
 from ..base.processes import ALONE, Processes
+from ..base.roles import ORDINARY
 from ..base.rows import Rows
-from ..base.shuffling import shuffle_keys
-from ..base.tensors import in_full_precision
-from ..dictionary import Dictionary
+from ..base.sampling import Reservoir, empty_rows, shuffle_keys
+from ..base.tensors import in_full_precision, on_device_of
+from ..dictionary import Codes, Dictionary
 from ..dictionary.autoencoder import Autoencoder
 from ..graph import DependencyGraph, Moments, learn_graph, require_width
 from ..units.collection import ConceptUnits
+from .example_keys import COPY_STEP, ExampleKeys, row_keys
 from .firings import Firings
-from .keys import COPY_STEP, ExampleKeys, row_keys
-from .sample import RowSample, draw_together
 
-OTHERS_SHARE = 0.25
-MOST_HELD_OUT = 1024  # examples, where no model has to run on them
-LATENTS_SHARE = 0.25  # Of the usual sample, since families learn next to nothing from it.
+MAX_ROWS, MAX_BYTES = 65_536, 768 * 2**20  # The size of the sample of rows.
+SMALL_SAMPLE = (
+    0.25  # Of that size: for the other positions, and where an autoencoder has little to learn from it.
+)
+MAX_HELD_OUT = 1024  # The examples held out where no model has to run on them.
+# The two samples, by their prefixes in a checkpoint: of the rows that count, and of the other positions.
+COUNTED, OTHERS = "", "other_"
 
 
 @runtime_checkable
 class Discovery(Protocol):
+    """A way to find units. A subclass needs only ``discover``."""
+
     def prepare(self, rows: Tensor) -> Tensor:
         """The step, on each row alone, whose result the moments see. ``(rows, neurons)`` in and out."""
         return rows
 
     def discover(self, activations: "Activations") -> ConceptUnits:
-        """Units, without prototypes."""
+        """Units, without prototypes, from ``activations.moments``, ``.graph()`` or ``.sample()``."""
 
 
 class LatentDiscovery(Discovery, Protocol):
@@ -83,85 +90,78 @@ class Activations:
         self.recovered: Callable[[Dictionary], float] | None = None
         self.dictionary_size: tuple[int, int] | None = None
         self.held_out_examples = np.empty(0, int)
-        self._held_out: np.ndarray | None = None  # Their contents.
+        self._held_out_contents: np.ndarray | None = None
         self._clear()
 
     def _clear(self) -> None:
         self.moments, self.examples = Moments(), ExampleKeys()
         self.firings = Firings(self.discovery.autoencoder) if reads_latents(self.discovery) else None
-        # Of the rows that count, and of the other positions, such as special tokens, which only codes see.
-        self._samples: dict[str, RowSample] = {}
+        self._samples: dict[str, Reservoir] = {}
 
     @property
     def n_rows(self) -> int:
-        return (self.moments if self.firings is None else self.firings).count
+        return (self.firings or self.moments).count
 
     def gradients(self) -> Sequence[Tensor]:
         if self.find_gradients is not None:
             self._gradients, self.find_gradients = self.find_gradients(), None
         return self._gradients
 
-    def emptied(self, discovery: Discovery) -> "Activations":
-        """A summary to fill anew for ``discovery``, with the same other positions and what the model has told."""
-        empty = Activations(discovery, memory_budget=self.memory_budget)
-        empty._gradients, empty._held_out, empty.dictionary_size = (
-            self._gradients,
-            self._held_out,
-            self.dictionary_size,
-        )
-        empty.held_out_examples = self.held_out_examples
-        if "other_" in self._samples:
-            empty._samples["other_"] = self._samples["other_"]
-        return empty
-
-    def hold_out(self, most: int) -> np.ndarray:
-        """Keep up to ``most`` examples, and all their copies, from the dictionary. Returns their indices."""
-        self.held_out_examples, self._held_out = self.examples.draw(min(most, self.examples.n_to_hold_out))
+    def hold_out(self, max_count: int) -> np.ndarray:
+        """Keep up to ``max_count`` examples, and all their copies, from the dictionary. Returns their indices."""
+        count = min(max_count, self.examples.n_to_hold_out)
+        self.held_out_examples, self._held_out_contents = self.examples.draw(count)
         return self.held_out_examples
 
     def add(self, rows: Rows) -> None:
         """Take in a batch's rows, and its ``rows.others``. Without ``rows.contents``, indices stand for those."""
         contents = rows.examples.astype(np.uint64) if rows.contents is None else rows.contents
         copies = self.examples.add(rows.examples, contents)
-        for number, (name, part) in enumerate({"": rows, "other_": rows.others}.items()):
-            if part is not None and (len(part.values) or part is rows):
-                owners, places = part.ordinals()
-                keys = row_keys(contents[owners], copies[owners], 2 * places + number)
-                self._offer(name, part.values, keys, contents[owners], part.roles)
+        parts = {COUNTED: rows}
+        if rows.others is not None and len(rows.others.values):
+            parts[OTHERS] = rows.others
+        for number, (name, part) in enumerate(parts.items()):
+            owners, places = part.ordinals()
+            keys = row_keys(contents[owners], copies[owners], 2 * places + number)
+            roles = np.full(len(keys), ORDINARY) if part.roles is None else part.roles
+            self._offer(name, keys, part.values, contents[owners], roles)
         if self.firings is None:
             self.moments.update(self.discovery.prepare(rows.values))
         else:
             self.firings.add(rows.values, shuffle_keys(*rows.keys()), rows.roles)
 
     def _offer(
-        self, name: str, rows: Tensor, keys: np.ndarray, contents: np.ndarray, roles: np.ndarray | None
+        self, name: str, keys: np.ndarray, rows: Tensor, contents: np.ndarray, roles: np.ndarray
     ) -> None:
         if name not in self._samples:
             (require_width if self.firings is None else self.firings.autoencoder.require_width)(rows.shape[1])
-            share = 1.0 if self.firings is None else LATENTS_SHARE
-            self._samples[name] = RowSample(rows, OTHERS_SHARE if name else share)
-        self._samples[name].offer(rows, keys, contents, roles)
+            share = 1 if name == COUNTED and self.firings is None else SMALL_SAMPLE
+            self._samples[name] = Reservoir(
+                max(1, int(share * min(MAX_ROWS, MAX_BYTES // (4 * rows.shape[1]))))
+            )
+        self._samples[name].offer(keys, rows=rows, contents=contents, roles=roles.astype(np.int64))
 
     def state(self) -> dict[str, np.ndarray]:
         if not self._samples:
             return {}
-        state = (self.moments if self.firings is None else self.firings).state() | self.examples.state()
+        state = (self.firings or self.moments).state()
+        state["example_keys"] = np.ascontiguousarray(self.examples.table()[:2])
         for name, sample in self._samples.items():
-            state |= {name + key: array for key, array in sample.state().items()}
+            state |= {name + key: np.asarray(column) for key, column in sample.state().items()}
         return state
 
     def absorb(self, state: Mapping[str, np.ndarray]) -> None:
         """Take in the rows behind another's :meth:`state`."""
         if not state:
             return
-        for name in ("", "other_"):
+        for name in (COUNTED, OTHERS):
             if name + "rows" in state:
-                contents = state[name + "contents"]
-                keys = state[name + "keys"] + self.examples.copies_so_far(contents) * COPY_STEP
-                self._offer(
-                    name, torch.from_numpy(state[name + "rows"]), keys, contents, state[name + "roles"]
+                keys, rows, contents, roles = (
+                    state[name + key] for key in ("keys", "rows", "contents", "roles")
                 )
-        self.examples.absorb(state)
+                keys = keys + self.examples.n_copies(contents) * COPY_STEP
+                self._offer(name, keys, torch.from_numpy(rows), contents, roles)
+        self.examples.add(*state["example_keys"])
         if self.firings is None:
             self.moments.merge(Moments.from_state(state))
         else:
@@ -182,24 +182,39 @@ class Activations:
 
     def sample(self, n_rows: int | None = None) -> Tensor:
         """Up to ``n_rows`` raw float32 rows, shuffled, as a new tensor on the device that they came from."""
-        return self._samples[""].draw(n_rows) if "" in self._samples else torch.empty(0, 0)
+        return self._samples[COUNTED].draw("rows", n_rows) if self._samples else torch.empty(0, 0)
 
     def mixed_sample(self, n_rows: int, held_out: bool | None = None) -> tuple[Tensor, Tensor]:
         """As :meth:`sample` on the CPU, with the other positions in their true proportion. Also each row's role.
 
         ``held_out`` chooses the rows of the held-out examples, or those of all the rest.
         """
-        if self._held_out is None:
-            self.hold_out(MOST_HELD_OUT)
+        samples = list(self._samples.values())
+        keys, contents, roles = (
+            np.concatenate([sample[column] for sample in samples]) for column in ("keys", "contents", "roles")
+        )
+        if self._held_out_contents is None:
+            self.hold_out(MAX_HELD_OUT)
+        is_held_out = np.isin(contents, np.asarray(self._held_out_contents))
+        eligible = keys <= min(sample.threshold for sample in samples)
+        # A lone example is not held out, and all the examples on either side may be empty.
+        if held_out is not None and 0 < is_held_out.sum() < len(keys):
+            eligible &= is_held_out == held_out
+        chosen = np.lexsort((keys, ~eligible))[: min(n_rows, eligible.sum())]
+        rows, start = empty_rows(len(chosen), samples[0]["rows"][:0].cpu()), 0
+        for sample in samples:
+            places = np.flatnonzero((start <= chosen) & (chosen < start + len(sample)))
+            for block in np.array_split(places, 1 + len(places) // 256):
+                rows[block] = sample["rows"][on_device_of(sample["rows"], chosen[block] - start)].cpu()
+            start += len(sample)
+        return rows, torch.from_numpy(roles[chosen])
 
-        def is_wanted(contents: np.ndarray) -> np.ndarray:
-            is_held_out = np.isin(contents, self._held_out)  # type: ignore[arg-type]
-            # A lone example is not held out, and all the examples on either side may be empty.
-            if held_out is None or is_held_out.all() or not is_held_out.any():
-                return np.ones_like(is_held_out)
-            return is_held_out == held_out
-
-        return draw_together(list(self._samples.values()), n_rows, is_wanted)
+    def known_codes(self, dictionary: Dictionary, rows: Rows) -> Codes | None:
+        """The codes of rows that were added, if they were computed then. That spares a second encoding."""
+        fired = None if self.firings is None else self.firings.lookup(shuffle_keys(*rows.keys()))
+        if fired is None:
+            return None
+        return dictionary.codes_from(rows.values, *(on_device_of(rows.values, array) for array in fired))
 
     def serves(self, discovery: Discovery) -> bool:
         """Whether these moments or firings are the ones that ``discovery`` would gather."""
@@ -207,6 +222,17 @@ class Activations:
             return reads_latents(discovery) and discovery.encodes_as(self.discovery)
         rows = self.sample(64)
         return torch.equal(self.discovery.prepare(rows), discovery.prepare(rows))
+
+    def refilled(self, discovery: Discovery, batches: Iterable[Rows]) -> "Activations":
+        """A summary of these rows for ``discovery``, with the same other positions and all that the model has told."""
+        summary = copy.copy(self)
+        summary.discovery = discovery
+        summary._clear()
+        for rows in batches:
+            summary.add(replace(rows, others=None))
+        if OTHERS in self._samples:
+            summary._samples[OTHERS] = self._samples[OTHERS]
+        return summary
 
     def units(self, discovery: Discovery) -> ConceptUnits:
         if self.n_rows < 2:

@@ -1,7 +1,6 @@
 """Discovery on an array of activations, with no model."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,34 +11,28 @@ from ..base.labels import Labels, listed
 from ..base.rows import Rows
 from ..graph import require_width
 from ..units.collection import ConceptUnits
-from ..units.excerpts import Excerpt, Prototype
-from ..units.prototypes import DEPTH, describe
-from ..units.top_examples import TopExamples
+from ..units.description import DEPTH, Catalog, describe
+from ..units.excerpts import Prototype
+from ..units.top_examples import UnitRanking
 from .activations import Activations, Discovery
 from .communities import GraphCommunities
 
 BLOCK = 4096
 
 
-@dataclass(frozen=True)
-class _RowCatalog:
-    rows: Any
-    labels: Labels
+class _RowCatalog(Catalog):
+    def __init__(self, rows: Any, labels: Labels) -> None:
+        self.rows, self._labels = rows, labels
 
-    def holds(self, example: int) -> bool:
-        return True
+    @property
+    def labels(self) -> Labels:
+        return self._labels
 
     def prototype(self, score: float, example: int, position: int) -> Prototype:
         return Prototype(example, score, _floats(self.rows[example]).clone(), label=self.label(example, 0))
 
     def label(self, example: int, position: int) -> Hashable:
         return self.labels.get(example)
-
-    def place(self, example: int, position: int) -> Excerpt:
-        return Excerpt()
-
-    def words(self, example: int) -> Iterable[str]:
-        return ()
 
     def fingerprint(self, example: int) -> frozenset[Any]:
         return frozenset([_floats(self.rows[example]).cpu().numpy().tobytes()])
@@ -55,7 +48,7 @@ def find_units(activations: Any, discovery: Discovery | None = None, *, labels: 
     Args:
         activations: An array or tensor ``(rows, neurons)``. It is read in blocks, so a memory map works.
         discovery: How to find them. The default is ``GraphCommunities()``.
-        labels: One label a row, for the units' label counts.
+        labels: One label for each row, for the units' label counts.
 
     Returns:
         The units. Their prototypes are rows, and their ``transform`` and ``codes`` give ``(rows, units)``.
@@ -75,22 +68,25 @@ def find_units(activations: Any, discovery: Discovery | None = None, *, labels: 
     require_width(rows.shape[1])
     typed = Labels.of(listed(labels, activations, len(rows), "row") or ())
     discovery = discovery or GraphCommunities()
-    blocks = [np.arange(start, min(start + BLOCK, len(rows))) for start in range(0, len(rows), BLOCK)]
+
+    def blocks() -> Iterator[tuple[np.ndarray, Tensor]]:
+        for start in range(0, len(rows), BLOCK):
+            block = _floats(rows[start : start + BLOCK])
+            yield start + np.arange(len(block)), block
 
     summary = Activations(discovery)
-    for index in blocks:
-        block = _floats(rows[index[0] : index[-1] + 1])
-        if not (finite := block.isfinite().all(1)).all():
-            row = index[int(finite.int().argmin())]
-            raise ValueError(f"Row {row} of the activations holds NaN or infinity. Remove or repair it.")
-        summary.add(Rows.one_each(index, block))
+    for indices, block in blocks():
+        broken = indices[~block.isfinite().all(1).cpu().numpy()]
+        if len(broken):
+            raise ValueError(
+                f"Row {broken[0]} of the activations holds NaN or infinity. Remove or repair it."
+            )
+        summary.add(Rows.one_each(indices, block))
     units = summary.units(discovery)
 
-    found = TopExamples(DEPTH)
-    for index in blocks:
-        block = _floats(rows[index[0] : index[-1] + 1])
-        scores, firing = units.transform(block), units.codes(block) > 0
-        found.add(
-            index, summary.examples.order(index), scores, torch.zeros_like(scores, dtype=torch.long), firing
-        )
-    return describe(units, found, _RowCatalog(rows, typed))
+    ranking = UnitRanking(DEPTH)
+    for indices, block in blocks():
+        codes = units.dictionary.encode(block)
+        scores, fires = units.scores(block, codes), units.dictionary.by_unit(codes) > 0
+        ranking.add(indices, summary.examples.keys(indices), scores, torch.zeros_like(fires).long(), fires)
+    return describe(units, ranking, _RowCatalog(rows, typed))

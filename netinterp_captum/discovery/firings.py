@@ -1,15 +1,17 @@
 """Every firing of an autoencoder's latents. A latent may fire twenty times in all, so no sample of rows would do."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
 from ..base.roles import ORDINARY
-from ..base.tensors import in_full_precision, on_device_of
+from ..base.sampling import LARGEST_KEY
+from ..base.tensors import in_full_precision
 from ..dictionary.autoencoder import Autoencoder, Encoder
 
 MAX_FIRINGS = 2**26
@@ -17,26 +19,20 @@ MAX_ACTIVE = 1024
 N_TRIED, BLOCK_ROWS = 8, 256
 
 
-@dataclass(frozen=True, eq=False)
-class _Chunk:
-    """``keys``, ``roles`` and ``lengths`` have an entry a row; ``latents`` and ``values`` one a firing."""
+class _Chunk(NamedTuple):
+    """Some rows' sampling keys, their roles, and their codes ``(rows, latents)``."""
 
     keys: np.ndarray
     roles: np.ndarray
-    lengths: np.ndarray
-    latents: np.ndarray
-    values: np.ndarray
+    codes: csr_array
 
-    def where(self, rows: np.ndarray) -> "_Chunk":
-        firings = rows.repeat(self.lengths)
-        return _Chunk(
-            self.keys[rows], self.roles[rows], self.lengths[rows], self.latents[firings], self.values[firings]
-        )
+    def take(self, rows: np.ndarray) -> "_Chunk":
+        return _Chunk(self.keys[rows], self.roles[rows], self.codes[rows])
 
 
 def _require_rows_apart(autoencoder: Autoencoder, rows: Tensor) -> None:
-    def totals(some: Tensor) -> Tensor:
-        return autoencoder.encode(some).values.sum(1)
+    def totals(block: Tensor) -> Tensor:
+        return autoencoder.encode(block).values.sum(1)
 
     together = totals(rows[:BLOCK_ROWS])[:N_TRIED]
     alone = torch.cat([totals(row) for row in rows[:N_TRIED].split(1)])
@@ -55,8 +51,13 @@ class Firings:
         self.autoencoder = autoencoder
         self.count = 0  # Of all the rows, kept or not.
         self.halvings = 0
-        self._chunks = [_Chunk(*(np.empty(0, kind) for kind in (np.uint64, int, int, np.int32, np.float32)))]
+        self._chunks = [_Chunk(np.empty(0, np.uint64), np.empty(0, int), self._sparse([], [], []))]
         self._size = 0
+
+    def _sparse(self, lengths: ArrayLike, latents: ArrayLike, values: ArrayLike) -> csr_array:
+        starts = np.append(0, np.cumsum(lengths)).astype(np.int32)
+        entries = np.asarray(values, np.float32), np.asarray(latents, np.int32), starts
+        return csr_array(entries, (len(starts) - 1, self.autoencoder.n_latents))
 
     @torch.no_grad()
     def add(self, rows: Tensor, keys: np.ndarray, roles: np.ndarray | None) -> None:
@@ -70,77 +71,74 @@ class Firings:
             with in_full_precision(rows):
                 codes = self.autoencoder.encode(rows[place])
             latents, values = codes.indices.cpu().numpy(), codes.values.cpu().numpy()
-            lengths, latents, values = (values > 0).sum(1), latents[values > 0], values[values > 0]
+            fired = values > 0
+            lengths = fired.sum(1)
             if not self.count and len(lengths) >= N_TRIED and np.median(lengths) > MAX_ACTIVE:
                 raise ValueError(
                     f"About {np.median(lengths):,.0f} latents fire on each row, and the limit is {MAX_ACTIVE:,}. Check "
                     "that this is the layer that the autoencoder was trained on, at the same scale."
                 )
             self.count += len(lengths)
-            self._keep(_Chunk(keys[place], roles[place], lengths, latents.astype(np.int32), values))
+            self._keep(
+                _Chunk(keys[place], roles[place], self._sparse(lengths, latents[fired], values[fired]))
+            )
 
-    def _within_bar(self, chunk: _Chunk) -> _Chunk:
-        return chunk.where(chunk.keys <= np.uint64(2 ** (64 - self.halvings) - 1))
+    def _sampled(self, chunk: _Chunk) -> _Chunk:
+        return chunk.take(np.flatnonzero(chunk.keys <= LARGEST_KEY >> np.uint64(self.halvings)))
 
-    def _halve(self) -> None:
-        self.halvings += 1
-        for index, chunk in enumerate(self._chunks):
-            self._chunks[index] = self._within_bar(chunk)
-        self._size = sum(len(chunk.values) for chunk in self._chunks)
-
-    def _keep(self, chunk: _Chunk) -> None:
-        self._chunks.append(self._within_bar(chunk))
-        self._size += len(self._chunks[-1].values)
-        while self._size > MAX_FIRINGS:
-            self._halve()
+    def _keep(self, chunk: _Chunk, min_halvings: int = 0) -> None:
+        self._chunks.append(self._sampled(chunk))
+        self._size += self._chunks[-1].codes.nnz
+        while self._size > MAX_FIRINGS or self.halvings < min_halvings:
+            self.halvings += 1
+            for number, kept in enumerate(
+                self._chunks
+            ):  # In place, so that there is never a second copy of all.
+                self._chunks[number] = self._sampled(kept)
+            self._size = sum(kept.codes.nnz for kept in self._chunks)
 
     def _whole(self) -> _Chunk:
+        """All the kept rows in the order of their keys, which does not depend on how they came."""
         if len(self._chunks) > 1:
-            columns = zip(*(vars(chunk).values() for chunk in self._chunks), strict=True)
-            self._chunks = [_Chunk(*map(np.concatenate, columns))]
+            keys, roles, codes = zip(*self._chunks, strict=True)
+            whole = _Chunk(np.concatenate(keys), np.concatenate(roles), csr_array(vstack(codes, "csr")))
+            del codes, self._chunks[:]  # Sorting makes another copy.
+            self._chunks.append(whole.take(whole.keys.argsort(kind="stable")))
         return self._chunks[0]
 
     def state(self) -> dict[str, np.ndarray]:
-        counts = {"firing_counts": np.array([self.count, self.halvings])}
-        return counts | {f"firing_{name}": column for name, column in vars(self._whole()).items()}
+        keys, roles, codes = self._whole()
+        return {
+            "firing_counts": np.array([self.count, self.halvings]),
+            "firing_keys": keys,
+            "firing_roles": roles,
+            "firing_lengths": np.diff(codes.indptr),
+            "firing_latents": codes.indices,
+            "firing_values": codes.data,
+        }
 
     def absorb(self, state: Mapping[str, np.ndarray]) -> None:
         count, halvings = state["firing_counts"].tolist()
         self.count += count
-        while self.halvings < halvings:
-            self._halve()
-        self._keep(_Chunk(*(state[f"firing_{name}"] for name in _Chunk.__dataclass_fields__)))
-
-    def _matrix(self) -> tuple[_Chunk, csr_array]:
-        whole = self._whole()
-        starts = np.append(0, whole.lengths.cumsum()).astype(np.int32)
-        return whole, csr_array(
-            (whole.values, whole.latents, starts), (len(whole.keys), self.autoencoder.n_latents)
-        )
+        codes = self._sparse(state["firing_lengths"], state["firing_latents"], state["firing_values"])
+        self._keep(_Chunk(state["firing_keys"], state["firing_roles"], codes), halvings)
 
     def matrix(self, without_roles: list[int]) -> csr_array:
-        """A new ``(rows, latents)``, in the order of the keys, so that it does not depend on how the rows came."""
-        whole, rows = self._matrix()
-        order = whole.keys.argsort(kind="stable")
-        rows = rows[order[~np.isin(whole.roles[order], without_roles)]]
-        rows.sort_indices()
-        return rows
+        """A new ``(rows, latents)``."""
+        _, roles, codes = self._whole()
+        codes = codes[np.flatnonzero(~np.isin(roles, without_roles))]
+        codes.sort_indices()
+        return codes
 
-    def lookup(self) -> Callable[[Tensor, np.ndarray], tuple[Tensor, Tensor] | None]:
-        """A function from rows and their keys to the encoder's indices and values, or to None unless all are held."""
-        whole, matrix = self._matrix()
-        order = whole.keys.argsort()
-        held = whole.keys[order]
-
-        def find(rows: Tensor, keys: np.ndarray) -> tuple[Tensor, Tensor] | None:
-            places = held.searchsorted(keys).clip(max=len(held) - 1)
-            if not np.array_equal(held[places], keys):
-                return None
-            fired = matrix[order[places]]
-            lengths = np.diff(fired.indptr)
-            is_filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
-            indices, values = np.zeros(is_filled.shape, np.int64), np.zeros(is_filled.shape, np.float32)
-            indices[is_filled], values[is_filled] = fired.indices, fired.data
-            return on_device_of(rows, indices), on_device_of(rows, values)
-
-        return find
+    def lookup(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The indices and values ``(rows, slots)`` of the rows with these keys. None unless all were kept."""
+        whole = self._whole()
+        places = whole.keys.searchsorted(keys).clip(max=len(whole.keys) - 1)
+        if not np.array_equal(whole.keys[places], keys):
+            return None
+        fired = whole.codes[places]
+        lengths = np.diff(fired.indptr)
+        is_filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        indices, values = np.zeros(is_filled.shape, np.int64), np.zeros(is_filled.shape, np.float32)
+        indices[is_filled], values[is_filled] = fired.indices, fired.data
+        return indices, values

@@ -3,43 +3,47 @@
 import math
 import warnings
 from dataclasses import replace
-from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..base.sampling import subsample
 from ..data.columns import detached
 from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..dictionary.definition import Definition
-from ..discovery.contrast import Bag, learn_definition
+from ..discovery.user_concept import ExampleRows, learn_definition
 from ..model.reader import Reader, stream
 from ..model.recording import Recording
 from ..model.surgery import first_linear_input
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.scores import Scorer
-from .catalog import with_prototypes
 from .fit import Fit
 from .promotion import with_promotions
+from .prototypes import with_prototypes
 
-MIN_EXAMPLES, N_TRIALS = 3, 48
+MIN_EXAMPLES, N_TRIALS = 3, 128
 MAX_BYTES = 2**30
 
 
-def _bags(reader: Reader, feed: Feed, what: str) -> list[Bag]:
+def _bags(reader: Reader, feed: Feed, what: str) -> list[ExampleRows]:
     bags, size = {}, 0
     for (rows,), _ in stream([replace(reader, predicts=False)], feed.batches(), recorded=True):
         others = rows.others
         assert others is not None
-        if (size := size + rows.values.nbytes + others.values.nbytes) > MAX_BYTES:
+        size += rows.values.nbytes + others.values.nbytes
+        if size > MAX_BYTES:
             raise ValueError(
                 f"The {what}' activations take more than 1 GiB. A few hundred examples are plenty."
             )
         for example in np.unique(rows.keys()[0]):
-            parts = [each.only(np.array([example])) for each in (rows, others)][: 1 if reader.pool else 2]
-            roles = [np.zeros(len(each.values), int) if each.roles is None else each.roles for each in parts]
-            values = torch.cat([each.values for each in parts]).cpu()
-            bags[example] = Bag(values, np.concatenate(roles), np.arange(len(values)) < len(parts[0].values))
+            parts = [part.only(np.array([example])) for part in (rows, others)][: 1 if reader.pool else 2]
+            roles = [np.zeros(len(part.values), int) if part.roles is None else part.roles for part in parts]
+            values = torch.cat([part.values for part in parts]).cpu()
+            bags[example] = ExampleRows(
+                values, np.concatenate(roles), np.arange(len(values)) < len(parts[0].values)
+            )
     if len(bags) < MIN_EXAMPLES:
         raise ValueError(
             f"A concept needs at least {MIN_EXAMPLES} {what} that are not empty, and there are {len(bags)}. Pass a "
@@ -63,7 +67,7 @@ def _recording(fit: Fit, examples: Feed) -> tuple[Recording, np.ndarray | None]:
     """Prototypes come from the fitted data, if its rows were kept. Else from the examples, numbered after it."""
     if fit.recording is not None and fit.recording.kept:
         return fit.recording, fit.recording.kept_examples
-    shown = (each.index for unit in fit.units for each in sum(unit.quantiles.values(), unit.prototypes))
+    shown = (prototype.index for unit in fit.units for prototype in unit.all_prototypes)
     start = max(fit.n_examples, 1 + max(shown, default=0))
     moved = replace(examples.examples, indices=examples.examples.indices + start, offset=start)
     return Recording(fit.reader, replace(examples, examples=moved, show_progress=False), MAX_BYTES), None
@@ -77,7 +81,13 @@ def _described(
     nothing = Scorer(torch.zeros(0, fit.tap.width), torch.zeros(0))
     empty = ConceptUnits((), nothing, Dictionary.of_neurons([], fit.tap.width))
     alone = empty.with_definition(ConceptUnit(0, neurons, ""), definition)
-    return with_prototypes(alone, recording, fit.modality, among)[0]
+    return with_prototypes(alone, recording, fit.modality, among=among)[0]
+
+
+def _trials(feed: Feed) -> list[Any]:
+    """The sample goes by the places in the list, so two lists of one length stay paired."""
+    indices = feed.examples.indices
+    return [detached(feed.examples[index]) for index in indices[subsample(range(len(indices)), N_TRIALS)]]
 
 
 def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
@@ -92,10 +102,7 @@ def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
         definition, accuracy = learn_definition(yes, no)
         definition = replace(definition, at_input=_at_input(fit, (examples, counterexamples), accuracy))
     if examples.extra is None:
-        first, second = (
-            [detached(x) for x in islice(feed.examples, N_TRIALS)] for feed in (examples, counterexamples)
-        )
-        definition = replace(definition, trials=(first, second))
+        definition = replace(definition, trials=(_trials(examples), _trials(counterexamples)))
     if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(yes) + 1 / len(no)) / 2):
         warnings.warn(
             f"The concept {name!r} has a held-out accuracy of {accuracy:.2f}, where chance gives 0.50. The layer may "

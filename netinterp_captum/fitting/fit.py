@@ -1,6 +1,5 @@
 """A fit: the layer as it was read, the units found in it, and what is kept for finding others."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,23 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.hashing import checksum
 from ..base.tensors import on_device_of, stack_padded
 from ..data.batch import Batch
 from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Activations, Discovery
-from ..discovery.communities import GraphCommunities
-from ..discovery.hierarchy import Inside, InsideFamily
 from ..modalities import Modality
+from ..model.hook_point import HookPoint
 from ..model.layer import Layer
-from ..model.model import checksum
 from ..model.reader import Reader, stream
 from ..model.recording import Recording
-from ..model.tap import Tap
 from ..units.collection import ConceptUnits
-from .catalog import with_prototypes
 from .latents import LatentSequence
-from .placement import require_place
 from .recovery import Recovery
 
 
@@ -53,7 +48,7 @@ class Fit:
     saved_row_length: float | None = None
 
     @property
-    def tap(self) -> Tap:
+    def tap(self) -> HookPoint:
         return self.reader.tap
 
     @cached_property
@@ -97,47 +92,43 @@ class Fit:
         return scores if per == "example" else self.tap.layout.for_user(scores)
 
     def codes(self, feed: Feed, per: str) -> Tensor:
-        return self._read(replace(self.reader, pool=None, special=True), self.units.codes, feed, per)
-
-    def latent_codes(self, feed: Feed, per: str) -> Tensor:
-        """A sparse COO tensor: the largest code of each example, or the code at each position."""
-        dictionary, places, values, grids = self.units.dictionary, [], [], []
-        for (rows,), _ in stream([replace(self.reader, pool=None, special=True)], feed.batches()):
-            fired = dictionary.encode(rows.values).sparse(dictionary.n_latents)
-            cells = np.array(rows.mask.nonzero())
-            cells[0] = rows.examples[cells[0]]
-            at, latents = fired.indices()
-            places.append(
-                torch.cat([on_device_of(at, cells)[: 1 if per == "example" else None, at], latents[None]])
-            )
-            values.append(fired.values())
-            if per == "example":
-                pairs, owners = (places[-1][0] * dictionary.n_latents + latents).unique(return_inverse=True)
-                places[-1] = torch.stack([pairs // dictionary.n_latents, pairs % dictionary.n_latents])
-                values[-1] = values[-1].new_zeros(len(pairs)).scatter_reduce(0, owners, values[-1], "amax")
-            grids.append(() if per == "example" else rows.grid)
-        indices = torch.cat(places, 1)
-        indices[0] = torch.searchsorted(on_device_of(indices, np.sort(feed.examples.indices)), indices[0])
-        shape = len(feed.examples), *map(max, zip(*grids, strict=True)), dictionary.n_latents
-        return torch.sparse_coo_tensor(indices, torch.cat(values), shape, check_invariants=False).coalesce()
+        return self._read(self.reader.for_codes, self.units.codes, feed, per)
 
     def _read(self, reader: Reader, read: Callable[[Tensor], Tensor], feed: Feed, per: str) -> Tensor:
         parts, order = [], []
         for (rows,), _ in stream([reader], feed.batches()):
             values = rows.map(read)
-            if per == "example":
-                present, peaks, _ = values.peaks()
-                parts.append(peaks.new_zeros(len(rows.examples), len(self.units)))
-                parts[-1][on_device_of(peaks, np.flatnonzero(np.isin(rows.examples, present)))] = peaks
-            else:
-                parts.append(values.padded(0.0))
+            parts.append((values.pooled("max") if per == "example" else values).padded(0.0))
             order.append(rows.examples)
         return stack_padded(parts)[torch.from_numpy(np.concatenate(order).argsort())]
 
+    def latent_codes(self, feed: Feed, per: str) -> Tensor:
+        """A sparse COO tensor: the largest code of each example, or the code at each position."""
+        n_latents, in_order = self.units.dictionary.n_latents, np.sort(feed.examples.indices)
+        parts, grids = [], []
+        for (rows,), _ in stream([self.reader.for_codes], feed.batches()):
+            fired = self.units.dictionary.encode(rows.values).sparse(n_latents)
+            (row_numbers, latents), values = fired.indices(), fired.values()
+            cells = np.array(rows.mask.nonzero())
+            cells[0] = in_order.searchsorted(rows.examples)[cells[0]]
+            indices = torch.cat([on_device_of(latents, cells)[:, row_numbers], latents[None]])
+            if per == "example":
+                pairs, owners = (indices[0] * n_latents + latents).unique(return_inverse=True)
+                indices = torch.stack([pairs // n_latents, pairs % n_latents])
+                values = values.new_zeros(len(pairs)).scatter_reduce(0, owners, values, "amax")
+            parts.append((indices, values))
+            grids.append(() if per == "example" else rows.grid)
+        shape = len(in_order), *map(max, zip(*grids, strict=True)), n_latents
+        indices, values = (torch.cat(column, -1) for column in zip(*parts, strict=True))
+        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
+
     def summary(self) -> str:
         parts = [f"{len(self.units)} units {self.units.extent}, from {self.n_examples:,} examples"]
-        parts += [str(self.recovery)] if self.recovery else []
-        return "; ".join(parts + [f"chosen as {self.reason}"] * bool(self.reason))
+        if self.recovery:
+            parts.append(str(self.recovery))
+        if self.reason:
+            parts.append(f"chosen as {self.reason}")
+        return "; ".join(parts)
 
 
 def _extra_for(feed: Feed | None, trial_batch: Batch | None, example: int) -> tuple[Any, ...]:
@@ -157,48 +148,24 @@ def _extra_for(feed: Feed | None, trial_batch: Batch | None, example: int) -> tu
 
 
 def checksums(layer: Layer) -> dict[str, int]:
-    root = layer.model.root
-    return {"layer": checksum(layer.module)} | ({} if root is None else {"model": checksum(root)})
+    """Of the layer's weights and, unless the model is a plain function, of the whole model's."""
+    modules = {"layer": layer.module, "model": layer.model.root}
+    return {
+        part: checksum([weight for weight in module.state_dict().values() if isinstance(weight, Tensor)])
+        for part, module in modules.items()
+        if module is not None
+    }
 
 
-def with_a_graph(units: ConceptUnits, discovery: Discovery, activations: Activations) -> ConceptUnits:
-    """Discoveries that need no graph get the default one, for neighbours and plots, unless they decline it."""
-    if units.graph is not None or not getattr(discovery, "graph", True):
-        return units
-    return units.with_graph(activations.graph(min_penalty=GraphCommunities().min_penalty))
+# TEMPORARY
+def opened(*args):  # type: ignore
+    from .refitting import opened
+
+    return opened(*args)
 
 
-def _with_units(fit: Fit, discovery: Discovery, units: ConceptUnits) -> Fit:
-    """The fit with other units, described by the activations that it kept."""
-    recording, activations = fit.kept()
-    kept = recording.kept_examples
-    if len(kept) < fit.n_examples:
-        warnings.warn(
-            f"The activations of only {len(kept):,} of the {fit.n_examples:,} examples fitted in memory_budget, "
-            "so the new units draw on those. Fit with a larger memory_budget to use all.",
-            stacklevel=4,
-        )
-    among = kept if len(kept) < fit.n_examples else None
-    units = with_a_graph(units, discovery, activations)
-    units = with_prototypes(units, recording, fit.modality, among, activations=activations)
-    return replace(fit, discovery=discovery, units=units, recovery=None)
+# TEMPORARY
+def rediscover(*args):  # type: ignore
+    from .refitting import rediscover
 
-
-def rediscover(fit: Fit, discovery: Discovery) -> Fit:
-    recording, activations = fit.kept()
-    require_place(fit.tap.layer, discovery, fit.trial_batch)
-    if not activations.serves(discovery):
-        activations = activations.emptied(discovery)
-        for rows in recording.kept:
-            activations.add(replace(rows, others=None))
-    return _with_units(replace(fit, activations=activations), discovery, activations.units(discovery))
-
-
-def opened(fit: Fit, unit: int, n_units: int | None) -> Fit:
-    if fit.units.definition(unit):
-        raise ValueError(f"Unit {unit} was defined, and is no community of the graph. Open a discovered one.")
-    if fit.units.census is not None:
-        family = InsideFamily.of(fit.units, unit, fit.discovery, n_units)
-        return _with_units(fit, family, family.divide(fit.units))
-    activations, inside = fit.kept()[1], Inside.of(fit.units, unit, fit.discovery, n_units)
-    return _with_units(fit, inside, inside.discover(activations, fit.units.graph))
+    return rediscover(*args)

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..base.sampling import subsample
 from ..modalities import Images, Modality
-from ..modalities.kinds import with_kind
+from ..modalities.excerpt_kinds import with_kind
 from ..model.reader import Reader
 from ..units.collection import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
-from ..units.latents import latent_name
+from ..units.naming import latent_name
 from .promotion import latent_promotions
 
 N_PROTOTYPES, N_ORDINARY = 10, 1000
@@ -117,10 +118,8 @@ class LatentSequence(Sequence[Latent]):
 
     def prototypes(self, latent: int) -> tuple[Prototype, ...]:
         table, prototypes = self._table, []
-        hits = table.of(latent).tolist()
-        if (
-            not hits and (unit := self._sole_unit(latent)) is not None
-        ):  # Files before format 4 have only the units'.
+        hits, unit = table.of(latent).tolist(), self._sole_unit(latent)
+        if not hits and unit is not None:  # Files before format 4 have only the units' prototypes.
             return self.units[unit].prototypes
         shown = [hit for hit in hits if hit[2] in table.examples] if table.examples else hits
         for _, code, example, position in shown[:N_PROTOTYPES]:
@@ -137,8 +136,8 @@ class LatentSequence(Sequence[Latent]):
     @cached_property
     def _ordinary(self) -> tuple[Any, Counter[str], int]:
         """The modality's reader of words, how many of some examples hold each word, and how many those are."""
-        examples = [example for example in self._table.examples.values() if example is not None]
-        examples = examples[:: 1 + len(examples) // N_ORDINARY]
+        held = [index for index, example in self._table.examples.items() if example is not None]
+        examples = [self._table.examples[index] for index in subsample(held, N_ORDINARY).tolist()]
         read = self._modality.word_reader(examples) if examples else None
         read = read or (lambda _: ())
         return read, Counter(word for example in examples for word in set(read(example))), len(examples)
@@ -166,8 +165,8 @@ class LatentSequence(Sequence[Latent]):
     def promotes(self, latents: Iterable[int | Latent] | None = None) -> list[tuple[str, ...]]:
         """What each of these latents, or all, promotes. Asking for many at once shares the model's passes."""
         chosen = [
-            each.index if isinstance(each, Latent) else self[each].index
-            for each in (self if latents is None else latents)
+            latent.index if isinstance(latent, Latent) else self[latent].index
+            for latent in (self if latents is None else latents)
         ]
         missing = {latent: self.prototypes(latent) for latent in chosen if latent not in self._promotes}
         if missing:
@@ -177,7 +176,7 @@ class LatentSequence(Sequence[Latent]):
         return [self._promotes[latent] for latent in chosen]
 
     def to_dataframe(self) -> pd.DataFrame:
-        """One row a latent: its ``name``, its ``unit``, and its ``largest_code`` on the fitted data."""
+        """One row for each latent: its ``name``, its ``unit``, and its ``largest_code`` on the fitted data."""
         columns = {
             "name": [latent.name for latent in self],
             "unit": pd.array([latent.unit for latent in self], "Int64"),

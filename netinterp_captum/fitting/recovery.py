@@ -1,12 +1,12 @@
-"""The whole passes of a fit: where the output listens to the layer, and how much of it a dictionary recovers."""
+"""How much of the output a dictionary recovers, on examples that it did not learn from."""
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,34 +14,18 @@ from torch import Tensor
 
 from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
-from ..base.roles import PADDING
 from ..base.tensors import at_least_float32
-from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
-from ..dictionary.codes import Coder
-from ..dictionary.offsets import Offsets
-from ..discovery.activations import Activations
-from ..discovery.emphasis import strongest_rows
-from ..explain.decisions import Decision
-from ..explain.gradients import layer_gradients
+from ..model.facts import ModelFacts
+from ..model.hook_point import Edit
 from ..model.reader import Reader
 from ..model.replay import Replayer
-from ..model.tap import Edit
-from ..units.collection import ConceptUnits
+from .reference_output import ReferenceOutput
 
-ONE_OUTPUT = (
-    "classes",
-    "labels",
-    "score",
-    "similarity",
-    "regression",
-)  # Tasks with one prediction an example.
-GENERATING = ("next_token", "sequence_to_sequence")
-MOST_EXAMPLES, FEWEST_EXAMPLES = 128, 8
-MOST_ROWS, MOST_PREDICTIONS, BATCH_ROWS = 2**14, 2**11, 2**10
-N_GRADIENTS = 32
-LITTLE, NOTABLE = 0.5, 0.03
+MAX_EXAMPLES, MIN_EXAMPLES = 128, 8
+MAX_ROWS, MAX_PREDICTIONS, BATCH_ROWS = 2**14, 2**11, 2**10
+LITTLE_RECOVERED, NOTABLE_DIFFERENCE = 0.5, 0.03
 MANY_CLASSES = 100
 
 
@@ -71,7 +55,7 @@ class Recovery:
 
     def __str__(self) -> str:
         recovered = "not measurable" if math.isnan(self.recovered) else f"{self.recovered:.2f}"
-        if abs(self.by_kl - self.by_margin) > NOTABLE:
+        if abs(self.by_kl - self.by_margin) > NOTABLE_DIFFERENCE:
             recovered += f" ({self.by_kl:.2f} by KL, {self.by_margin:.2f} of the margin)"
         source = "held-out" if self.is_held_out else "fitted"
         kept = "" if math.isnan(self.agreement) else f" and kept {self.agreement:.0%} of the predictions"
@@ -81,7 +65,7 @@ class Recovery:
         )
 
     def warn_if_little(self, label: str, stacklevel: int) -> None:
-        if self.recovered < LITTLE:
+        if self.recovered < LITTLE_RECOVERED:
             warnings.warn(
                 f"The units of layer {label} recover only {max(self.recovered, 0):.0%} of what it does to the "
                 "output, so explanations will be mostly remainder. Fit on more examples, which allows more latents, or "
@@ -90,157 +74,90 @@ class Recovery:
             )
 
 
-def n_affordable(task: str | None, rows_an_example: float) -> int:
+def n_affordable(facts: ModelFacts, rows_per_example: float) -> int:
     """How many examples to hold out at most. Where every position has a prediction, a few examples give many."""
-    if rows_an_example <= 1:
-        return 4 * MOST_EXAMPLES
-    most_rows = MOST_ROWS if task in ONE_OUTPUT else MOST_PREDICTIONS
-    return int(np.clip(most_rows / rows_an_example, FEWEST_EXAMPLES, MOST_EXAMPLES))
-
-
-def _own_batches(feed: Feed, examples: np.ndarray, batch_size: int) -> Iterator[tuple[np.ndarray, Batch]]:
-    own = examples[np.isin(examples, feed.examples.indices)]
-    for indices, batch, _ in (
-        replace(feed, batch_size=batch_size).batches(own, title=None) if len(own) else ()
-    ):
-        yield indices, batch.map(Tensor.detach)
-
-
-def sample_gradients(reader: Reader, feed: Feed, examples: np.ndarray, processes: Processes) -> list[Tensor]:
-    """The decision's gradients at the layer, for those of the examples that have one, in their order."""
-
-    def strength(output: Any, _: Batch) -> Tensor:
-        return Decision.of(output, torch.tensor(True), reader.tap.model.facts).strength(output)
-
-    own = {}
-    for (index,), batch in processes.paced(_own_batches(feed, examples, 1)):
-        with Attempt():  # Some operations have no backward pass.
-            own[index] = strongest_rows(layer_gradients(reader.tap, batch, strength)[1])
-    gradients = {index: rows for part in processes.exchange(own) for index, rows in part.items()}
-    return [gradients[index] for index in examples if index in gradients]
+    if rows_per_example <= 1:
+        return 4 * MAX_EXAMPLES
+    max_rows = MAX_ROWS if facts.has_one_prediction else MAX_PREDICTIONS
+    return int(np.clip(max_rows / rows_per_example, MIN_EXAMPLES, MAX_EXAMPLES))
 
 
 @dataclass(frozen=True, eq=False)
-class _Trial:
-    """A batch's rows, which of them are not padding, and the means to run the model on others."""
+class _HeldOutBatch:
+    """A batch's activations, which of them are not padding, and the means to run the model on others."""
 
-    rows: Tensor
+    values: Tensor
     live: Tensor
     run: Callable[[Edit], Any]
-    decision: Decision | None
+    reference: ReferenceOutput | None
 
-    @property
-    def n_class_scores(self) -> int:
-        """0 unless the output is one row of class scores an example."""
-        return self.decision.intact.numel() if self.decision and self.decision.kind == "margin" else 0
-
-    def outcome(self, live_rows: Tensor) -> tuple[float, ...]:
-        """With these rows in the layer: the error, the divergence, the predictions that are kept, and their number."""
-        if self.decision is None:
-            return math.nan, math.nan, math.nan, 1
-        output = self.run(lambda values: self.rows.index_put((self.live,), live_rows).to(values))
-        error = self.decision.error(output)
-        divergence = error if self.decision.kind == "distributions" else self.decision.divergence(output)
-        return error, divergence, *self.decision.agreement(output)
+    def outcome(self, rows: Tensor) -> tuple[float, ...]:
+        """With these rows in the layer: both errors, and counts of kept predictions, of all, and of class scores."""
+        if self.reference is None:
+            return math.nan, math.nan, math.nan, 1, 0
+        reference = self.reference
+        output = self.run(lambda values: self.values.index_put((self.live,), rows).to(values))
+        n_class_scores = reference.intact.numel() if reference.kind == "margin" else 0
+        return *reference.errors(output), reference.n_kept(output), len(reference.intact), n_class_scores
 
 
+@dataclass(eq=False)
 class HeldOut:
     """Examples on which dictionaries are measured. The modules below the layer run on them once."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        feed: Feed,
-        examples: np.ndarray,
-        rows_an_example: float,
-        processes: Processes = ALONE,
-    ) -> None:
-        self._reader, self._feed, self._examples, self._processes = reader, feed, examples, processes
-        has_one_output = reader.tap.model.facts.task in ONE_OUTPUT
-        self._batch_size = (
-            int(np.clip(BATCH_ROWS / rows_an_example, 1, feed.batch_size)) if has_one_output else 1
-        )
-        self._at_mean: list[float] | None = None
+    reader: Reader
+    feed: Feed
+    examples: np.ndarray
+    rows_per_example: float
+    processes: Processes = ALONE
+    _errors_at_mean: list[float] | None = None
 
     @cached_property
-    def _trials(self) -> list[_Trial]:
-        replayer, trials = Replayer(self._reader.tap), []
-        for _, batch in self._processes.paced(_own_batches(self._feed, self._examples, self._batch_size)):
-            output, values, own_mask, run = replayer.start(batch)
-            live, decision = torch.from_numpy(self._reader.roles(batch, values, own_mask) != PADDING), None
+    def _batches(self) -> list[_HeldOutBatch]:
+        facts, replayer, batches = self.reader.tap.model.facts, Replayer(self.reader.tap), []
+        size = int(np.clip(BATCH_ROWS / self.rows_per_example, 1, self.feed.batch_size))
+        feed = replace(self.feed, batch_size=size if facts.has_one_prediction else 1)
+        in_shard = self.examples[np.isin(self.examples, feed.examples.indices)]
+        for _, batch, _ in self.processes.paced(feed.batches(in_shard, title=None)):
+            output, values, model_mask, run = replayer.start(batch.map(Tensor.detach))
+            live, reference = self.reader.not_padding(batch, values, model_mask), None
             with Attempt():  # The output may hold no tensor.
-                most_places = max(1, MOST_PREDICTIONS // len(self._examples))
-                decision = Decision.of(output, live, self._reader.tap.model.facts, most_places)
-            trials.append(_Trial(at_least_float32(values), live.to(values.device), run, decision))
-        return trials
+                reference = ReferenceOutput(
+                    output, live, facts, max(1, MAX_PREDICTIONS // len(self.examples))
+                )
+            batches.append(_HeldOutBatch(at_least_float32(values), live, run, reference))
+        return batches
 
-    def _totals(self, measure: Callable[[_Trial], tuple[float, ...]]) -> list[float]:
-        own = [measure(trial) for trial in self._processes.paced(self._trials)]
-        return list(
-            np.sum([totals for part in self._processes.exchange(own) for totals in part], axis=0).tolist()
-        )
-
-    def _errors_at_mean(self, offsets: Offsets) -> list[float]:
-        if self._at_mean is None:
-            self._at_mean = self._totals(
-                lambda trial: trial.outcome(offsets.mean_of(trial.rows[trial.live]))
-            )[:2]
-        return self._at_mean
+    def _totals(self, measure: Callable[[_HeldOutBatch, Tensor], tuple[float, ...]]) -> list[float]:
+        """The sums over all the ranks' batches. ``measure`` gets a batch and its rows."""
+        shard = [measure(batch, batch.values[batch.live]) for batch in self.processes.paced(self._batches)]
+        return list(np.sum(list(chain(*self.processes.exchange(shard))), axis=0).tolist())
 
     @torch.no_grad()
     def measure(self, dictionary: Dictionary) -> Recovery | None:
         """None if the latents are the neurons themselves, or if there are no examples."""
-        if dictionary.coder.offsets is None or not len(self._examples):
+        offsets = dictionary.offsets
+        if offsets is None or not len(self.examples):
             return None
 
-        def totals(trial: _Trial) -> tuple[float, ...]:
-            codes = dictionary.encode(trial.rows[trial.live])
+        def with_layer_rebuilt(batch: _HeldOutBatch, rows: Tensor) -> tuple[float, ...]:
+            codes = dictionary.encode(rows)
             rebuilt = codes.offset + dictionary.part(codes, torch.ones(len(dictionary)))
             n_active = dictionary.by_unit(codes, (codes.values > 0).float()).sum()
-            return *trial.outcome(rebuilt), float(n_active), len(rebuilt), trial.n_class_scores
+            return *batch.outcome(rebuilt), float(n_active), len(rows)
 
-        *errors, n_kept, n_predictions, n_active, n_rows, n_class_scores = self._totals(totals)
-        pairs = zip(errors, self._errors_at_mean(dictionary.coder.offsets), strict=True)
-        recovered, by_kl = (1 - error / at_mean if at_mean > 0 else math.nan for error, at_mean in pairs)
-        agreement = n_kept / max(1, n_predictions)
-        by_margin = recovered if n_class_scores else math.nan
-        if n_class_scores >= MANY_CLASSES * n_predictions:
-            recovered = by_kl
-        return Recovery(
-            recovered, n_active / max(1, n_rows), len(self._examples), agreement, by_kl, by_margin
+        *errors, n_kept, n_predictions, n_class_scores, n_active, n_rows = self._totals(with_layer_rebuilt)
+        if self._errors_at_mean is None:
+            self._errors_at_mean = self._totals(lambda batch, rows: batch.outcome(offsets.mean_of(rows)))[:2]
+        by_error, by_kl = (
+            1 - error / at_mean if at_mean > 0 else math.nan
+            for error, at_mean in zip(errors, self._errors_at_mean, strict=True)
         )
-
-
-def discover(
-    activations: Activations, reader: Reader, feed: Feed, processes: Processes
-) -> tuple[ConceptUnits, Recovery | None]:
-    """The units of a layer whose model is at hand, which sizes their dictionary and measures what it recovers."""
-    rows_an_example = max(1, activations.n_rows / len(activations.examples))
-    examples = activations.hold_out(n_affordable(reader.tap.model.facts.task, rows_an_example))
-    held_out = HeldOut(reader, feed, examples, rows_an_example, processes)
-    measured: MutableMapping[Coder, Recovery | None] = WeakKeyDictionary()
-
-    def recovered(dictionary: Dictionary) -> float:
-        recovery = measured[dictionary.coder] = held_out.measure(dictionary)
-        if recovery is None:
-            return math.nan
-        return (
-            recovery.recovered if math.isnan(recovery.by_margin) else recovery.by_margin
-        )  # A ledger explains it.
-
-    def gradients() -> list[Tensor]:
-        if reader.tap.model.facts.task in GENERATING:  # Their output listens to nearly every axis.
-            return []
-        others = activations.examples.draw(len(examples) + N_GRADIENTS)[0][len(examples) :]
-        return sample_gradients(reader, feed, others, processes)
-
-    activations.recovered, activations.find_gradients = recovered, gradients
-    try:
-        units = activations.units(activations.discovery)
-    finally:
-        activations.recovered = activations.find_gradients = None
-    units.dictionary.follow(activations.sample(1))
-    # Rank 0 hands its units to the others, which then have another object. So they all measure again.
-    if processes.size == 1 and units.dictionary.coder in measured:
-        return units, measured[units.dictionary.coder]
-    return units, held_out.measure(units.dictionary) if len(units) else None
+        return Recovery(
+            recovered=by_kl if n_class_scores >= MANY_CLASSES * n_predictions else by_error,
+            active=n_active / max(1, n_rows),
+            n_examples=len(self.examples),
+            agreement=n_kept / max(1, n_predictions),
+            by_kl=by_kl,
+            by_margin=by_error if n_class_scores else math.nan,
+        )

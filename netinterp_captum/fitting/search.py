@@ -1,7 +1,6 @@
 """The units or latents that respond most to a query."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,28 +11,25 @@ from torch import Tensor
 
 from ..base.labels import as_text
 from ..base.tensors import on_device_of
+from ..base.text import words_in
 from ..data.columns import is_array
 from ..dictionary.definition import Definition
 from ..modalities import BagOfWords, Images, Modality, Tabular, Text
-from ..modalities.kinds import can_be_pictured
+from ..modalities.excerpt_kinds import can_be_pictured
 from ..model.reader import stream
 from ..units.collection import ConceptUnit
 from .fit import Fit
 from .latents import Latent
 
-SHORT = 3  # words
+SHORT_QUERY_WORDS = 3
 N_CANDIDATES = 50  # The latents whose names are read.
 CARRIERS = ("the {}", "it is about {}", "they are very {}")
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
-
-
 def _mentions(name: str, description: Iterable[str], queries: list[str]) -> float:
     """The share of the queries' words that the name holds. The rest of a description counts half."""
-    named, described = _words(name), _words(" ".join(description))
-    asked = [word for query in queries for word in _words(query)]
+    named, described = words_in(name), words_in(" ".join(description))
+    asked = [word for query in queries for word in words_in(query)]
     return sum(1 if word in named else 0.5 * (word in described) for word in asked) / max(1, len(asked))
 
 
@@ -60,14 +56,28 @@ def _is_only_words(modality: Modality, query: Any) -> bool:
     return isinstance(query, str) and reads_no_text and not is_path
 
 
+def _require_known_words(modality: Modality, texts: list[str]) -> None:
+    if not (texts and isinstance(modality, BagOfWords)):
+        return
+    if torch.equal(modality.encode(texts).sum(0) / len(texts), modality.encode([""]).sum(0)):
+        raise ValueError(
+            f"The vectorizer knows no word of {texts!r:.60}, so the model cannot see it. Try other words."
+        )
+
+
 def _query_rows(fit: Fit, queries: list[Any]) -> Iterator[Tensor]:
     """The layer's rows at each query.
 
     Alone, a word is a text of a kind that the model has never seen. So a short query is read inside sentences.
     """
+    _require_known_words(fit.modality, [query for query in queries if isinstance(query, str)])
     examples, starts = [], []
     for query in queries:
-        is_short = isinstance(fit.modality, Text) and isinstance(query, str) and len(query.split()) <= SHORT
+        is_short = (
+            isinstance(fit.modality, Text)
+            and isinstance(query, str)
+            and len(query.split()) <= SHORT_QUERY_WORDS
+        )
         for form in CARRIERS if is_short else (None,):
             examples.append(query if form is None else form.format(query))
             starts.append(0 if form is None or fit.reader.pool else form.index("{"))
@@ -91,7 +101,7 @@ def _query_rows(fit: Fit, queries: list[Any]) -> Iterator[Tensor]:
         )
 
 
-def _usual(unit: ConceptUnit, definition: Definition | None) -> tuple[float, float]:
+def _usual_scores(unit: ConceptUnit, definition: Definition | None) -> tuple[float, float]:
     """The median of the examples' peak scores, and how far above it the prototypes lie."""
     if unit.histogram is None:
         return 0, np.inf
@@ -99,80 +109,69 @@ def _usual(unit: ConceptUnit, definition: Definition | None) -> tuple[float, flo
     median = float(edges[np.searchsorted(counts.cumsum(), counts.sum() / 2)])
     if definition is not None:  # Its histogram may be of its own examples, which all hold the concept.
         median = min(median, definition.threshold / definition.spread)
-    top = float(np.mean([each.score for each in unit.prototypes] or edges[-1]))
+    top = float(np.mean([prototype.score for prototype in unit.prototypes] or edges[-1]))
     return median, max(top - median, abs(top) / 10, 1e-30)
 
 
-def _read_query(fit: Fit, query: Any, k: int) -> tuple[list[Any], list[str], bool]:
-    """The queries, those of them that are texts, and whether the model can read them."""
+def _read_query(fit: Fit, query: Any, k: int) -> tuple[list[Any], list[str]]:
+    """The queries, unless they are only words to a model that reads none, and those that are texts."""
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}.")
     queries = list(fit.feed(_as_list(fit, query)).examples)
-    texts = [each for each in queries if isinstance(each, str) and not os.path.isfile(each)]
+    texts = [query for query in queries if isinstance(query, str) and not os.path.isfile(query)]
     if len(texts) == len(queries) and not "".join(texts).strip():
         raise ValueError("The query is empty. Pass a word, a text or a picture, or a list of them.")
-    return queries, texts, not all(_is_only_words(fit.modality, each) for each in queries)
-
-
-def _require_known_words(modality: Modality, texts: list[str]) -> None:
-    if (
-        isinstance(modality, BagOfWords)
-        and texts
-        and torch.equal(*(modality.encode(x).sum(0) / len(x) for x in (texts, [""])))
-    ):
-        raise ValueError(
-            f"The vectorizer knows no word of {texts!r:.60}, so the model cannot see it. Try other words."
-        )
+    return [] if all(_is_only_words(fit.modality, query) for query in queries) else queries, texts
 
 
 def _defined_as(fit: Fit, texts: list[str]) -> list[ConceptUnit]:
     return [unit for unit in fit.units if [unit.name] == texts and fit.units.definition(unit.index)]
 
 
+def _best(merits: np.ndarray, k: int, above: float) -> list[int]:
+    return [index for index in np.argsort(-merits, kind="stable")[:k].tolist() if merits[index] > above]
+
+
 def search_units(fit: Fit, query: Any, k: int) -> list[ConceptUnit]:
-    queries, texts, is_readable = _read_query(fit, query, k)
-    if defined := _defined_as(fit, texts):
+    units, (queries, texts) = fit.units, _read_query(fit, query, k)
+    defined = _defined_as(fit, texts)
+    if defined or not len(units):
         return defined
-    merit = np.array([_mentions(unit.name, _description(unit), texts) for unit in fit.units])
-    if not is_readable:
-        return [fit.units[i] for i in np.argsort(-merit, kind="stable")[:k] if merit[i] > 0]
-    _require_known_words(fit.modality, texts)
+    mentions = np.array([_mentions(unit.name, _description(unit), texts) for unit in units])
+    if not queries:
+        return [units[index] for index in _best(mentions, k, above=0)]
     peaks = [
-        [read(rows).amax(0).cpu().numpy() for read in (fit.units.transform, fit.units.codes)]
+        [read(rows).amax(0).cpu().numpy() for read in (units.transform, units.codes)]
         for rows in _query_rows(fit, queries)
     ]
-    if not len(merit):
-        return []
     scores, codes = np.swapaxes(peaks, 0, 1)
-    medians, reaches = np.transpose([_usual(unit, fit.units.definition(unit.index)) for unit in fit.units])
+    medians, reaches = np.transpose([_usual_scores(unit, units.definition(unit.index)) for unit in units])
     response = ((scores - medians) / reaches).mean(0)
     # Not the whole range: a unit that peaks alike in every example, as a full stop's does, lies far below all others.
     lead = response.max() - np.median(response)
-    merit = response + merit * lead / 2 + 0.25 * (codes > 0).mean(0)
-    return [fit.units[i] for i in np.argsort(-merit, kind="stable")[:k]]
+    merits = response + mentions * lead / 2 + 0.25 * (codes > 0).mean(0)
+    return [units[index] for index in _best(merits, k, above=-np.inf)]
 
 
 def search_latents(fit: Fit, query: Any, k: int) -> list[Latent]:
     """By each latent's mean peak on the queries, weighted by how near that comes to its peaks on the fitted data."""
-    queries, texts, is_readable = _read_query(fit, query, k)
-    if defined := _defined_as(fit, texts):
-        return [fit.latents[unit.latents[0]] for unit in defined]
-    latents, dictionary = fit.latents, fit.units.dictionary
-    if not is_readable:
-        merit = np.array([_mentions(latent.name, (), texts) for latent in latents]) * (
-            latents.largest_codes + 1e-30
-        )
-    else:
-        _require_known_words(fit.modality, texts)
-        peaks = []
-        for rows in _query_rows(fit, queries):
-            codes = dictionary.encode(rows)
-            peak = rows.new_zeros(len(latents)).scatter_reduce(
-                0, codes.indices.flatten(), codes.values.flatten(), "amax"
+    latents, (queries, texts) = fit.latents, _read_query(fit, query, k)
+    defined = _defined_as(fit, texts)
+    if defined:
+        return [latents[unit.latents[0]] for unit in defined]
+    if not queries:
+        mentions = np.array([_mentions(latent.name, (), texts) for latent in latents])
+        return [latents[index] for index in _best(mentions * (latents.largest_codes + 1e-30), k, above=0)]
+    peaks = []
+    for rows in _query_rows(fit, queries):
+        codes = fit.units.dictionary.encode(rows)
+        peaks.append(
+            rows.new_zeros(len(latents)).scatter_reduce(
+                0, codes.indices.ravel(), codes.values.ravel(), "amax"
             )
-            peaks.append(peak.cpu().numpy())
-        mean = np.mean(peaks, 0)
-        merit = mean * mean / np.maximum(latents.largest_codes, mean).clip(min=1e-30)
-        for latent in np.argsort(-merit)[: N_CANDIDATES if texts else 0]:
-            merit[latent] *= 1 + _mentions(latents[latent].name, (), texts)
-    return [latents[i] for i in np.argsort(-merit, kind="stable")[:k] if merit[i] > 0]
+        )
+    mean = torch.stack(peaks).mean(0).cpu().numpy()
+    merits = mean * mean / np.maximum(latents.largest_codes, mean).clip(min=1e-30)
+    for index in np.argsort(-merits)[: N_CANDIDATES if texts else 0]:
+        merits[index] *= 1 + _mentions(latents[index].name, (), texts)
+    return [latents[index] for index in _best(merits, k, above=0)]

@@ -12,9 +12,9 @@ from ..base.hashing import content_hashes
 from ..base.roles import ORDINARY, PADDING
 from ..base.rows import Rows
 from ..data.batch import Batch
-from ..data.feed import Encoder
+from ..data.intake import Encoder
+from .hook_point import HookPoint, read_all
 from .outputs import output_tensor
-from .tap import Tap, read_all
 
 CHECK_EVERY = 16
 
@@ -27,7 +27,7 @@ class Reader:
     runs to the model's end, and notes the predicted classes.
     """
 
-    tap: Tap
+    tap: HookPoint
     encoder: Encoder
     mask: Callable[..., Any] | None = None
     pool: str | None = None
@@ -45,15 +45,15 @@ class Reader:
             return torch.as_tensor(self.mask(*batch.args, **batch.kwargs))
         return self.encoder.mask(batch, grid) if grid else None
 
-    def _real(self, batch: Batch, values: Tensor, own: Tensor | None) -> np.ndarray:
-        """Which positions of ``values`` count, given the model's ``own`` mask if it has one."""
+    def _counted(self, batch: Batch, values: Tensor, model_mask: Tensor | None) -> np.ndarray:
+        """Which positions of ``values`` count. ``model_mask`` is that of a packed or nested tensor."""
         shape = tuple(values.shape[:-1])
         mask = self.given_mask(batch, shape[1:])
-        real = np.ones(shape, bool) if own is None else own.cpu().numpy()
+        real = np.ones(shape, bool) if model_mask is None else model_mask.cpu().numpy()
         if mask is None:
             return real
         given = mask.cpu().numpy().astype(bool)
-        if own is not None and given.ndim == 2:
+        if model_mask is not None and given.ndim == 2:
             given = given[:, : shape[1]]  # Packing drops the steps that are padding in every example.
         if given.shape == shape:
             return real & given
@@ -65,33 +65,42 @@ class Reader:
             f"and returns booleans of the first shape, or correct the axes with Site(layer, neuron_axis=...)."
         )
 
-    def roles(self, batch: Batch, values: Tensor, own: Tensor | None) -> np.ndarray:
+    def _roles(self, batch: Batch, counted: np.ndarray) -> np.ndarray:
         """Each position's role. Unless the modality knows better, all that do not count are padding."""
-        real = self._real(batch, values, own)
-        known = self.encoder.roles(batch, real.shape[1:]) if real.ndim > 1 else None
-        if known is None or known.shape != real.shape:
-            return np.where(real, ORDINARY, PADDING)
+        known = self.encoder.roles(batch, counted.shape[1:]) if counted.ndim > 1 else None
+        if known is None or known.shape != counted.shape:
+            return np.where(counted, ORDINARY, PADDING)
         roles = known.cpu().numpy()
-        return np.where(real & (roles == PADDING), ORDINARY, roles)
+        return np.where(counted & (roles == PADDING), ORDINARY, roles)
 
-    def not_padding(self, batch: Batch, values: Tensor, own: Tensor | None) -> Tensor:
+    def roles(self, batch: Batch, values: Tensor, model_mask: Tensor | None) -> np.ndarray:
+        return self._roles(batch, self._counted(batch, values, model_mask))
+
+    def not_padding(self, batch: Batch, values: Tensor, model_mask: Tensor | None) -> Tensor:
         """Booleans ``(examples, *positions)`` on the device of ``values``: the positions that have codes."""
-        return torch.from_numpy(self.roles(batch, values, own) != PADDING).to(values.device)
+        return torch.from_numpy(self.roles(batch, values, model_mask) != PADDING).to(values.device)
 
-    def rows(self, indices: np.ndarray, batch: Batch, values: Tensor, own: Tensor | None) -> Rows:
-        roles = self.roles(batch, values, own)
-        rows = Rows.gather(
-            indices, values, roles != PADDING if self.special else self._real(batch, values, own), roles
+    def rows(
+        self,
+        indices: np.ndarray,
+        batch: Batch,
+        values: Tensor,
+        model_mask: Tensor | None,
+        recorded: bool = False,
+    ) -> Rows:
+        """``recorded`` rows also have their ``contents``, and as ``others`` the special, masked or pooled positions."""
+        counted = self._counted(batch, values, model_mask)
+        roles = self._roles(batch, counted)
+        live = roles != PADDING
+        rows = Rows.gather(indices, values, live if self.special else counted, roles)
+        if self.pool is not None:
+            rows = rows.pooled(self.pool)
+        if not recorded:
+            return rows
+        is_other = live if self.pool is not None and roles.ndim > 1 else live & ~counted
+        return replace(
+            rows, others=Rows.gather(indices, values, is_other, roles), contents=_contents(batch, live)
         )
-        return rows if self.pool is None else rows.pooled(self.pool)
-
-    def recorded(self, indices: np.ndarray, batch: Batch, values: Tensor, own: Tensor | None) -> Rows:
-        """:meth:`rows` with their ``contents``, and their ``others``: the special, masked out or pooled positions."""
-        roles = self.roles(batch, values, own)
-        counted = self._real(batch, values, own) & (self.pool is None or roles.ndim == 1)
-        others = Rows.gather(indices, values, (roles != PADDING) & ~counted, roles)
-        contents = _contents(batch, roles != PADDING)
-        return replace(self.rows(indices, batch, values, own), others=others, contents=contents)
 
 
 def _contents(batch: Batch, live: np.ndarray) -> np.ndarray:
@@ -122,37 +131,32 @@ def stream(
 ) -> Iterator[tuple[list[Rows], list[Any]]]:
     """For each batch, the rows of every layer from one call of the model, and the labels.
 
-    With ``recorded`` they are :meth:`Reader.recorded`. NaN and infinity are refused. That check lags a few batches
-    behind on a GPU, which would have to wait for it.
+    NaN and infinity are refused. That check lags a few batches behind on a GPU, which would have to wait for it.
     """
     unchecked: list[tuple[Reader, np.ndarray, Tensor]] = []
-    read = Reader.recorded if recorded else Reader.rows
     for indices, batch, labels in batches:
         outputs: list[Any] | None = [] if recorded and readers[0].predicts else None
         readings = read_all([reader.tap for reader in readers], batch, outputs)
-        layers = [
-            read(reader, indices, batch, *reading) for reader, reading in zip(readers, readings, strict=True)
-        ]
-        if outputs:
-            predictions = output_tensor(outputs[0]).argmax(1).cpu().numpy()
-            layers = [replace(rows, predictions=predictions) for rows in layers]
-        for reader, layer in zip(readers, layers, strict=True):
-            for rows in filter(None, (layer, layer.others)):
+        predictions = output_tensor(outputs[0]).argmax(1).cpu().numpy() if outputs else None
+        layers = []
+        for reader, (values, model_mask) in zip(readers, readings, strict=True):
+            rows = reader.rows(indices, batch, values, model_mask, recorded)
+            layers.append(replace(rows, predictions=predictions))
+            for part in filter(None, (rows, rows.others)):
                 unchecked.append(
-                    (reader, rows.keys()[0], (rows.values.amax(1) - rows.values.amin(1)).isfinite())
+                    (reader, part.keys()[0], (part.values.amax(1) - part.values.amin(1)).isfinite())
                 )
         if len(unchecked) >= CHECK_EVERY or layers[0].values.is_cpu:
             _require_finite(unchecked)
+            unchecked.clear()
         yield layers, labels
     _require_finite(unchecked)
 
 
-def _require_finite(unchecked: list[tuple[Reader, np.ndarray, Tensor]]) -> None:
-    checks, unchecked[:] = list(unchecked), []
-    if not checks or torch.cat([finite.to(checks[0][2].device) for _, _, finite in checks]).all():
-        return
-    reader, owners, finite = next(check for check in checks if not check[2].all())
-    raise ValueError(
-        f"Example {owners[~finite.cpu().numpy()][0]} gives NaN or infinite activations at layer "
-        f"{reader.tap.layer.label}. Remove or repair it; if the model runs in float16, try bfloat16 or float32."
-    )
+def _require_finite(checks: list[tuple[Reader, np.ndarray, Tensor]]) -> None:
+    for reader, examples, is_finite in checks:
+        if not is_finite.all():
+            raise ValueError(
+                f"Example {examples[~is_finite.cpu().numpy()][0]} gives NaN or infinite activations at layer "
+                f"{reader.tap.layer.label}. Remove or repair it; if the model runs in float16, try bfloat16 or float32."
+            )

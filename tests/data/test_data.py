@@ -48,7 +48,11 @@ FORMS = {
 
 def summary(concepts):
     return [
-        (unit.neurons.tolist(), [(each.index, each.label) for each in unit.prototypes], unit.label_counts)
+        (
+            unit.neurons.tolist(),
+            [(prototype.index, prototype.label) for prototype in unit.prototypes],
+            unit.label_counts,
+        )
         for unit in concepts.units
     ]
 
@@ -61,10 +65,10 @@ def test_forms_agree(concepts, network, form, budget):
         *FORMS[form](inputs, labels), memory_budget=budget
     )
     assert summary(other) == summary(concepts)
-    for each in other.units[0].prototypes:
-        assert each.label == labels[each.index]
-        batch = other.encode([each.example])
-        torch.testing.assert_close(batch.inputs[batch.main][0], inputs[each.index])
+    for prototype in other.units[0].prototypes:
+        assert prototype.label == labels[prototype.index]
+        batch = other.encode([prototype.example])
+        torch.testing.assert_close(batch.inputs[batch.main][0], inputs[prototype.index])
 
 
 def test_a_sampler_keeps_data_set_indices(network):
@@ -115,12 +119,12 @@ def test_own_collate_function_mask_and_tags(tagger):
     concepts = LayerConceptGraph(model, "2", discovery=PAPER, mask=lambda ids: ids != 0).fit(loader)
     twin = find_units(model(torch.cat(sequences)).detach(), PAPER)
     np.testing.assert_allclose(concepts.graph.adjacency.toarray(), twin.graph.adjacency.toarray(), atol=1e-3)
-    for each in concepts.units[0].prototypes:
-        assert torch.equal(each.example, sequences[each.index])
-        assert each.label == sequences[each.index][each.position] % 3
-        assert len(each.profile) == len(each.example) and each.profile[each.position] == pytest.approx(
-            each.score
-        )
+    for prototype in concepts.units[0].prototypes:
+        assert torch.equal(prototype.example, sequences[prototype.index])
+        assert prototype.label == sequences[prototype.index][prototype.position] % 3
+        assert len(prototype.profile) == len(prototype.example) and prototype.profile[
+            prototype.position
+        ] == pytest.approx(prototype.score)
     with pytest.raises(ValueError, match="mask of real positions has shape"):
         LayerConceptGraph(model, "2", mask=lambda ids: ids[:, 1:] != 0).fit(loader)
 
@@ -188,9 +192,11 @@ def test_a_collate_function_that_sorts_keeps_prototypes_with_their_examples(tagg
 
     loader = DataLoader(pairs(sequences, range(120)), 16, collate_fn=collate)
     concepts = LayerConceptGraph(model, "2", discovery=PAPER).fit(loader)
-    for each in concepts.units[0].prototypes:
-        assert each.label == each.index
-        assert each.score == pytest.approx(float(concepts.transform([sequences[each.index]])[0, 0]), abs=1e-5)
+    for prototype in concepts.units[0].prototypes:
+        assert prototype.label == prototype.index
+        assert prototype.score == pytest.approx(
+            float(concepts.transform([sequences[prototype.index]])[0, 0]), abs=1e-5
+        )
 
 
 def test_a_refilled_buffer_and_a_batch_sampler(concepts, network):

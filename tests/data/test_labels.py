@@ -30,7 +30,7 @@ CONTAINERS = {
     "categorical": lambda y: pd.Series(y, dtype="category"),
     "frame": lambda y: pd.DataFrame({"y": y}),
     "masked": lambda y: np.ma.masked_invalid(np.array(y, float)),
-    "ignored": lambda y: [-100 if each is None else each for each in y],
+    "ignored": lambda y: [-100 if label is None else label for label in y],
     "mapping": lambda y: {i: y[i] for i in reversed(range(len(y))) if y[i] is not None},
     "spellings": lambda y: [
         "NA" if x is None else x if i % 4 else [f"{x}.0", f" {x}"][i % 8 > 0] for i, x in enumerate(y)
@@ -100,7 +100,8 @@ def test_mappings_need_the_examples_keys():
     ],
 )
 def test_kinds(labels, kind, first):
-    assert (found := Labels.of(labels)).kind == kind and found[0] == first
+    typed = Labels.of(labels)
+    assert typed.kind == kind and typed[0] == first
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_enums_dates_and_intervals_are_shown_and_saved(network, tmp_path, labels
     concepts = fit(model, inputs, [labels[i % 3] for i in range(300)])
     concepts.save(tmp_path / "fit")
     loaded = nc.LayerConceptGraph.load(tmp_path / "fit", model)
-    assert all(each.label == saved[each.index % 3] for each in loaded.units[0].prototypes)
+    assert all(best.label == saved[best.index % 3] for best in loaded.units[0].prototypes)
     assert str(saved[0]) in nc.write_report(concepts, tmp_path / "page").read_text("utf-8")
 
 
@@ -138,7 +139,8 @@ def test_continuous_labels_get_a_correlation(network):
     np.testing.assert_allclose([unit.correlation for unit in concepts.units], expected, atol=1e-4)
     np.testing.assert_allclose(nc.evaluate(concepts, resamples=0).correlation, expected, atol=1e-4)
     assert not concepts.units[0].label_counts and concepts.units[0].name == "unit 0"
-    assert (found := nc.probe(concepts, on="neurons")).correlation > 0.95 and found.selectivity > 0.3
+    result = nc.probe(concepts, on="neurons")
+    assert result.correlation > 0.95 and result.selectivity > 0.3
 
 
 @pytest.fixture

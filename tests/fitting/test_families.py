@@ -89,7 +89,7 @@ def test_families_are_the_topics(families):
     for unit in families.units:
         assert set(unit.top_words) <= set(TOPICS[unit.latents[0] // 8]) and not len(unit.neurons)
         assert all(
-            each.position > 0 and each.score == each.profile[each.position] for each in unit.prototypes
+            best.position > 0 and best.score == best.profile[best.position] for best in unit.prototypes
         )
         assert families.prototypes(TEXTS, 1)[unit.index][0].score == pytest.approx(unit.prototypes[0].score)
     assert "30 latents (24 in families, 0 alone, 0 rare, 6 dead)" in repr(families)
@@ -124,7 +124,7 @@ def test_steering_wakes_a_family(families):
 
 def test_explanations(families):
     ledgers, silent = families.explain(SOME, 0), families.codes(SOME) == 0
-    assert all(each.adds_up for each in ledgers) and silent.any()
+    assert all(ledger.adds_up for ledger in ledgers) and silent.any()
     for method in ("code", "gradient", "ablation"):
         shares = families.attribute(SOME, target=0, method=method)
         assert shares[silent].abs().max() < 1e-5 < shares[~silent].abs().min()
@@ -248,9 +248,9 @@ def test_diagnose_and_erase(families):
 def test_a_circuit_s_effects_are_real_removals(families):
     later = LayerConceptGraph(MODEL, "head.1", modality=Text(TOKENIZER)).fit(TEXTS)
     circuit = nc.trace([families, later], "sun cat rice", 0)
-    own = circuit.nodes.query("kind == 'unit' and layer == 0")
-    assert len(own) == 2 and circuit.edges.source.isin(own.index).any()
-    for node in own.itertuples():  # Each family fires at one position only.
+    nodes = circuit.nodes.query("kind == 'unit' and layer == 0")
+    assert len(nodes) == 2 and circuit.edges.source.isin(nodes.index).any()
+    for node in nodes.itertuples():  # Each family fires at one position only.
         with scaled(families.units[int(node.unit)].latents, 0):
             without = run(["sun cat rice"])
         assert node.effect == pytest.approx(float((run(["sun cat rice"]) - without)[0, 0]), abs=1e-3)

@@ -29,13 +29,13 @@ class Words(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        own = nn.functional.normalize(torch.randn(13, 36))
+        words = nn.functional.normalize(torch.randn(13, 36))
         topics = (torch.arange(36) // 12 == torch.arange(13)[:, None] // 4) * 0.4
-        rows = topics + own
+        rows = topics + words
         rows[:12] -= rows[:12].mean(0)
         self.embedding = nn.Embedding.from_pretrained(torch.cat([torch.zeros(2, 36), rows]))
         self.stream, self.head = nn.Identity(), nn.Linear(36, 12, bias=False).requires_grad_(False)
-        self.head.weight.copy_(nn.functional.normalize(own[:12] - own[:12].mean(0)))
+        self.head.weight.copy_(nn.functional.normalize(words[:12] - words[:12].mean(0)))
 
     def forward(self, input_ids, attention_mask):
         sizes = 1 + input_ids.cumsum(1) % 17 / 17

@@ -90,7 +90,7 @@ def test_a_phrase_stands_where_the_context_makes_the_unit_fire():
         return Excerpt(text, word, (start, start + len(word)))
 
     peaks = [[peak(text, mark) for text in texts if mark in text][:60] for mark in marks]
-    assert [usage.terms(unit, each)[0] for unit, each in enumerate(peaks)] == [
+    assert [usage.terms(unit, excerpts)[0] for unit, excerpts in enumerate(peaks)] == [
         "not good",
         "good",
         ". near dull",
@@ -114,13 +114,15 @@ def test_a_defined_unit_works_wherever_a_unit_does(topics, tmp_path, is_loaded):
     mine, probe = reloaded(mine), ["w1 w7 cat", "w1 w2 cat"]
     unit = mine.units[-1]
     assert (unit.index, unit.name, len(concepts.units)) == (3, "seven", 3) and unit.accuracy > 0.95
-    assert {each.excerpt.word for each in unit.prototypes} == {"w7"} and mine.search("w7")[0].index == 3
+    assert {best.excerpt.word for best in unit.prototypes} == {"w7"} and mine.search("w7")[0].index == 3
     assert (mine.codes(probe, per="position")[..., 3] > 0).tolist() == [[False, True, False], [False] * 3]
     ledgers, ids = mine.explain(probe, 1), mine.encode(probe).args[0]
     with nc.intervene(mine, remove=[3]):
         without = model(ids)[:, 1]
         assert not mine.codes(probe)[:, 3].any()
-    np.testing.assert_allclose([each.shares[3] for each in ledgers], model(ids)[:, 1] - without, atol=1e-4)
+    np.testing.assert_allclose(
+        [ledger.shares[3] for ledger in ledgers], model(ids)[:, 1] - without, atol=1e-4
+    )
     assert mine.units.directions.shape == (4, 24) and mine.attribute(probe, target=0)[0, 3] != 0
     assert len(nc.evaluate(mine, texts[:100], resamples=1)) == len(nc.class_importance(mine, texts[:20])) == 4
     assert "seven" in nc.write_report(mine, tmp_path / "page", comparisons=nc.compare(mine, probe)).read_text(

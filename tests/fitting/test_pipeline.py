@@ -12,7 +12,7 @@ import torch
 from safetensors.numpy import load_file
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Site, fit_layers
-from netinterp_captum.fitting import pipeline
+from netinterp_captum.fitting import pipeline, placement
 from tests.fitting.ranks_worker import problem
 from tests.zoo import build
 
@@ -50,7 +50,7 @@ def test_one_pass_serves_all_layers_and_stops_at_the_last(monkeypatch):
     # So does the measure of recovery, with the held-out examples.
     monkeypatch.setattr(pipeline, "discover", lambda summary, *_: (summary.units(summary.discovery), None))
     # Pictures, as these inputs count, all go on to the output, since their latents are named by the predictions.
-    monkeypatch.setattr(pipeline, "is_named_by_classes", lambda *_: False)
+    monkeypatch.setattr(placement, "is_named_by_classes", lambda *_: False)
     case = build("residual-call0")
     sites, inputs = ["first", Site("relu", call=0), "second"], case.inputs[0]
     alone = [LayerConceptGraph(case.model, site).fit(inputs) for site in sites]

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from netinterp_captum import GraphCommunities, Latents, LayerConceptGraph, Site, Text, fit_layers
-from netinterp_captum.model.places import find_place
+from netinterp_captum.model.hook_names import site_of_hook_name
 from tests.words import random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The graph has no family")
@@ -111,7 +111,7 @@ def test_a_model_of_pictures_and_text_is_searched_in_its_text_tower():
         transformers.Gemma3Config(text_config=text, vision_config=vision)
     )
     for place in ("model.layers.1.self_attn.o_proj.input", "blocks.1.attn.hook_z"):
-        site = find_place(model, place)
+        site = site_of_hook_name(model, place)
         assert (
             site.use_input
             and "language_model" in site.layer

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ..base.labels import number, plain
+from ..base.sampling import subsample
 from .columns import is_array, with_arrays
-from .intake import Intake
+from .examples import Examples
+from .intake import Encoder
 
 N_TEXTS, N_ARRAYS = 200, 32  # How many examples are looked at.
 MAX_CLASSES = 50
@@ -102,45 +104,37 @@ def _array_is_label(items: Sequence[Any], labels: Sequence[Any] | None, paramete
     return True
 
 
-def ends_in_a_label(
-    item_at: Callable[[int], Any],
-    indices: np.ndarray,
-    given: Mapping[int, Any] | None,
-    intake: Intake | None,
-    can_encode: Callable[[Any], bool],
-) -> bool:
-    """Decide by what the model takes and then by the values, or refuse.
+def _can_encode(encoder: Encoder, example: Any) -> bool:
+    try:
+        encoder.encode([example])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+    return True
 
-    Args:
-        given: The labels that came apart from the data, if any did.
-        intake: What the model takes, if a tuple's items are its arguments.
-        can_encode: Whether the modality accepts an example.
-    """
-    item = with_arrays(item_at(indices[0]))
+
+def ends_in_a_label(examples: Examples, encoder: Encoder, n_extra: int) -> bool:
+    """Decide by what the model takes beside its ``n_extra`` additional arguments and then by the values, or refuse."""
+    item = with_arrays(next(iter(examples)))
     if not isinstance(item, tuple | list) or len(item) < 2:
         return True
     if _is_one_list(item):
         return False
-    are_texts = all(isinstance(part, str) for part in item) and not os.path.isfile(item[0])
-    parameter = None
-    if intake is not None:
-        if len(item) <= intake.n_required:
+    intake, parameter = encoder.direct_intake(), None
+    if intake is not None:  # The tuple's items are the model's arguments.
+        if len(item) + n_extra <= intake.n_required:
             return False
-        parameter = intake.positional[len(item) - 1] if len(item) <= len(intake.positional) else None
+        if len(item) + n_extra <= len(intake.positional):
+            parameter = intake.positional[len(item) - 1]
         has_room = intake.takes_more if parameter is None else not LABEL_NAME.search(parameter)
         if not has_room:
             return True
-    may_be_an_input = are_texts or is_array(item[-1])
-    if parameter is not None:
-        may_be_an_input |= isinstance(item[-1], Number | Tensor)
-    if not may_be_an_input:
+    are_texts = all(isinstance(part, str) for part in item) and not os.path.isfile(item[0])
+    may_be_an_input = is_array(item[-1]) or (parameter is not None and isinstance(item[-1], Number | Tensor))
+    if not (are_texts or (may_be_an_input and _can_encode(encoder, tuple(item)))):
         return True
-    takes_it = can_encode(tuple(item))
-    if not (takes_it or are_texts):
-        return True
-    some = indices[:: 1 + len(indices) // (N_TEXTS if are_texts else N_ARRAYS)]
-    items = [with_arrays(item_at(index)) for index in some]
-    labels = None if given is None else [given[index] for index in some]
+    indices = subsample(examples.indices, N_TEXTS if are_texts else N_ARRAYS)
+    items = [with_arrays(examples[index]) for index in indices]
+    labels = None if examples.labels is None else list(map(examples.given_label, indices))
     if are_texts:
-        return _text_is_label([str(item[-1]) for item in items], labels, takes_it)
+        return _text_is_label([str(item[-1]) for item in items], labels, _can_encode(encoder, tuple(item)))
     return _array_is_label(items, labels, parameter)

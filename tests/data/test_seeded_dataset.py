@@ -10,7 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from netinterp_captum import SVD, LayerConceptGraph, Modality
-from netinterp_captum.data import examples
+from netinterp_captum.base.sampling import shuffled
+from netinterp_captum.data import seeded_dataset
+from netinterp_captum.data.examples import Examples
 
 ROWS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
 
@@ -85,15 +87,16 @@ def test_reading_leaves_the_users_random_numbers_alone():
         read()
         return random.random(), np.random.normal(), float(torch.rand(1))  # noqa: NPY002
 
-    assert draw_after(lambda: list(examples.Examples.of(DATA["torch"]()))) == draw_after(list)
+    assert draw_after(lambda: list(Examples.of(DATA["torch"]()))) == draw_after(list)
 
 
 def test_a_generator_of_its_own_is_refused_where_its_draws_cannot_be_held(model, monkeypatch):
     generator = np.random.default_rng(0)
-    rare = Jittered(lambda index: generator.normal() * (index == 3))
-    with pytest.raises(ValueError, match="another example 3 each time"):
+    unprobed = int(shuffled(range(len(ROWS)))[-1])  # The first check rereads only a sample.
+    rare = Jittered(lambda index: generator.normal() * (index == unprobed))
+    with pytest.raises(ValueError, match=f"another example {unprobed} each time"):
         LayerConceptGraph(model, "1").fit(rare)
-    monkeypatch.setattr(examples, "MAX_HELD_BYTES", 100)
+    monkeypatch.setattr(seeded_dataset, "MAX_HELD_BYTES", 100)
     with pytest.raises(ValueError, match="Turn its augmentation off"):
         LayerConceptGraph(model, "1").fit(own_generator())
 

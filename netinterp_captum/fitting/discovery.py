@@ -1,0 +1,80 @@
+"""The fourth stage: finding the units, with the model at hand to size their dictionary and to measure it."""
+
+import math
+from collections.abc import MutableMapping
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base.failures import Attempt
+from ..data.batch import Batch
+from ..dictionary import Dictionary
+from ..dictionary.codes import Coder
+from ..discovery.activations import Activations, Discovery
+from ..discovery.communities import GraphCommunities
+from ..discovery.dictionary_learning.emphasis import strongest_rows
+from ..explain.gradients import layer_gradients
+from ..model.recording import Recording
+from ..units.collection import ConceptUnits
+from .recovery import HeldOut, Recovery, n_affordable
+from .reference_output import ReferenceOutput
+
+N_GRADIENTS = 32
+
+
+def discover(activations: Activations, recording: Recording) -> tuple[ConceptUnits, Recovery | None]:
+    activations.merge_processes()
+    reader, processes = recording.reader, activations.processes
+    rows_per_example = max(1, activations.n_rows / len(activations.examples))
+    examples = activations.hold_out(n_affordable(reader.tap.model.facts, rows_per_example))
+    held_out = HeldOut(reader, recording.feed, examples, rows_per_example, processes)
+    measured: MutableMapping[Coder, Recovery | None] = WeakKeyDictionary()
+
+    def recovered(dictionary: Dictionary) -> float:
+        recovery = measured[dictionary.coder] = held_out.measure(dictionary)
+        if recovery is None:
+            return math.nan
+        # A classifier's dictionary is sized by the margin, since that is what a ledger explains.
+        return recovery.recovered if math.isnan(recovery.by_margin) else recovery.by_margin
+
+    activations.recovered, activations.find_gradients = recovered, partial(_gradients, activations, recording)
+    units = activations.units(activations.discovery)
+    activations.recovered = activations.find_gradients = None  # A refit does not run the model.
+    units.dictionary.follow(activations.sample(1))
+    # Rank 0 hands its units to the others, which then have another object. So they all measure again.
+    if processes.size == 1 and units.dictionary.coder in measured:
+        recovery = measured[units.dictionary.coder]
+    else:
+        recovery = held_out.measure(units.dictionary) if len(units) else None
+    return with_a_graph(units, activations.discovery, activations), recovery
+
+
+def _gradients(activations: Activations, recording: Recording) -> list[Tensor]:
+    """The prediction's gradients at the layer, on a few examples that are not held out."""
+    tap, feed, processes = recording.reader.tap, recording.feed, activations.processes
+    if tap.model.facts.generates_tokens:  # The output then listens to nearly every axis.
+        return []
+
+    def strength(output: Any, _: Batch) -> Tensor:
+        return ReferenceOutput(output, torch.tensor(True), tap.model.facts).strength(output)
+
+    n_held_out = len(activations.held_out_examples)
+    examples = activations.examples.draw(n_held_out + N_GRADIENTS)[0][n_held_out:].tolist()
+    gradients = {}
+    for index in processes.paced(np.intersect1d(np.array(examples, int), feed.examples.indices).tolist()):
+        batch = feed.one(index)
+        with Attempt():  # Some operations have no backward pass.
+            gradients[index] = strongest_rows(layer_gradients(tap, batch, strength)[1])
+    gradients = processes.union(gradients)
+    return [gradients[index] for index in examples if index in gradients]
+
+
+def with_a_graph(units: ConceptUnits, discovery: Discovery, activations: Activations) -> ConceptUnits:
+    """Discoveries that need no graph get the default one, for neighbours and plots, unless they decline it."""
+    if units.graph is not None or not getattr(discovery, "graph", True):
+        return units
+    return units.with_graph(activations.graph(min_penalty=GraphCommunities().min_penalty))
