@@ -1,7 +1,7 @@
 """From the layer back to an example's features: what makes a unit fire, and what reaches the output through it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -80,7 +80,8 @@ def _input_gradients(
     with InPlaceInSight() if gradient == "balanced" else nullcontext():
         total = case.continuous.call(run, stop.batch, (points,))
     case.meter.forward += len(points)
-    with balanced(total, points) if gradient == "balanced" else nullcontext([]) as unknown:
+    with ExitStack() as hooks:
+        unknown = hooks.enter_context(balanced(total, points)) if gradient == "balanced" else []
         if unknown is None or not total.requires_grad:
             raise NoGradient(
                 "No gradient leads from the output to the input: the model detaches it, or runs under no_grad. "
@@ -90,7 +91,8 @@ def _input_gradients(
         layer = layers[0] if layers[0].requires_grad else layers[0].detach().requires_grad_()
         at_layer, at_input = pull(total, (layer, points))
         case.meter.backward += len(points)
-        rows, gradients = at_least_float32(layer.detach()).requires_grad_(), []
+        rows = at_least_float32(layer.detach()).requires_grad_()
+        gradients: list[Tensor] = []
         for share in unit_shares(rows, at_least_float32(at_layer)) if unit_shares else ():
             (signal,) = pull(share.sum(), rows)
             if signal.any():

@@ -1,4 +1,4 @@
-"""A target as a function of which players are kept, and LIME, omission and Shapley values on it, by Captum.
+"""A target as a function of which players are kept, and LIME, omission and Shapley values on it.
 
 The players are an example's features or a layer's units.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from captum.attr import FeatureAblation, LimeBase, ShapleyValueSampling
+from captum.attr import FeatureAblation, ShapleyValueSampling
 from sklearn.linear_model import Ridge, RidgeCV, lars_path
 from torch import Tensor
 
@@ -91,65 +91,34 @@ def require_few_players(n_players: int) -> None:
         )
 
 
-def ridge(keep: Tensor, values: Tensor, weights: Tensor) -> np.ndarray:
+def ridge(keep: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The weighted ridge coefficients of ``values`` on ``keep``, with the penalty that predicts unseen samples best.
 
-    Leave-one-out error has a cubic cost. So a large problem holds out every tenth sample instead, unless it has so
-    many samples that the penalty does not matter.
+    So a linear model is recovered exactly, and noise is shrunk. Leave-one-out error has a cubic cost. A large problem
+    holds out every tenth sample instead, unless it has so many samples that the penalty does not matter.
     """
-    x, y, w = keep.numpy(), values.double().numpy(), weights.double().numpy()
-    if x.size <= EXACT_UP_TO:
-        return np.asarray(RidgeCV(PENALTIES).fit(x.astype(float), y, w).coef_)
-    standardized, is_unseen = (
-        (y - y.mean()) / y.std(),
-        np.arange(len(y)) % 10 == 9,
-    )  # The solver works in float32.
+    if keep.size <= EXACT_UP_TO:
+        return np.asarray(RidgeCV(PENALTIES).fit(keep.astype(float), values, weights).coef_)
+    x, y = keep.astype(np.float32), (values - values.mean()) / values.std()
+    unseen = np.where(np.arange(len(y)) % 10 == 9, weights, 0)
 
     def fitted(penalty: float, sample_weights: np.ndarray) -> Ridge:
-        return Ridge(penalty, solver="lsqr", tol=1e-6, max_iter=100).fit(x, standardized, sample_weights)
+        return Ridge(penalty, solver="lsqr", tol=1e-6, max_iter=100).fit(x, y, sample_weights)
 
-    def score(penalty: float) -> float:
-        return float(
-            fitted(penalty, np.where(is_unseen, 0, w)).score(x, standardized, np.where(is_unseen, w, 0))
-        )
-
-    penalty = max(PENALTIES, key=score) if len(x) < 4 * x.shape[1] else PENALTIES[0]
-    return np.asarray(y.std() * fitted(penalty, w).coef_, float)
+    best = PENALTIES[0]
+    if len(x) < 4 * x.shape[1]:
+        best = max(PENALTIES, key=lambda penalty: fitted(penalty, weights - unseen).score(x, y, unseen))
+    return np.asarray(values.std() * fitted(best, weights).coef_, float)
 
 
-class _Surrogate:
-    """Ridge regression, on the first ``n_kept`` players of the lasso's path if given.
-
-    Held-out error picks the penalty, so a linear model is recovered exactly and noise is shrunk.
-    """
-
-    def __init__(self, n_kept: int | None) -> None:
-        self.n_kept = n_kept
-
-    def fit(self, loader: Any) -> None:
-        keep, values, weights = loader.dataset.tensors
-        self.weights = np.zeros(keep.shape[1])
-        if not values.isfinite().all():
-            self.weights[:] = np.nan
-        elif values.max() == values.min():
-            return
-        elif self.n_kept is None or self.n_kept >= keep.shape[1]:
-            self.weights = ridge(keep, values, weights)
-        else:
-            chosen = self._select(keep, values.double(), weights.double(), self.n_kept)
-            if len(chosen):
-                self.weights[chosen] = ridge(keep[:, chosen], values, weights)
-
-    @staticmethod
-    def _select(keep: Tensor, values: Tensor, weights: Tensor, count: int) -> np.ndarray:
-        x = keep.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-        x.sub_((x @ weights / weights.sum())[:, None]).mul_(weights.sqrt())
-        y = ((values - values @ weights / weights.sum()) * weights.sqrt()).numpy()
-        path = lars_path(x.numpy().T, y / y.std(), method="lasso", max_iter=4 * count, copy_X=False)[2] != 0
-        return np.flatnonzero(path[:, path.sum(0) <= count][:, -1])
-
-    def representation(self) -> Tensor:
-        return torch.from_numpy(self.weights)
+def _first_on_the_lasso_path(
+    keep: np.ndarray, values: np.ndarray, weights: np.ndarray, count: int
+) -> np.ndarray:
+    """Up to ``count`` players, which the weighted lasso takes in first."""
+    x = (keep - np.average(keep, 0, weights)) * np.sqrt(weights)[:, None]
+    y = (values - np.average(values, 0, weights)) * np.sqrt(weights)
+    path = lars_path(x, y / y.std(), method="lasso", max_iter=4 * count, copy_X=False)[2] != 0
+    return np.flatnonzero(path[:, path.sum(0) <= count][:, -1])
 
 
 def lime(
@@ -157,43 +126,41 @@ def lime(
     seed: int,
     n_samples: int | None = None,
     n_features: int | None = None,
-    n_first: int | None = None,
+    border: int | None = None,
 ) -> np.ndarray:
     """LIME as Ribeiro et al. (2016) run it on text. ``n_features`` is the K of the K-sparse form.
 
     The first sample is the intact example. Each other one lacks a uniformly drawn number of players, and
-    weighs ``exp(-d**2 / 2 / KERNEL_WIDTH**2)`` at cosine distance ``d`` from it. If the first ``n_first`` players
+    weighs ``exp(-d**2 / 2 / KERNEL_WIDTH**2)`` at cosine distance ``d`` from it. If the players before ``border``
     are one side of a pair, each sample draws from one side alone.
     """
-    n = game.n_players
-    require_few_players(n)
-    n_samples = max(MIN_SAMPLES, SAMPLES_A_PLAYER * n) if n_samples is None else n_samples
+    n_players = game.n_players
+    require_few_players(n_players)
+    n_samples = max(MIN_SAMPLES, SAMPLES_A_PLAYER * n_players) if n_samples is None else n_samples
     if n_samples < 2 or (n_features is not None and n_features < 1):
         raise ValueError(f"LIME needs at least 2 samples and 1 feature, not {n_samples} and {n_features}.")
     rng = np.random.default_rng(seed)
-    keep, distances = np.ones((n_samples, n), bool), np.zeros(n_samples)
-    border = n if n_first is None else n_first
-    first_rows = 1 + round((n_samples - 1) * (1 if border == n else 0.5))
-    for rows, side in ((slice(1, first_rows), slice(0, border)), (slice(first_rows, None), slice(border, n))):
+    keep, distances = np.ones((n_samples, n_players), bool), np.zeros(n_samples)
+    sides = [(slice(1, None), slice(None))]
+    if border is not None:
+        half = 1 + round((n_samples - 1) / 2)
+        sides = [(slice(1, half), slice(border)), (slice(half, None), slice(border, None))]
+    for rows, side in sides:
         count, size = keep[rows, side].shape
-        if count and size:
-            n_removed = rng.integers(1, size + 1, count)
-            keep[rows, side] = rng.permuted(np.arange(size) >= n_removed[:, None], axis=1)
-            distances[rows] = 1 - np.sqrt(keep[rows, side].mean(1))
-    samples = iter(torch.from_numpy(keep).split(1))
-    similarities = iter(torch.from_numpy(np.exp(-(distances**2) / 2 / KERNEL_WIDTH**2)).split(1))
-    method = LimeBase(
-        game,
-        _Surrogate(n_features),
-        similarity_func=lambda *_, **__: next(similarities),
-        perturb_func=lambda *_, **__: next(samples),
-        perturb_interpretable_space=True,
-        from_interp_rep_transform=lambda sample, *_, **__: sample,
-        to_interp_rep_transform=None,
-    )
-    return np.asarray(
-        method.attribute(torch.ones(1, n), n_samples=n_samples, perturbations_per_eval=64 * game.batch_size)
-    )
+        keep[rows, side] = rng.permuted(np.arange(size) >= rng.integers(1, size + 1, (count, 1)), axis=1)
+        distances[rows] = 1 - np.sqrt(keep[rows, side].mean(1))
+
+    values, weights = game.play(keep)[0], np.exp(-(distances**2) / 2 / KERNEL_WIDTH**2)
+    if not np.isfinite(values).all():
+        return np.full(n_players, np.nan)
+    if np.ptp(values) == 0:
+        return np.zeros(n_players)
+    if n_features is None or n_features >= n_players:
+        return ridge(keep, values, weights)
+    scores, chosen = np.zeros(n_players), _first_on_the_lasso_path(keep, values, weights, n_features)
+    if len(chosen):
+        scores[chosen] = ridge(keep[:, chosen], values, weights)
+    return scores
 
 
 def omission(game: Game) -> np.ndarray:

@@ -130,7 +130,7 @@ def _captum(method: Any, case: Case, seed: int, /, **options: Any) -> Finding:
 
 
 def _lime(case: Case, seed: int, n_samples: int | None = None, n_features: int | None = None) -> np.ndarray:
-    return games.lime(case.feature_game(), seed, n_samples, n_features, case.sides()[0].n_features)
+    return games.lime(case.feature_game(), seed, n_samples, n_features, case.features.border)
 
 
 BUILT_IN: dict[str, Callable[..., Finding]] = {

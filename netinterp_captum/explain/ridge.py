@@ -1,1 +1,7 @@
-from .games import ridge as ridge  # noqa: F401  forward
+from . import games
+
+PENALTIES, EXACT_UP_TO = games.PENALTIES, games.EXACT_UP_TO
+
+
+def ridge(*tensors):  # temporary
+    return games.ridge(*(tensor.double().numpy() for tensor in tensors))

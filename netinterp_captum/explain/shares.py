@@ -144,7 +144,7 @@ def estimate_shares(
     require_choice("path", path, ("point", "integrated"))
     if n_steps < 3:
         raise ValueError(f"n_steps must be at least 3 for a ledger, not {n_steps}.")
-    _, activations, model_mask, _replay = Replayer(reader.tap).start(batch)
+    _, activations, model_mask, replay = Replayer(reader.tap).start(batch)
     rows = at_least_float32(activations)
     codes = dictionary.encode(rows)
     is_padding = ~reader.not_padding(batch, activations, model_mask)
@@ -155,7 +155,7 @@ def estimate_shares(
         fractions = rows.new_tensor(alphas).view(-1, *[1] * (rows.ndim - 1))
         values, _, slopes = differentiate(
             reader.tap,
-            lambda edit: value(reader.tap.run(batch.take(examples), edit), batch.take(examples)),
+            lambda edit: value(replay(edit, examples), batch.take(examples)),
             gradient,
             at=torch.lerp(codes.offset[examples], rows[examples], fractions),
         )

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..base.failures import Attempt, UnsuitableModel, call_model
-from ..model.selection import candidates
+from ..model.hooks import OperationHook
+from ..model.outputs import float_tensors
 from .gradients import recording_gradients
 
 STEPS = (0.01, 0.1)  # The small one passes between a router's jumps, and the large one rises above noise.
@@ -20,25 +20,16 @@ FLAT = re.compile("round|floor|ceil|trunc|sign$|sgn|quantize|^item$|^tolist$|^nu
 EXACT, TOLERANCE = 0.0005, 0.02
 
 
-class _Watch(TorchFunctionMode):
-    """Notes whether any operation hides a change from autograd. If none does, the gradient is right, however rough."""
-
-    hides = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result, name = call_model(func, *args, **(kwargs or {})), getattr(func, "__name__", "")
-        if any(
-            item.requires_grad for _, item in candidates((args, kwargs or {})) if isinstance(item, Tensor)
-        ):
-            first = result[0] if isinstance(result, tuple) and result else result
-            is_lost = isinstance(first, Tensor) and (
-                first.grad_fn is None or "NotImplemented" in first.grad_fn.name()
-            )
-            is_same = any(first is argument for argument in args)
-            self.hides |= (is_lost and not is_same) or bool(FLAT.search(name))
-        return result
+def _hides_a_change(func: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> bool:
+    """Whether an operation hides a change from autograd. If none does, the gradient is right, however rough."""
+    if not any(tensor.requires_grad for tensor in float_tensors((args, kwargs))):
+        return False
+    first = result[0] if isinstance(result, tuple) and result else result
+    is_lost = isinstance(first, Tensor) and (
+        first.grad_fn is None or "NotImplemented" in first.grad_fn.name()
+    )
+    is_same = any(first is argument for argument in args)
+    return (is_lost and not is_same) or bool(FLAT.search(getattr(func, "__name__", "")))
 
 
 def _by_example(output: Tensor, count: int) -> Tensor:
@@ -84,11 +75,10 @@ def is_sound(
 
     Unless ``thorough``, a first trial that is all but exact settles it.
     """
-
-    watch = _Watch()
+    hidden: set[bool] = set()
 
     def watched(trial: int, values: Tensor) -> Tensor:
-        with watch:
+        with OperationHook(lambda *operation: hidden.add(_hides_a_change(*operation))):
             return run(trial, values)
 
     def miss(step: float, trial: int, is_smooth: bool = False) -> float:
@@ -98,7 +88,7 @@ def is_sound(
 
     with recording_gradients(), Attempt():
         first = miss(STEPS[0], 0, is_smooth=True)
-        if (first < EXACT and not thorough) or (first < np.inf and not watch.hides):
+        if (first < EXACT and not thorough) or (first < np.inf and not any(hidden)):
             return True
         return any(
             np.mean([miss(step, trial) for trial in range(N_DIRECTIONS)]) < TOLERANCE for step in STEPS

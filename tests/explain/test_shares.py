@@ -79,5 +79,5 @@ def test_limes_large_regression_equals_the_exact_one(monkeypatch, n_samples):
     keep, weights = (torch.rand(n_samples, 300) < torch.rand(n_samples, 1)).float(), torch.rand(n_samples)
     values = keep @ torch.randn(300) + 5 + torch.randn(n_samples)
     exact = (Ridge(penalty).fit(keep.double(), values, weights).coef_ for penalty in games.PENALTIES)
-    coefficients = games.ridge(keep, values, weights)
+    coefficients = games.ridge(keep.numpy(), values.numpy(), weights.numpy())
     assert min(abs(coefficients - other).max() for other in exact) < 0.01
