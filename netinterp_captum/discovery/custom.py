@@ -89,9 +89,8 @@ def units_from_membership(
     largest_first: bool = True,
 ) -> ConceptUnits:
     """Units whose latents are their neurons. ``membership`` gives each neuron's unit, or -1."""
-    neurons = Dictionary.of_membership(
-        membership, scorer.n_units, signed=bool(activations.sample().min() < 0)
-    )
+    is_signed = bool(activations.sample().min() < 0)
+    neurons = Dictionary.of_membership(membership, scorer.n_units, is_signed)
     return ConceptUnits.from_membership(membership, scorer, graph, neurons, largest_first=largest_first)
 
 

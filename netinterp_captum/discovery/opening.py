@@ -31,7 +31,7 @@ class OpenedCommunity:
     Attributes:
         whole: The discovery that divided the layer.
         scorer: The opened unit's score.
-        outer: The directions of the units around it, if those have directions.
+        outer: The scores of the units around it, if those have directions.
     """
 
     whole: GraphCommunities
@@ -39,7 +39,7 @@ class OpenedCommunity:
     neurons: np.ndarray = field(repr=False)
     scorer: Scorer = field(repr=False)
     unit: int
-    outer: Tensor | None = field(repr=False)
+    outer: Scorer | None = field(repr=False)
 
     @classmethod
     def of(
@@ -60,14 +60,12 @@ class OpenedCommunity:
             )
         if n_units is None:
             n_units = max(2, round(len(unit.neurons) ** 0.5 / 2))
-        outer = None
-        if units.directions is not None:
-            siblings = [other.index for other in units.discovered if other is not unit]
-            further_out = (units.dictionary.latent_units.cpu() < 0).nonzero()[
-                :, 0
-            ]  # After an earlier opening.
-            outer = torch.cat([units.directions[siblings], units.dictionary.directions(further_out)])
         assert isinstance(units.scorer, Scorer)
+        outer = None
+        if units.has_directions:
+            outer = units.scorer.select([other.index for other in units.discovered if other is not unit])
+            if isinstance(discovery, OpenedCommunity) and discovery.outer is not None:
+                outer = outer.joined(discovery.outer)
         return cls(whole, n_units, unit.neurons, units.scorer.select([unit.index]), unit.index, outer)
 
     def prepare(self, rows: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..base.roles import FIRST, ORDINARY
+from ..base.roles import ORDINARY
 from ..dictionary.definition import Definition
+from .special_positions import special_means
 
-N_FOLDS, ROUNDS = 4, 3
-MAX_ROWS, MAX_ROLES = 2048, 8
-MIN_SHRINKAGE = 1e-3
+N_FOLDS, PEAK_ROUNDS = 4, 3
+MAX_ROWS = 2048
+MIN_SHRINKAGE, MAX_SHRINKAGE = 1e-3, 0.9
 SURE, NEAR_THE_SUREST = 3.0, 0.3  # standard errors, and a share of the most
 MAX_TRACES, LEFT_OVER = 8, 0.03
 CLEAR = 4.0  # A trace's squared length over that of its sampling error.
@@ -33,100 +34,97 @@ class ExampleRows:
 
     @property
     def ordinary(self) -> Tensor:
-        plain = self.counts & (self.roles == ORDINARY)
-        return self.rows[plain if plain.any() else self.counts]
+        is_ordinary = self.counts & (self.roles == ORDINARY)
+        return self.rows[is_ordinary if is_ordinary.any() else self.counts]
+
+
+Examples = Sequence[ExampleRows]
 
 
 def _shrinkage(rows: Tensor, gram: Tensor) -> float:
     """Ledoit and Wolf's, from either Gram matrix of the centred rows."""
+    if len(rows) <= 2:
+        return MAX_SHRINKAGE
     lengths, size = rows.square().sum(1), gram.square().sum() / len(rows) ** 2
     noise, signal = (lengths.square().mean() - size) / len(rows), size - lengths.mean() ** 2 / rows.shape[1]
-    return float((noise / signal).nan_to_num(1).clamp(MIN_SHRINKAGE, 0.9)) if len(rows) > 2 else 0.9
+    return float((noise / signal).nan_to_num(1).clamp(MIN_SHRINKAGE, MAX_SHRINKAGE))
 
 
 class _Background:
-    """The counterexamples' rows: their mean, their shrunk covariance, and where their special tokens lie."""
+    """The counterexamples' mean row and shrunk covariance, without the axes along which their special tokens lie."""
 
-    def __init__(self, bags: Sequence[ExampleRows]) -> None:
-        rows = torch.cat([bag.ordinary for bag in bags]).double()
+    def __init__(self, examples: Examples) -> None:
+        rows = torch.cat([example.ordinary for example in examples]).double()
         self.mean = rows.mean(0)
         rows = (rows - self.mean)[np.random.default_rng(0).permutation(len(rows))[:MAX_ROWS]]
-        roles, counts = np.unique(np.concatenate([bag.roles for bag in bags]), return_counts=True)
-        special = [role for role in roles[np.argsort(-counts)][:MAX_ROLES] if role != ORDINARY]
-        means = [
-            torch.cat([bag.rows[bag.roles == role] for bag in bags]).mean(0) - self.mean for role in special
-        ]
-        far = [
-            x
-            for role, x in zip(special, means, strict=True)
-            if role != FIRST or x.norm() > 2 * rows.norm(dim=1).mean()
-        ]
-        self.blind = (
-            torch.linalg.qr(torch.stack(far, 1)).Q if far and len(far) < len(self.mean) / 2 else rows[:0].T
-        )
-        rows = self._seen(rows)
-        self.rows, self.is_wide = rows, rows.shape[1] > len(rows)
+        roles = torch.from_numpy(np.concatenate([example.roles for example in examples]))
+        _, means = special_means(torch.cat([example.rows for example in examples]), roles)
+        self.special_axes = rows[:0].T
+        if 0 < len(means) < len(self.mean) / 2:
+            self.special_axes = torch.linalg.qr((torch.stack(list(means.values())) - self.mean).T).Q
+        self.rows = rows = self._without_special_axes(rows)
+        self.is_wide = rows.shape[1] > len(rows)
         gram = rows @ rows.T if self.is_wide else rows.T @ rows
-        share = _shrinkage(rows, gram)
-        self.ridge = share / (1 - share) * float(rows.square().mean()) * len(rows) or 1.0
-        self.factor = torch.linalg.cholesky(gram + self.ridge * torch.eye(len(gram)))
+        shrinkage = _shrinkage(rows, gram)
+        ridge = shrinkage / (1 - shrinkage) * float(rows.square().mean()) * len(rows) or 1.0
+        self.factor = torch.linalg.cholesky(gram + ridge * torch.eye(len(gram)))
 
-    def _seen(self, vectors: Tensor) -> Tensor:
-        return vectors - vectors @ self.blind @ self.blind.T
+    def _without_special_axes(self, vectors: Tensor) -> Tensor:
+        return vectors - vectors @ self.special_axes @ self.special_axes.T
 
     def discriminant(self, difference: Tensor) -> Tensor:
-        seen = self._seen(difference.double())[:, None]
+        """Fisher's, for a difference of means, at length 1."""
+        column = self._without_special_axes(difference.double())[:, None]
         if self.is_wide:
-            return normalize(seen - self.rows.T @ torch.cholesky_solve(self.rows @ seen, self.factor), dim=0)[
-                :, 0
-            ].float()
-        return normalize(torch.cholesky_solve(seen, self.factor), dim=0)[:, 0].float()
+            weights = column - self.rows.T @ torch.cholesky_solve(self.rows @ column, self.factor)
+        else:
+            weights = torch.cholesky_solve(column, self.factor)
+        return normalize(weights[:, 0], dim=0).float()
 
 
-def _peak_rows(bags: Sequence[ExampleRows], weights: Tensor) -> Tensor:
-    return torch.stack([(rows := bag.counted)[(rows @ weights).argmax()] for bag in bags])
+def _peak_rows(examples: Examples, weights: Tensor) -> Tensor:
+    counted = (example.counted for example in examples)
+    return torch.stack([rows[(rows @ weights).argmax()] for rows in counted])
 
 
-def _best_cut(yes: Tensor, no: Tensor) -> float:
+def _best_threshold(positive: Tensor, negative: Tensor) -> float:
     """The threshold of the best balanced accuracy, in the widest gap that gives it."""
-    values = torch.cat([yes, no]).unique()
+    values = torch.cat([positive, negative]).unique()
     if len(values) < 2:
         return max(float(values[0]), 1e-12)
     cuts = (values[1:] + values[:-1]) / 2
-    merit = torch.searchsorted(no.sort().values, cuts) / len(no) - torch.searchsorted(
-        yes.sort().values, cuts
-    ) / len(yes)
-    return max(float(cuts[(values.diff() * (merit >= merit.max() - 1e-6)).argmax()]), 1e-12)
+    missed, rejected = (
+        torch.searchsorted(side.sort().values, cuts) / len(side) for side in (positive, negative)
+    )
+    is_best = rejected - missed >= (rejected - missed).max() - 1e-6
+    return max(float(cuts[values.diff().where(is_best, 0).argmax()]), 1e-12)
 
 
-def _peaks(definition: Definition, bags: Sequence[ExampleRows]) -> Tensor:
-    return definition.reading(_peak_rows(bags, definition.weights))[:, 0]
-
-
-def _learn(yes: Sequence[ExampleRows], no: Sequence[ExampleRows]) -> Definition:
+def _learn(positives: Examples, negatives: Examples) -> Definition:
     """It starts from the examples' mean rows, and moves to the rows where it peaks for as long as that helps."""
-    background = _Background(no)
+    background, sides = _Background(negatives), (positives, negatives)
     mean = background.mean.float()
-    averages = [torch.stack([bag.counted.mean(0) for bag in bags]).mean(0) for bags in (yes, no)]
-    tried = [background.discriminant(averages[0] - averages[1])]
-    for _ in range(ROUNDS if any(len(bag.counted) > 1 for bag in yes) else 0):
-        tried.append(background.discriminant(_peak_rows(yes, tried[-1]).mean(0) - mean))
+    averages = [torch.stack([example.counted.mean(0) for example in side]).mean(0) for side in sides]
+    candidates = [background.discriminant(averages[0] - averages[1])]
+    if any(len(example.counted) > 1 for example in positives):
+        for _ in range(PEAK_ROUNDS):
+            candidates.append(background.discriminant(_peak_rows(positives, candidates[-1]).mean(0) - mean))
 
     def separation(weights: Tensor) -> float:
-        high, low = (_peak_rows(bags, weights) @ weights for bags in (yes, no))
+        high, low = (_peak_rows(side, weights) @ weights for side in sides)
         return float(((high.mean() - low.mean()) / (high.var() + low.var()).sqrt()).nan_to_num(0))
 
-    weights = max(tried, key=separation)
-    direction = normalize(_peak_rows(yes, weights).mean(0) - mean, dim=0)
+    weights = max(candidates, key=separation)
+    direction = normalize(_peak_rows(positives, weights).mean(0) - mean, dim=0)
     if not weights @ direction > 0:
         raise ValueError(
             "The layer gives the examples and the counterexamples the same rows. Choose another layer."
         )
     weights = weights / (weights @ direction)
-    high, low = ((_peak_rows(bags, weights) - mean) @ weights for bags in (yes, no))
+    high, low = ((_peak_rows(side, weights) - mean) @ weights for side in sides)
     spread = max(float((background.rows.float() @ weights).std()), 0.01 * float(high.mean()))
     return Definition(
-        direction, weights, -float(weights @ mean), _best_cut(high, low), spread, direction[None]
+        direction, weights, -float(weights @ mean), _best_threshold(high, low), spread, direction[None]
     )
 
 
@@ -181,16 +179,19 @@ def _traces(definition: Definition, yes: Sequence[ExampleRows], no: Sequence[Exa
 
 
 def learn_definition(
-    yes: Sequence[ExampleRows], no: Sequence[ExampleRows], few_columns: bool = False
+    positives: Examples, negatives: Examples, few_columns: bool = False
 ) -> tuple[Definition, float]:
     """Also its balanced accuracy by cross-validation. The two lists' n-th examples, often twins, share a fold."""
-    n_folds, right, readings = min(N_FOLDS, len(yes), len(no)), np.zeros(2), ([], [])  # type: ignore[var-annotated]
+    n_folds, sides = min(N_FOLDS, len(positives), len(negatives)), (positives, negatives)
     learn = _learn_on_few_columns if few_columns else _learn
+    high, low, n_found, n_rejected = [], [], 0, 0
     for fold in range(n_folds):
-        found = learn(*([bag for i, bag in enumerate(bags) if i % n_folds != fold] for bags in (yes, no)))
-        for side, bags in enumerate((yes, no)):
-            readings[side].append(peaks := _peaks(found, bags[fold::n_folds]))
-            right[side] += int(((peaks > found.threshold) != bool(side)).sum()) / len(bags)
-    whole = learn(yes, no)
-    whole = replace(whole, threshold=_best_cut(*map(torch.cat, readings)))
-    return replace(whole, traces=_traces(whole, yes, no)), float(right.mean())
+        trained = learn(*([rows for i, rows in enumerate(side) if i % n_folds != fold] for side in sides))
+        peaks = [trained.reading(_peak_rows(side[fold::n_folds], trained.weights))[:, 0] for side in sides]
+        n_found += int((peaks[0] > trained.threshold).sum())
+        n_rejected += int((peaks[1] <= trained.threshold).sum())
+        high.append(peaks[0])
+        low.append(peaks[1])
+    accuracy = (n_found / len(positives) + n_rejected / len(negatives)) / 2
+    definition = replace(learn(*sides), threshold=_best_threshold(torch.cat(high), torch.cat(low)))
+    return replace(definition, traces=_traces(definition, *sides)), accuracy

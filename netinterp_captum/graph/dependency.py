@@ -77,10 +77,8 @@ class DependencyGraph:
             return 0.0
         if self.communities is None:
             raise ValueError("This graph has no communities, so it has no modularity. Find its units first.")
-        n_nodes = len(self.communities)
-        labels = np.where(
-            self.communities < 0, self.communities.max() + 1 + np.arange(n_nodes), self.communities
-        )
+        singletons = self.communities.max() + 1 + np.arange(len(self.communities))
+        labels = np.where(self.communities < 0, singletons, self.communities)
         edges = self.adjacency.tocoo()
         weights = edges.data / edges.data.sum(dtype=np.float64)
         inside = weights[labels[edges.row] == labels[edges.col]].sum()
@@ -127,9 +125,8 @@ def learn_graph(
     std = moments.std
     penalty = _penalties(moments.count, len(std), alpha, min_penalty)
     if standardize:
-        coefficients, residuals = solve(
-            moments.correlation(copy=False), penalty, n_threads=n_threads, nodes=nodes
-        )
+        correlation = moments.correlation(copy=False)
+        coefficients, residuals = solve(correlation, penalty, n_threads=n_threads, nodes=nodes)
     else:
         penalty *= std
         covariance, unit = moments.covariance(), np.mean(std**2) or 1.0

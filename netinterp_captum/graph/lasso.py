@@ -60,7 +60,7 @@ def neighborhood_lasso(
     >>> neighborhood_lasso([[1.0, 0.5], [0.5, 1.0]], 0.1).toarray().round(3).tolist()
     [[0.0, 0.4], [0.4, 0.0]]
     """
-    return solve(correlation, penalty, tol=tol, n_threads=n_threads, nodes=nodes, max_iter=max_iter)[0]
+    return solve(correlation, penalty, tol, n_threads, nodes, max_iter)[0]
 
 
 def lasso_path(
@@ -80,9 +80,8 @@ def lasso_path(
     matrix = _as_matrix(correlation)
     path: list[csr_array] = []
     for penalty in penalties:
-        path.append(
-            solve(matrix, penalty, tol, n_threads, nodes, max_iter, start=path[-1] if path else None)[0]
-        )
+        start = path[-1] if path else None
+        path.append(solve(matrix, penalty, tol, n_threads, nodes, max_iter, start)[0])
     return path
 
 

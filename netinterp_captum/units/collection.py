@@ -227,9 +227,8 @@ class ConceptUnits(Sequence[ConceptUnit]):
         definition = self.definition(unit)
         if definition is not None:
             return unit_length(definition.direction)
-        return unit_length(
-            (self.scorer.weights if self.directions is None else self.directions)[unit].float()
-        )
+        directions = self.scorer.weights if self.directions is None else self.directions
+        return unit_length(directions[unit].float())
 
     @property
     def membership(self) -> np.ndarray:
@@ -254,11 +253,9 @@ class ConceptUnits(Sequence[ConceptUnit]):
         if self.census is not None:
             return self.dictionary.shuffled(rng)
         substitutes = np.arange(self.n_neurons)
-        pool = (
-            np.unique(np.concatenate([unit.neurons for unit in self]))
-            if among_members
-            else substitutes.copy()
-        )
+        pool = np.arange(self.n_neurons)
+        if among_members:
+            pool = np.unique(np.concatenate([unit.neurons for unit in self]))
         substitutes[pool] = pool[rng.permutation(len(pool)).argsort()]
         return Dictionary.of_neurons([substitutes[unit.neurons] for unit in self], self.n_neurons)
 

@@ -68,10 +68,7 @@ def latent_name(
         return f"texts with {words}" if any(peak.token_spans for peak in peaks) else words
     # The name says where the latent fires, which need not be what it promotes: it may mark a breed's usual background.
     leaders = Counter(label for label in labels if label is not None).most_common(2)
-    for count, share in (
-        (1, 2 / 3),
-        (2, 0.9),
-    ):  # Two labels cover most of the examples more easily by chance.
+    for count, share in ((1, 2 / 3), (2, 0.9)):  # Two labels reach a share more easily by chance.
         if sum(size for _, size in leaders[:count]) >= share * len(labels) > 0:
             return f"mostly on {SLASH.join(as_text(label) for label, _ in leaders[:count])}"
     # Where each class has few examples, no label can lead, and the best example's is all that the data tells.

@@ -91,6 +91,11 @@ class Scorer:
         index = torch.tensor(units, dtype=torch.long)
         return replace(self, weights=self.weights[index], bias=self.bias[index])
 
+    def joined(self, other: "Scorer") -> "Scorer":
+        """With the units of a scorer of the same kind after its own."""
+        weights, bias = torch.cat([self.weights, other.weights]), torch.cat([self.bias, other.bias])
+        return replace(self, weights=weights, bias=bias)
+
     def __call__(self, rows: Tensor) -> Tensor:
         with in_full_precision(rows):
             return self._scores(rows)

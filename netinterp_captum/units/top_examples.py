@@ -17,6 +17,7 @@ from ..base.sampling import Reservoir
 from ..dictionary import Codes
 
 HIT = np.dtype([("latent", np.int32), ("code", np.float32), ("example", np.int64), ("position", np.int32)])
+RANKED = np.dtype([("owner", np.int32), ("score", np.float32), ("example", np.int64), ("position", np.int32)])
 LATENT_DEPTH = 12
 MERGE_AT = 2**18  # hits
 SAMPLE_SIZE, MIN_SAMPLE_SIZE = 4096, 256
@@ -36,14 +37,10 @@ class Ranking:
     Ties go to the earlier example, so the order of arrival does not matter.
     """
 
-    RECORD = np.dtype(
-        [("owner", np.int32), ("score", np.float32), ("example", np.int64), ("position", np.int32)]
-    )
-
     def __init__(self, depth: int) -> None:
         self.depth = depth
         self._thresholds = np.array([-np.inf])  # What a hit must reach. The last one serves all later owners.
-        self._hits = np.empty(0, self.RECORD)
+        self._hits = np.empty(0, RANKED)
         self._waiting: list[np.ndarray] = []
         self._n_waiting = 0
 
@@ -53,7 +50,7 @@ class Ranking:
         """The arrays broadcast against each other. A score of minus infinity is no hit."""
         entering = (scores > -np.inf) & (scores >= self._thresholds.take(owners, mode="clip"))
         columns = [column[entering] for column in np.broadcast_arrays(owners, scores, examples, positions)]
-        self._waiting.append(np.rec.fromarrays(columns, self.RECORD).view(np.ndarray))
+        self._waiting.append(np.rec.fromarrays(columns, RANKED).view(np.ndarray))
         self._n_waiting += len(columns[0])
         if self._n_waiting > max(MERGE_AT, len(self._hits)):
             self._merge([self._hits, *self._waiting])
@@ -143,9 +140,8 @@ class UnitRanking(Ranking):
         """
         peaks, places, n_units = scores.detach().cpu().numpy(), positions.cpu().numpy(), scores.shape[1]
         if not self.n_examples:
-            self._sample = Reservoir(
-                int(np.clip(MAX_SAMPLE_CELLS // max(1, n_units), MIN_SAMPLE_SIZE, SAMPLE_SIZE))
-            )
+            affordable = max(MIN_SAMPLE_SIZE, MAX_SAMPLE_CELLS // max(1, n_units))
+            self._sample = Reservoir(min(SAMPLE_SIZE, affordable))
         self._sample.offer(keys, examples=examples, scores=peaks, positions=places)
         self.n_examples += len(examples)
         if firing is not None:

@@ -137,9 +137,8 @@ def _partners(firings: csr_array, counts: np.ndarray, pieces: np.ndarray, n_fami
     ``pieces`` numbers the families from the largest down, and then the latents that are in none.
     """
     members, n_pieces = np.flatnonzero(pieces >= 0), count_units(pieces)
-    in_piece = csr_array(
-        (np.ones(len(members), np.float32), (members, pieces[members])), (len(pieces), n_pieces)
-    )
+    cells = members, pieces[members]
+    in_piece = csr_array((np.ones(len(members), np.float32), cells), (len(pieces), n_pieces))
     at_once = (firings @ in_piece).T.tocsr()  # (pieces, rows): how many of a piece's latents fire.
     totals, squares = (np.bincount(pieces[members], counts[members] ** power) for power in (1, 2))
     inner_rate = (at_once.power(2).sum(axis=1, dtype=float) - totals) / np.maximum(1, totals**2 - squares)
@@ -149,10 +148,8 @@ def _partners(firings: csr_array, counts: np.ndarray, pieces: np.ndarray, n_fami
         meetings = (at_once[start : start + step] @ families).tocoo()
         piece, family = start + meetings.row, meetings.col
         rate = meetings.data / (totals[piece] * totals[family])
-        needed = np.maximum(
-            JOINING_RATE * np.maximum(inner_rate[piece], inner_rate[family]), 1 / firings.shape[0]
-        )
-        eligible = np.flatnonzero((family < piece) & (rate > needed))
+        needed = JOINING_RATE * np.maximum(inner_rate[piece], inner_rate[family])
+        eligible = np.flatnonzero((family < piece) & (rate > needed) & (rate > 1 / firings.shape[0]))
         eligible = eligible[np.lexsort((family[eligible], -meetings.data[eligible]))]
         joining, best = np.unique(piece[eligible], return_index=True)
         partners[joining] = family[eligible[best]]

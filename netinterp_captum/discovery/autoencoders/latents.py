@@ -93,9 +93,8 @@ class Latents:
         if not isinstance(self.encoder, Encoder):  # Whose decoder has been checked and copied.
             decoder = checked("decoder", decoder)
             object.__setattr__(self, "decoder", decoder)
-            object.__setattr__(
-                self, "bias", checked("bias", 0 if bias is None else bias, (decoder.shape[1],))
-            )
+            bias = checked("bias", 0 if bias is None else bias, (decoder.shape[1],))
+            object.__setattr__(self, "bias", bias)
         require_choice("normalize", self.normalize, NORMALIZATIONS)
         require_graph_options(self.n_units, self.alpha, self.min_penalty or 0, self.seed)
         require_count("min_firings", self.min_firings)
@@ -151,9 +150,8 @@ class Latents:
         """
         if k is not None and threshold is not None:
             raise ValueError("Pass k or threshold, not both.")
-        weights = Weights(
-            W_enc, W_dec, b_enc, b_dec, subtract_bias, k, 0.0 if threshold is None else threshold
-        )
+        threshold = 0.0 if threshold is None else threshold
+        weights = Weights(W_enc, W_dec, b_enc, b_dec, subtract_bias, k, threshold)
         return cls._of(weights.autoencoder(), options)
 
     @cached_property
@@ -212,12 +210,11 @@ class Latents:
         graph = latent_graph(rows, self.alpha, self.min_penalty, processes)
 
         def divide() -> np.ndarray:
+            edges = positive_edges(graph)
             if self.n_units is None:
-                membership = join_pieces(
-                    rows, multiscale_communities(positive_edges(graph), rows.nnz, self.seed)
-                )
+                membership = join_pieces(rows, multiscale_communities(edges, rows.nnz, self.seed))
             else:
-                membership = leiden_communities(positive_edges(graph), self.n_units, self.seed)
+                membership = leiden_communities(edges, self.n_units, self.seed)
             return keep_significant(rows, membership, self.alpha)
 
         return processes.from_first(divide), graph
@@ -252,10 +249,9 @@ class Latents:
 
     @cached_property
     def _checksum(self) -> int:
-        state = self.encoder.state_dict() if isinstance(self.encoder, nn.Module) else {}
-        total = (
-            checksum(repr((self.encoder.k, self.encoder.grouped))) if isinstance(self.encoder, Encoder) else 0
-        )
+        encoder = self.encoder
+        state = encoder.state_dict() if isinstance(encoder, nn.Module) else {}
+        total = checksum(repr((encoder.k, encoder.grouped))) if isinstance(encoder, Encoder) else 0
         for part in (self.decoder, self.bias, *state.values()):
             if isinstance(part, Tensor):
                 total = checksum(part.float(), total)
@@ -263,14 +259,10 @@ class Latents:
 
     def encodes_as(self, other: Any) -> bool:
         """Whether ``other`` is the same autoencoder, whatever its settings for families."""
-        if (
-            not isinstance(other, Latents)
-            or self._checksum != other._checksum
-            or self.normalize != other.normalize
-        ):
+        if not isinstance(other, Latents) or self._checksum != other._checksum:
             return False
         are_only_weights = isinstance(self.encoder, Encoder) and isinstance(other.encoder, Encoder)
-        return are_only_weights or self.encoder == other.encoder
+        return self.normalize == other.normalize and (are_only_weights or self.encoder == other.encoder)
 
     def __repr__(self) -> str:
         """A checkpoint is known by it, so it has the weights' checksum."""

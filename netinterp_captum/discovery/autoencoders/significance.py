@@ -43,9 +43,8 @@ def _significant_members(
     # Each family gets a share of alpha in proportion to its size.
     p_values = binom.sf(together - 1, member_counts, chance) * len(members) / np.bincount(families)[families]
     # Those that fail at alpha are about as many as the strays. Where they are few, a lower bar lets few in.
-    level = np.clip(
-        alpha * np.sum(p_values <= alpha) / max(1, np.sum(p_values > alpha)), alpha, max(alpha, MAX_LEVEL)
-    )
+    odds = np.sum(p_values <= alpha) / max(1, np.sum(p_values > alpha))
+    level = np.clip(alpha * odds, alpha, max(alpha, MAX_LEVEL))
     kept = membership.copy()
     kept[members[p_values > level]] = -1
     return renumber(kept, min_size=2)

@@ -107,21 +107,19 @@ def reassign(
     """
     degree = adjacency.sum(axis=1)
     joined = degree > 0
+    divisor = np.where(joined, degree, 1)
     # The two neurons that suit a unit best stay in it, so it never shrinks below a pair.
     slots, anchors = linear_sum_assignment(np.where(joined, affinity.T, -2).repeat(2, axis=0), maximize=True)
     for step in range(SETTINGS.reassignment_rounds):
         inside, best = np.ascontiguousarray(indicator(membership).T, np.float64), np.empty(len(degree), int)
         for start in range(0, len(degree), BLOCK):
             block = slice(start, start + BLOCK)
-            votes = (
-                SETTINGS.edge_vote * (adjacency[block] @ inside) / np.where(joined, degree, 1)[block, None]
-            )
-            if step:
-                best[block] = np.where(votes + inside[block] > 0, affinity[block] + votes, -np.inf).argmax(
-                    axis=1
-                )
+            votes = SETTINGS.edge_vote * (adjacency[block] @ inside) / divisor[block, None]
+            if step == 0:
+                merit = affinity[block] + signal_kept * votes
             else:
-                best[block] = (affinity[block] + signal_kept * votes).argmax(axis=1)
+                merit = np.where(votes + inside[block] > 0, affinity[block] + votes, -np.inf)
+            best[block] = merit.argmax(axis=1)
         membership = np.where(joined, best, -1)
         membership[anchors] = slots // 2
     return membership

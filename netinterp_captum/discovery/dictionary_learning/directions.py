@@ -50,39 +50,38 @@ def learn_directions(
     schedule: Sequence[int],
     *,
     neurons: Tensor | None = None,
-    n_free: int | None = None,
     anchored: bool = False,
     moves_offset: bool = False,
 ) -> Learned:
     """One round for each number of active latents in ``schedule``. A round with 1 is a step of spherical k-means.
 
     Args:
-        n_free: Only the first so many directions move. The others, and the ``neurons``, compete for the rows.
+        neurons: These are latents too. They compete for the rows, but do not move.
         anchored: Pull each direction towards its start, so that it stays the unit that it was.
         moves_offset: Learn the ordinary rows' offset too, as one more direction whose code never varies.
     """
-    directions, n_free = start, len(start) if n_free is None else n_free
+    directions, n_learned = start, len(start)
     for n_active in schedule:
         coder = rows.coder(directions, n_active, neurons)
         indices, values = coder.code_deviations(rows.deviations)
-        is_free = indices < n_free
-        free, amounts = indices.where(is_free, 0), values.where(is_free, 0) * rows.weights
+        is_learned = indices < n_learned
+        latents, amounts = indices.where(is_learned, 0), values.where(is_learned, 0) * rows.weights
         targets = rows.deviations
-        if coder.n_latents > n_free:
-            targets = coder.combine(indices, values.where(~is_free, 0)).neg_().add_(targets)
-        prior = (start if anchored else directions)[:n_free]
+        if coder.n_latents > n_learned:
+            targets = coder.combine(indices, values.where(~is_learned, 0)).neg_().add_(targets)
+        prior = start if anchored else directions
         if moves_offset:
             typical = rows.min_length / SETTINGS.short_row
-            free = functional.pad(free, (0, 1), value=n_free)
+            latents = functional.pad(latents, (0, 1), value=n_learned)
             amounts = torch.cat([amounts, typical * rows.weights * rows.ordinary[:, None]], 1)
             prior = functional.pad(prior, (0, 0, 0, 1))
-        products = _products(free, amounts, len(prior))
+        products = _products(latents, amounts, len(prior))
         pull = products.new_full((len(prior),), SETTINGS.inertia)
-        pull[:n_free] += (SETTINGS.anchor if anchored else 1e-4) * products.diagonal()[:n_free]
+        pull[:n_learned] += (SETTINGS.anchor if anchored else 1e-4) * products.diagonal()[:n_learned]
         products.diagonal().add_(pull)
-        sums = sums_by_latent(free, amounts * rows.weights, targets, len(prior)) + pull[:, None] * prior
+        sums = sums_by_latent(latents, amounts * rows.weights, targets, len(prior)) + pull[:, None] * prior
         solved = torch.cholesky_solve(sums, torch.linalg.cholesky(products))
-        directions = torch.cat([unit_length(solved[:n_free]), start[n_free:]])
+        directions = unit_length(solved[:n_learned])
         if moves_offset:
             rows = rows.shifted(typical * solved[-1])
     return Learned(directions, rows, indices, values)
@@ -92,9 +91,8 @@ def closest_units(learned: Learned, coder: PursuitCoder) -> Tensor:
     """For each latent, the unit whose score correlates most with its code or, if it never fired, with its direction."""
     rows = learned.rows
     mean, spread = rows.scores.mean(0), rows.scores.std(0, correction=0).clamp(min=1e-30)
-    covariance = sums_by_latent(
-        learned.indices, learned.values, (rows.scores - mean) / spread, coder.n_latents
-    )
+    scores = (rows.scores - mean) / spread
+    covariance = sums_by_latent(learned.indices, learned.values, scores, coder.n_latents)
     is_unused = ~covariance.any(1)
     typical_length = rows.deviations[:ROWS_FOR_STATISTICS].norm(dim=1).mean()
     made_up_rows = rows.offsets.origins[0] + typical_length * coder.directions[is_unused]

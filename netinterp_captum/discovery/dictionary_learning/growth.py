@@ -30,10 +30,8 @@ class LearnedDictionary(NamedTuple):
         return self.dictionary.coder
 
     def with_active(self, n_active: int) -> "LearnedDictionary":
-        dictionary = Dictionary(
-            self.coder.with_active(n_active), self.dictionary.latent_units, len(self.dictionary)
-        )
-        return LearnedDictionary(dictionary, self.directions)
+        coder, units = self.coder.with_active(n_active), self.dictionary.latent_units
+        return LearnedDictionary(Dictionary(coder, units, len(self.dictionary)), self.directions)
 
 
 def learn_dictionary(
@@ -122,6 +120,11 @@ def _of_earlier_size(
     return _of_size(rows, membership, n_latents, n_active).with_active(n_active or earlier_active)
 
 
+def _may_move_offset(rows: TrainingRows) -> bool:
+    """Codes are never negative, so a few units may cover the rows far better from their edge than from their mean."""
+    return rows.n_units < SETTINGS.few_units and not len(rows.neurons)
+
+
 def _one_latent_per_unit(rows: TrainingRows, n_active: int | None) -> LearnedDictionary:
     rows = rows.first(SETTINGS.min_training_rows)
     n_active = n_active or rows.limit_active(SETTINGS.n_active_units)
@@ -129,8 +132,7 @@ def _one_latent_per_unit(rows: TrainingRows, n_active: int | None) -> LearnedDic
     start = rows.unit_directions(rows.n_units)
     learned = learn_directions(rows, start, schedule, anchored=True)
     coder = rows.coder(learned.directions, n_active)
-    # Codes are never negative, so a few units may cover the rows far better from their edge than from their mean.
-    if rows.n_units < SETTINGS.few_units and not len(rows.neurons):
+    if _may_move_offset(rows):
         moved = learn_directions(rows, start, schedule + schedule[-6:], anchored=True, moves_offset=True)
         moved_coder = moved.rows.coder(moved.directions, n_active)
         if moved.rows.error(moved_coder) < SETTINGS.worth_moving * rows.error(coder):
@@ -162,17 +164,20 @@ def _assemble(learned: Learned, coder: PursuitCoder, latent_units: Tensor) -> Le
     return LearnedDictionary(dictionary, unit_length(dictionary.mean_directions(use)))
 
 
-def inner_dictionary(activations: Activations, scorer: Scorer, others: Tensor) -> LearnedDictionary:
-    """One latent for each unit inside an opened one. The ``others``' directions compete for the rows, in no unit.
+def inner_dictionary(activations: Activations, scorer: Scorer, outer: Scorer) -> LearnedDictionary:
+    """One latent for each unit inside an opened one. The ``outer`` units get one too, which is in no unit.
 
-    The fit's own latents would not do: many of them mix several parts, and would take the inner units' codes.
+    The fit's own latents would not do: many of them mix several parts, and would take the inner units' codes. The
+    offset moves wherever it may, since from the mean a code also has to make up for the parts that a row lacks.
     """
-    rows = TrainingRows.draw(activations, scorer).first(SETTINGS.min_training_rows)
+    rows = TrainingRows.draw(activations, scorer.joined(outer)).first(SETTINGS.min_training_rows)
     n_active = rows.limit_active(SETTINGS.n_active_units)
-    start = torch.cat([rows.unit_directions(rows.n_units + len(others)), others])
-    learned = learn_directions(rows, start, [n_active] * 4, n_free=rows.n_units, anchored=True)
-    latent_units = torch.tensor([*range(rows.n_units), *[-1] * len(others)])
-    return _assemble(learned, rows.coder(learned.directions, n_active), latent_units)
+    schedule = [min(count, n_active) for count in SETTINGS.unit_rounds]
+    start = rows.unit_directions(rows.n_units)
+    learned = learn_directions(rows, start, schedule, anchored=True, moves_offset=_may_move_offset(rows))
+    coder = learned.rows.coder(learned.directions, n_active)
+    dictionary, directions = _assemble(learned, coder, torch.arange(rows.n_units))
+    return LearnedDictionary(dictionary.select(range(scorer.n_units)), directions[: scorer.n_units])
 
 
 def fixed_dictionary(
