@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from .base.errors import require_choice
 from .base.files import PathLike
-from .base.rows import POOLS
 from .data.batch import Batch
 from .data.columns import is_columns
 from .dictionary import Dictionary
@@ -27,13 +26,15 @@ from .explain.case import cases
 from .explain.class_shares import ShareFunction
 from .explain.ledgers import Ledgers, ledger_shares, ledgers
 from .explain.shares import estimate_shares
-from .fitting.catalog import best_examples
 from .fitting.definition import defined
-from .fitting.fit import Fit, opened, rediscover
+from .fitting.fit import Fit
 from .fitting.latents import Latent, LatentSequence
-from .fitting.pipeline import MEMORY_BUDGET, Options, fit_all
+from .fitting.pipeline import fit_model
+from .fitting.prototypes import best_examples
 from .fitting.recovery import Recovery
+from .fitting.refitting import opened, rediscover
 from .fitting.search import search_latents, search_units
+from .fitting.settings import MEMORY_BUDGET, FitSettings
 from .graph import DependencyGraph
 from .io.container import read_fit
 from .io.reader import load_fit
@@ -84,18 +85,10 @@ class LayerConceptGraph(LayerAttribution):
         pool: str | None = None,
         facts: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(modality, Modality | None):
-            raise TypeError(
-                f"modality must be a Modality, such as Text(tokenizer), not a {type(modality).__name__}."
-            )
-        if isinstance(discovery, type) or not isinstance(discovery, Discovery | None):
-            raise TypeError(
-                f"discovery must be GraphCommunities(), SVD(n), Decomposition(estimator) or Latents.load(path), "
-                f"not {discovery!r}."
-            )
-        if not (mask is None or callable(mask)):
-            raise TypeError("mask must be a function of the model's inputs, as in mask=lambda ids: ids != 0.")
-        require_choice("pool", pool, (None, *POOLS))
+        self.modality = Modality() if modality is None else modality
+        self.discovery = GraphCommunities() if discovery is None else discovery
+        self.mask, self.pool, self._overrides = mask, pool, checked_overrides(facts)
+        self._settings()  # This checks them.
         model = Model(forward_func)
         if layer is None and model.root is None:
             raise ValueError(
@@ -106,8 +99,11 @@ class LayerConceptGraph(LayerAttribution):
         )
         self._fit: Fit | None = None
         super().__init__(forward_func, self._named and self._named.module, device_ids)
-        self.modality, self.discovery = modality or Modality(), discovery or GraphCommunities()
-        self.mask, self.pool, self._overrides = mask, pool, checked_overrides(facts)
+
+    def _settings(self, **options: Any) -> FitSettings:
+        return FitSettings(
+            modality=self.modality, discovery=self.discovery, mask=self.mask, pool=self.pool, **options
+        )
 
     @property
     def _layer(self) -> Layer:
@@ -191,17 +187,23 @@ class LayerConceptGraph(LayerAttribution):
             labels: One for each example, of any hashable type. Tagging data may have a list for each example.
             options: ``additional_forward_args``, ``last_is_label``, ``batched``, ``memory_budget``,
                 ``checkpoint``, ``checkpoint_every``, ``distributed`` and ``timeout``: see
-                :class:`~netinterp_captum.fitting.pipeline.Options`.
+                :class:`~netinterp_captum.fitting.settings.FitSettings`.
         """
-        fit_together(
-            [self], data, labels, Options(batch_size=batch_size, show_progress=show_progress, **options)
-        )
+        settings = self._settings(batch_size=batch_size, show_progress=show_progress, **options)
+        (fit,) = fit_model(Model(self.forward_func, self._overrides), [self._named], data, labels, settings)
+        return self._hold(fit)
+
+    def _hold(self, fit: Fit) -> "LayerConceptGraph":
+        self._fit = fit
+        if isinstance(self.modality, Tabular):  # The fit's knows the table's typical values.
+            self.modality = fit.modality
         return self
 
     def _holding(self, fit: Fit) -> "LayerConceptGraph":
+        """A copy with another fit."""
         other = copy.copy(self)
-        other._fit, other.discovery = fit, outermost(fit.discovery)
-        return other
+        other.discovery = outermost(fit.discovery)
+        return other._hold(fit)
 
     def refit(self, discovery: Discovery) -> "LayerConceptGraph":
         """A copy with the units of another discovery, from the kept activations. The model does not run."""
@@ -523,24 +525,11 @@ class LayerConceptGraph(LayerAttribution):
         return f"<LayerConceptGraph of {self._layer.label}: {self._fit.summary()}>"
 
 
-def fit_together(graphs: Sequence[LayerConceptGraph], data: Any, labels: Any, options: Options) -> None:
-    """Fit several layers of one model in one pass. All are read and divided as the first is."""
-    first, layers = graphs[0], [graph._named for graph in graphs]
-    fits = fit_all(
-        Model(first.forward_func, first._overrides),
-        layers,
-        data,
-        labels,
-        first.modality,
-        first.discovery,
-        first.mask,
-        first.pool,
-        options,
+def fit_together(graphs, data, labels, options):  # temporary
+    first = graphs[0]
+    settings = replace(
+        options, modality=first.modality, discovery=first.discovery, mask=first.mask, pool=first.pool
     )
-    for graph, fit in zip(graphs, fits, strict=True):
-        graph._fit = fit
-        if isinstance(graph.modality, Tabular):  # It now knows the table's typical values.
-            graph.modality = fit.modality
-    for fit in fits:
-        if fit.recovery is not None:
-            fit.recovery.warn_if_little(fit.tap.layer.label, stacklevel=3)
+    model, layers = Model(first.forward_func, first._overrides), [graph._named for graph in graphs]
+    for graph, fit in zip(graphs, fit_model(model, layers, data, labels, settings), strict=True):
+        graph._hold(fit)
