@@ -145,6 +145,8 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
     example, batch = by_size[0]
     with torch.no_grad(), Attempt() as attempt:
         output = model(batch)
+        if isinstance(output, list) and len(output) == 1 and len(model(batch.repeat(2))) == 2:
+            return model.knowing(lists_outputs=True), batch
         if _candidate_outputs(output):
             model = _with_chosen_output(model, batch.repeat(2))
             output = model(batch)

@@ -20,7 +20,7 @@ from ..model.model import Model
 from ..units.excerpts import Excerpt
 from .base import Features, Modality
 from .image_inputs import as_arguments, as_picture, other_inputs, picture_in, split_pixels
-from .patches import Grid, find_grid, rows_and_columns
+from .patches import Grid, find_grid, patch_size, rows_and_columns
 
 Box = tuple[float, float, float, float]
 
@@ -51,7 +51,9 @@ class Images(Modality):
     regions: int = 7
 
     remembered = ("mode", "regions")
-    _grid: ClassVar[Grid | None] = None  # What bind() learns of the layer.
+    # What bind() learns of the model.
+    _grid: ClassVar[Grid | None] = None
+    _patch: ClassVar[tuple[int, int] | None] = None
 
     def _source(self, example: Any) -> Image.Image | Tensor:
         picture = as_picture(picture_in(example), self._intake.dtype)
@@ -75,7 +77,7 @@ class Images(Modality):
         return {} if batch is None else {"patch_grid": find_grid(hook_point, batch)}
 
     def bind(self, model: Model) -> "Images":
-        return self._with_intake(model, _grid=model.facts.patch_grid)
+        return self._with_intake(model, _grid=model.facts.patch_grid, _patch=patch_size(model))
 
     def _cells(self, grid: tuple[int, ...], height: int, width: int) -> Grid | None:
         """The known grid, adapted to a picture that may be of another size."""
@@ -85,10 +87,18 @@ class Images(Modality):
             return grid[0], grid[1], 0, 0
         rows, columns, before, after = self._grid
         count = grid[0] - before - after
-        if count == rows * columns and (rows <= columns or height >= width):
-            return self._grid
+        if self._patch is not None and count == (height // self._patch[0]) * (width // self._patch[1]):
+            return height // self._patch[0], width // self._patch[1], before, after
         shape = rows_and_columns(count, height, width)
+        if count == rows * columns and shape != (columns, rows):  # The patches need not be square.
+            return self._grid
         return shape and (*shape, before, after)
+
+    def _cell_size(self, cells: Grid, height: int, width: int) -> tuple[float, float]:
+        """A cell's height and width. Patches that do not divide the picture leave its last pixels unread."""
+        if self._patch is not None and cells[:2] == (height // self._patch[0], width // self._patch[1]):
+            return self._patch
+        return height / cells[0], width / cells[1]
 
     def _position_roles(self, batch: Batch, grid: tuple[int, ...]) -> Tensor:
         """Each token before the patches is a kind of its own, and those after them are one more."""
@@ -147,7 +157,11 @@ class Images(Modality):
                 continue
             fraction = (line - low)[inside] / (high - low)[inside]
             slope, start = np.polyfit((inside + 0.5) / len(line), fraction, 1)
-            edges.append((float(start * size), float((start + slope) * size)))
+            first, last = float(start * size), float((start + slope) * size)
+            if abs(last - first) < 1:  # The ramp is flat within one pixel.
+                first = float(min(int((first + last) / 2), size - 1))
+                last = first + 1
+            edges.append((first, last))
         (left, right), (top, bottom) = edges
         return (left, top, right, bottom), black.shape[0], black.shape[1]
 
@@ -178,7 +192,8 @@ class Images(Modality):
         if cells is None:
             return Excerpt(caption, kind="bare picture")
         row, column = divmod(position - cells[2], cells[1])
-        across, down = (right - left) / cells[1], (bottom - top) / cells[0]
+        down, across = self._cell_size(cells, height, width)
+        down, across = down * (bottom - top) / height, across * (right - left) / width
         x, y = left + column * across, top + row * down
         return Excerpt(caption, box=(x, y, x + across, y + down), kind="picture")
 
@@ -191,7 +206,8 @@ class Images(Modality):
         if not 0 <= position - cells[2] < cells[0] * cells[1]:
             return f"extra token {position}" if position else "class token"
         row, column = divmod(position - cells[2], cells[1])
-        y, x = int((row + 0.5) * height / cells[0]), int((column + 0.5) * width / cells[1])
+        down, across = self._cell_size(cells, height, width)
+        y, x = int((row + 0.5) * down), int((column + 0.5) * across)
         features = self.features(example)
         return features.names[int(features.index[y, x])]
 

@@ -1,14 +1,14 @@
 """Which part of a picture each of a layer's positions stands for."""
 
-import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 from ..data.batch import Batch
 from ..model.hook_point import HookPoint
+from ..model.model import Model
 
 MAX_PREFIX = 8  # Class, distillation and register tokens.
 MIN_CONTRAST, CLEARLY_BETTER = 1.3, 1.15
@@ -17,21 +17,39 @@ Grid = tuple[int, int, int, int]  # Rows, columns, and the other tokens before a
 
 
 def rows_and_columns(n_patches: int, height: float, width: float) -> tuple[int, int] | None:
-    """The grid of so many patches that has these proportions."""
-    rows = max(1, round(math.sqrt(max(0, n_patches) * height / width)))
-    return (rows, n_patches // rows) if rows * round(rows * width / height) == n_patches else None
+    """The grid of so many square patches on a picture of these proportions. Its edges may be dropped or padded."""
+    for rows in range(1, n_patches + 1):
+        columns, rest = divmod(n_patches, rows)
+        if rest:
+            continue
+        may_drop = rows * width < (columns + 1) * height and columns * height < (rows + 1) * width
+        may_pad = (rows - 1) * width < columns * height and (columns - 1) * height < rows * width
+        if may_drop or may_pad:
+            return rows, columns
+    return None
 
 
-def _candidates(positions: tuple[int, ...], height: int, width: int, config: Any) -> Iterator[Grid]:
+def patch_size(model: Model) -> tuple[int, int] | None:
+    """A patch's height and width, if the model's first convolution cuts the picture into patches."""
+    modules = () if model.root is None else model.root.modules()
+    first = next((module for module in modules if isinstance(module, nn.Conv2d)), None)
+    if first is not None and first.kernel_size == first.stride and first.padding in ((0, 0), "valid"):
+        return first.stride[0], first.stride[1]
+    size = getattr(model.config, "patch_size", None)
+    if isinstance(size, int):
+        return size, size
+    return (size[0], size[-1]) if size else None
+
+
+def _candidates(positions: tuple[int, ...], height: int, width: int, model: Model) -> Iterator[Grid]:
     if len(positions) == 2:
         yield positions[0], positions[1], 0, 0
     if len(positions) != 1:
         return
     shapes = [rows_and_columns(positions[0] - extra, height, width) for extra in range(MAX_PREFIX + 1)]
-    size = getattr(config, "patch_size", None)
-    if size:
-        down, across = (size, size) if isinstance(size, int) else (size[0], size[-1])
-        shapes.insert(0, (height // down, width // across))
+    patch = patch_size(model)
+    if patch is not None:
+        shapes.insert(0, (height // patch[0], width // patch[1]))
     for rows, columns in filter(None, dict.fromkeys(shapes)):
         extra = positions[0] - rows * columns
         if extra >= 0 and rows * columns:
@@ -64,7 +82,7 @@ def find_grid(hook_point: HookPoint, batch: Batch) -> Grid | None:
         return float((means[0] / (means[1:] + 1e-3 * means[0])).nan_to_num(0).min())
 
     best, to_beat = None, MIN_CONTRAST
-    for grid in _candidates(tuple(intact.shape[1:-1]), height, width, hook_point.model.config):
+    for grid in _candidates(tuple(intact.shape[1:-1]), height, width, hook_point.model):
         if contrast(grid) > to_beat:
             best, to_beat = grid, CLEARLY_BETTER * contrast(grid)
     return best

@@ -38,6 +38,7 @@ class ModelFacts:
         input_gradient: Whether the gradient at the input accounts for changes in the output.
         layer_gradient: Whether that at the layer does.
         squeezes: Whether the output for one example lacks its batch axis.
+        lists_outputs: Whether the model returns a list with one item for each example, as detectors do.
         repeatable: Whether an example gives the same output alone and beside a copy of itself.
     """
 
@@ -56,6 +57,7 @@ class ModelFacts:
     input_gradient: bool = True
     layer_gradient: bool = True
     squeezes: bool = False
+    lists_outputs: bool = False
     repeatable: bool = True
 
     def __post_init__(self) -> None:

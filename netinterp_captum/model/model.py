@@ -17,7 +17,7 @@ from ..base.failures import Attempt, call_model
 from ..data.batch import Batch
 from ..data.intake import Intake
 from .facts import ModelFacts
-from .outputs import children_of, output_tensor, replace_tensor
+from .outputs import OutputList, children_of, output_tensor, replace_tensor
 from .threads import patched, shared_change, thread_local
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -227,6 +227,8 @@ class Model:
                     f"{list(items)}."
                 )
             output = items[self.facts.output]
+        if self.facts.lists_outputs:
+            return OutputList(output)
         if self.facts.squeezes and len(batch) == 1:
             squeezed = output_tensor(output)
             return replace_tensor(output, squeezed, squeezed[None])

@@ -18,6 +18,10 @@ class NoOutput(ModelLimitation, TypeError):
     """The model's output holds no tensor where one is looked for."""
 
 
+class OutputList(list[Any]):
+    """An output that has one item for each example, so that its first item is not the batch's prediction."""
+
+
 def children_of(value: Any) -> dict[Step, Any]:
     if isinstance(value, Mapping):
         return dict(value)
@@ -73,6 +77,11 @@ def pack_like(original: Any, tensor: Tensor) -> Any:
 
 def output_tensor(output: Any) -> Tensor:
     """The logits of a ``ModelOutput``, the first item of a tuple, or the tensor itself."""
+    if isinstance(output, OutputList):
+        raise NoOutput(
+            "The model returns a list with one item for each example. Pass target=function(output, batch) to pick "
+            "one value from each, or give LayerConceptGraph a function that returns them as one tensor."
+        )
     if isinstance(output, Mapping):
         output = output["logits"] if "logits" in output else next(iter(output.values()), output)
     if isinstance(output, tuple | list) and output:

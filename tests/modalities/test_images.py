@@ -207,3 +207,56 @@ def test_what_preprocess_returns_is_taken_whole_or_refused():
     for result in ({"flattened_patches": pixels}, {"pixel_values": pixels.expand(1, 5, 3, 32, 32)}):
         with pytest.raises(ValueError, match="Modality of your own"):
             Images(lambda _, result=result: result).encode([picture])
+
+
+class Patches(nn.Module):
+    """A class token, and then patches of 7 by 7 pixels."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.patches, self.tokens = nn.Conv2d(1, 6, 7, stride=7), nn.Linear(6, 6)
+
+    def forward(self, pictures):
+        patches = self.patches(pictures).flatten(2).mT
+        return self.tokens(torch.cat([0 * patches[:, :1], patches], 1)).mean(1)
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_boxes_lie_on_their_patches_where_the_patch_does_not_divide_the_picture(as_function):
+    model, sizes = Patches(), [(48, 69), (69, 48), (34, 90)]
+    pictures = [torch.randn(1, *size) for size in sizes for _ in range(4)]
+    function = (lambda pixels: model(pixels)) if as_function else model
+    concepts = LayerConceptGraph(function, model.tokens, modality=Images(preprocess), discovery=SVD(2))
+    modality = concepts.fit(pictures).fitted.modality
+    for picture in pictures[::4]:
+        rows, columns = model.patches(picture).shape[1:]
+        for row, column in [(0, 1), (1, 0), (rows - 1, columns - 1)]:
+            box = modality.show(picture, 1 + row * columns + column, (1 + rows * columns,)).box
+            # A function hides its convolution, so its grid is stretched over the unread edge.
+            expected = (7 * column, 7 * row, 7 * column + 7, 7 * row + 7)
+            assert box == pytest.approx(expected, abs=6.01 if as_function else 1e-6)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (600, 1), (1, 600)])
+def test_a_picture_one_pixel_across_is_shown_as_the_model_sees_it(size):
+    shown = Images(preprocess).picture(Image.new("RGB", size, "red"))
+    assert shown.getcolors() == [(32 * 32, (255, 0, 0))]
+
+
+@pytest.mark.parametrize("item", [lambda scores: {"boxes": scores.diag(), "scores": scores}, torch.clone])
+def test_an_output_with_one_item_for_each_picture_needs_a_target_function(item):
+    network, pictures = MaskedMean(), torch.randn(12, 3, 16, 16)
+    concepts = LayerConceptGraph(
+        lambda pixels: [item(scores) for scores in network(pixels)],
+        network.cells,
+        modality=Images(preprocess),
+    ).fit(pictures)
+
+    def second_score(items, _):
+        return torch.stack([(x["scores"] if isinstance(x, dict) else x)[1] for x in items])
+
+    outputs = [ledger.output for ledger in concepts.explain(pictures[:3], second_score)]
+    assert outputs == pytest.approx(network(pictures[:3])[:, 1].tolist(), abs=1e-5)
+    with pytest.raises(TypeError, match="one item for each example"):
+        concepts.explain(pictures[:3])
