@@ -1,12 +1,13 @@
 """Plots, notebook views and the HTML report."""
 
+from .adjacency import plot_adjacency, plot_adjacency_grid
 from .circuits import plot_circuit, write_circuit
 from .comparisons import plot_comparison, plot_deletion_curves
-from .grid import plot_adjacency_grid
-from .notebook import register as _register_notebook_views
+from .label_shares import plot_labels
+from .notebook import register_views as _register_views
+from .prototypes import plot_prototypes
 from .report import write_report
-from .sheets import plot_prototypes
-from .structure import plot_adjacency, plot_graph, plot_labels
+from .unit_map import plot_graph
 
 __all__ = [
     "plot_adjacency",
@@ -21,4 +22,4 @@ __all__ = [
     "write_report",
 ]
 
-_register_notebook_views()
+_register_views()

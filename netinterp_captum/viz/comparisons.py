@@ -1,4 +1,7 @@
-"""Plots of a comparison of explanation methods."""
+"""Plots of a comparison of explanation methods, and the styles and curves that pages share with them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -7,81 +10,129 @@ from matplotlib.ticker import PercentFormatter
 
 from ..analysis.results import Comparison, ExampleComparison
 from ..evaluation.faithfulness import DEGENERATE
-from .canvas import LITERAL, MUTED, axes_for, draw_word, extent, notice, titled
-from .explanations import Backdrop, Pen, mean_curves, pens, relative, results_of, switching_text
-from .labels import AGAINST, FOR, ClassNames, Legend, shorten
-from .pictures import Picture
-from .sheets import composite
+from .axes import LITERAL, axes_for, draw_legend, draw_pictures, empty_plot, set_title, size_in_points
+from .inputs import InputView, relative
+from .legend import ClassNames, Legend
+from .style import AGAINST, COLOURS, FOR, GREY, MUTED, shorten
 
 MAX_COLUMNS = 40
+TITLES = {
+    "gradient_x_input": "gradient \N{MULTIPLICATION SIGN} input",
+    "integrated_gradients": "integrated gradients",
+    "lime": "LIME",
+}
+LINE_COLOURS = COLOURS[:6] + COLOURS[7:]  # A yellow line is too faint on white.
+DASHES = ((), (5, 2), (1.5, 1.5), (6, 2, 1.5, 2))  # They tell the curves apart where colours do not.
 
 
-def _notes(result: ExampleComparison, method: str, flips: str) -> list[str]:
+class MethodStyle(NamedTuple):
+    title: str
+    colour: str
+    width: float
+    dashes: tuple[float, ...]
+
+
+class Curves(NamedTuple):
+    fractions: np.ndarray
+    by_method: dict[str, np.ndarray]
+    better: str  # "higher" or "lower"
+
+
+def as_comparison(comparison: Comparison | ExampleComparison) -> Comparison:
+    results = [comparison] if isinstance(comparison, ExampleComparison) else comparison
+    if not isinstance(results, Sequence) or not all(isinstance(item, ExampleComparison) for item in results):
+        raise TypeError("A comparison is what compare(concepts, inputs) returns, or one of its items.")
+    return Comparison(tuple(results))
+
+
+def method_styles(methods: Iterable[str]) -> dict[str, MethodStyle]:
+    styles = {}
+    for index, method in enumerate(methods):
+        colour = GREY if method == "random" else LINE_COLOURS[index % len(LINE_COLOURS)]
+        width = 2.6 if method == "concepts" else 1.6
+        styles[method] = MethodStyle(TITLES.get(method, method), colour, width, DASHES[index % len(DASHES)])
+    return styles
+
+
+def switching_text(point: float) -> str:
+    if np.isnan(point):
+        return "never"
+    return "<1%" if point < 0.005 else f"{point:.0%}"
+
+
+def mean_curves(results: Sequence[ExampleComparison], kind: str) -> Curves:
+    """The ``"deletion"`` or ``"insertion"`` curves. A mean over examples counts a low target as upheld."""
+    is_upheld_by_high = len(results) > 1 or results[0].direction > 0
+    better = "higher" if (kind == "insertion") == is_upheld_by_high else "lower"
+    if len(results) == 1:
+        return Curves(results[0].fractions, dict(getattr(results[0], kind)), better)
+    fractions = np.linspace(0, 1, 21)
+
+    def curve(result: ExampleComparison, method: str) -> np.ndarray:
+        return result.direction * np.interp(fractions, result.fractions, getattr(result, kind)[method])
+
+    methods = [method for method in results[0].methods if all(method in result.scores for result in results)]
+    means = {method: np.mean([curve(result, method) for result in results], 0) for method in methods}
+    return Curves(fractions, means, better)
+
+
+def _notes(result: ExampleComparison, method: str, prefix: str = "") -> list[str]:
     """When the decision flips, unless there is no ranking, and the first reason for doubt."""
-    flag = result.flags.get(method)
-    return (
-        [flips]
-        if flag is None
-        else [flag]
-        if flag in DEGENERATE
-        else [flips, shorten(flag.split(";")[0], 28)]
-    )
+    flag, point = result.flags.get(method), result.switching_points[method]
+    if flag in DEGENERATE:
+        return [str(flag)]
+    flips = "never flips" if np.isnan(point) else prefix + switching_text(point)
+    return [flips] if flag is None else [flips, shorten(flag.split(";")[0], 28)]
 
 
-def _side_by_side(ax: Axes | None, result: ExampleComparison, backdrop: Backdrop, methods: list[Pen]) -> Axes:
-    n = len(methods) + 1
-    ax = axes_for(ax, max(4.5, 1.6 * n), 2.5)
-    size = min(9, extent(ax)[0] / n / 11.5)
-    assert backdrop.original is not None
-    ax.imshow(composite(backdrop.original), extent=(0, 0.96, 0.96, 0))
-    draw_word(ax, ("input", 0), (0, 1.1), 0, fontsize=size)
-    for x, pen in enumerate(methods, 1):
-        picture = backdrop.draw(result.scores[pen.method])
-        assert isinstance(picture, Picture)
-        ax.imshow(composite(picture), extent=(x, x + 0.96, 0.96, 0))
-        flips = switching_text(result.switching_points[pen.method])
-        note = "never flips" if flips == "never" else f"flips at {flips}"
-        draw_word(ax, (shorten(pen.title, 20), 0), (x, 1.1), 0, fontsize=size)
-        for line, text in enumerate(_notes(result, pen.method, note)):
-            draw_word(ax, (shorten(text, 22), 0), (x, 1.23 + 0.13 * line), 0, fontsize=size, color=MUTED)
-    ax.set(xlim=(0, n), ylim=(1.41, 0))
+def _plot_heat_maps(ax: Axes | None, result: ExampleComparison, view: InputView) -> Axes:
+    pictures: list[Any] = [view.picture, *map(view.with_scores, result.scores.values())]
+    ax = axes_for(ax, max(4.5, 1.6 * len(pictures)), 2.5)
+    draw_pictures(ax, pictures)
+    style = {
+        "size": min(9, size_in_points(ax)[0] / len(pictures) / 11.5),
+        "va": "top",
+        "in_layout": False,
+    } | LITERAL
+    ax.text(0, 1.02, "input", **style)
+    for x, method in enumerate(result.methods, 1):
+        notes = [shorten(note, 22) for note in _notes(result, method, "flips at ")]
+        ax.text(x, 1.02, shorten(TITLES.get(method, method), 20), **style)
+        ax.text(x, 1.15, "\n".join(notes), color=MUTED, **style)
+    ax.set(xlim=(0, len(pictures)), ylim=(1.41, 0))
     ax.set_axis_off()
     return ax
 
 
-def _matrix(ax: Axes | None, result: ExampleComparison, methods: list[Pen]) -> Axes:
-    weights = np.array([relative(result.scores[pen.method]) for pen in methods])
-    informed = [row for row, pen in zip(weights, methods, strict=True) if pen.method != "random"] or weights
-    strength = abs(np.array(informed)).mean(0)
-    room = MAX_COLUMNS if ax is None else max(1, min(MAX_COLUMNS, int(extent(ax)[0] // 12)))
-    columns = np.sort(np.argsort(-strength, kind="stable")[:room])
+def _plot_score_matrix(ax: Axes | None, result: ExampleComparison) -> Axes:
+    methods = result.methods
+    weights = np.array([relative(result.scores[method]) for method in methods])
+    strengths = abs(weights[np.array(methods) != "random"]).sum(0)
+    room = MAX_COLUMNS if ax is None else max(1, min(MAX_COLUMNS, int(size_in_points(ax)[0] // 12)))
+    columns = np.sort(np.argsort(-strengths, kind="stable")[:room])
     ax = axes_for(ax, max(6.5, 3 + 0.3 * len(columns)), 1.7 + 0.3 * len(methods))
-    ends = [to_rgba(AGAINST), to_rgba(AGAINST, 0), to_rgba(FOR, 0), to_rgba(FOR)]
-    shades = LinearSegmentedColormap.from_list("signed", list(zip((0, 0.5, 0.5, 1), ends, strict=True)))
+    stops = [(0, to_rgba(AGAINST)), (0.5, to_rgba(AGAINST, 0)), (0.5, to_rgba(FOR, 0)), (1, to_rgba(FOR))]
+    shades = LinearSegmentedColormap.from_list("signed", stops)
     ax.imshow(weights[:, columns], cmap=shades, vmin=-1, vmax=1, aspect="auto", interpolation="nearest")
-    words = [shorten(result.features[column], 22) for column in columns]
-    ax.set_xticks(
-        range(len(words)), words, rotation=45, ha="right", rotation_mode="anchor", fontsize=9, **LITERAL
-    )
-    ax.set_yticks(range(len(methods)), [shorten(pen.title, 24) for pen in methods], fontsize=9, **LITERAL)
-    notes = [
-        ", ".join(_notes(result, pen.method, switching_text(result.switching_points[pen.method])))
-        for pen in methods
-    ]
+
+    words, rows = [shorten(result.features[column], 22) for column in columns], range(len(methods))
+    ax.set_xticks(range(len(words)), words, rotation=45, ha="right", rotation_mode="anchor", **LITERAL)
+    ax.set_yticks(rows, [shorten(TITLES.get(method, method), 24) for method in methods], **LITERAL)
     right = ax.secondary_yaxis("right")
-    right.set_yticks(range(len(methods)), notes, fontsize=9, **LITERAL)
-    right.set_ylabel("deleted until it flips", fontsize=9, color=MUTED)
-    part = (
-        f"The {len(columns)} strongest of {len(strength)} features. " if len(columns) < len(strength) else ""
-    )
+    right.set_yticks(rows, [", ".join(_notes(result, method)) for method in methods], **LITERAL)
+    right.set_ylabel("deleted until it flips", size=9, color=MUTED)
+    note = "Orange raises the target, blue lowers it."
+    if len(columns) < len(strengths):
+        note = f"The {len(columns)} strongest of {len(strengths)} features. {note}"
     unsigned = [
-        name for name in ("saliency", "random") if name in result.scores and all(result.scores[name] >= 0)
+        method for method in ("saliency", "random") if method in methods and all(result.scores[method] >= 0)
     ]
-    caveat = f"\nThere is no sign in {' or '.join(unsigned)}." if unsigned else ""
-    ax.set_xlabel(f"{part}Orange raises the target, blue lowers it.{caveat}", fontsize=9, color=MUTED)
-    for each in (ax, right):
-        each.tick_params(length=0)
-        each.spines[:].set_visible(False)
+    if unsigned:
+        note += f"\nThere is no sign in {' or '.join(unsigned)}."
+    ax.set_xlabel(note, size=9, color=MUTED)
+    for side in (ax, right):
+        side.tick_params(length=0, labelsize=9)
+        side.spines[:].set_visible(False)
     ax.grid(False)
     return ax
 
@@ -95,7 +146,7 @@ def plot_comparison(
 ) -> Axes:
     """One example's explanations side by side, each scaled to its largest score, with its switching point.
 
-    Pictures get a heat map a method. Other examples get a row a method and a column a feature.
+    A picture gets a heat map for each method. Other examples get a row for each method and a column for each feature.
 
     Args:
         comparison: What ``compare`` returns, or one of its items.
@@ -104,21 +155,17 @@ def plot_comparison(
     Example:
         >>> ax = plot_comparison(compare(concepts, ["not bad at all"]), class_names=["negative", "positive"])
     """
-    results = results_of(comparison)
+    results = as_comparison(comparison)
     if not -len(results) <= example < len(results):
         raise IndexError(
             f"There is no example {example}: this comparison has {len(results)}, numbered from 0."
         )
     result = results[example]
     if not result.features:
-        return notice(ax, "This example has no features.")
-    backdrop, methods = Backdrop.of(result), pens(result.methods)
-    ax = (
-        _matrix(ax, result, methods)
-        if backdrop.image is None
-        else _side_by_side(ax, result, backdrop, methods)
-    )
-    titled(ax, f"Explaining {Legend.of((), class_names).target_name(result)} = {result.output:.3g}")
+        return empty_plot(ax, "This example has no features.")
+    view = InputView.of(result)
+    ax = _plot_score_matrix(ax, result) if view.picture is None else _plot_heat_maps(ax, result, view)
+    set_title(ax, f"Explaining {Legend.of((), class_names).compared_target(result)} = {result.output:.3g}")
     return ax
 
 
@@ -134,26 +181,18 @@ def plot_deletion_curves(
     Example:
         >>> ax = plot_deletion_curves(compare(concepts, texts[:3]))
     """
-    results = results_of(comparison)
+    results, kind = as_comparison(comparison), "insertion" if insertion else "deletion"
     if not results:
-        return notice(ax, "This comparison has no examples.")
-    ax = axes_for(ax, 7.5, 4)
-    fractions, curves = mean_curves(results, "insertion" if insertion else "deletion")
-    methods, lines = pens(list(curves)), []
-    for pen in methods:
-        thickness = 2.6 if pen.method == "concepts" else 1.6
-        lines += ax.plot(fractions, curves[pen.method], color=pen.colour, lw=thickness, dashes=pen.dashes)
-    legend = ax.legend(
-        lines, ["-"] * len(lines), frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1)
-    )
-    for text, pen in zip(legend.get_texts(), methods, strict=True):
-        text.update({"text": shorten(pen.title, 24), **LITERAL})
+        return empty_plot(ax, "This comparison has no examples.")
+    ax, curves, lines = axes_for(ax, 7.5, 4), mean_curves(results, kind), []
+    styles = method_styles(curves.by_method)
+    for method, (_, colour, width, dashes) in styles.items():
+        lines += ax.plot(curves.fractions, curves.by_method[method], color=colour, lw=width, dashes=dashes)
+    titles = [shorten(style.title, 24) for style in styles.values()]
+    draw_legend(ax, lines, titles, loc="upper left", bbox_to_anchor=(1, 1))
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.set(xlim=(0, 1), xlabel=f"features {'inserted' if insertion else 'deleted'}, best first")
     ax.set_ylabel("target" if len(results) == 1 else f"target, mean of {len(results)} examples")
     ax.spines[["top", "right"]].set_visible(False)
-    higher = insertion == (len(results) > 1 or results[0].direction > 0)
-    titled(
-        ax, f"{'Insertion' if insertion else 'Deletion'} curves: {'higher' if higher else 'lower'} is better"
-    )
+    set_title(ax, f"{kind.capitalize()} curves: {curves.better} is better")
     return ax

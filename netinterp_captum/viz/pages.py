@@ -1,75 +1,78 @@
 """Rendering the templates, which escape everything that is put into them."""
 
-import functools
+import base64
 import hashlib
-from dataclasses import dataclass, field
-from importlib.resources import files
+import io
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
 from PIL import Image
 
-from .labels import shorten
-from .pictures import data_url
+from ..base.text import well_formed
+from ..evaluation.faithfulness import DEGENERATE
+from ..units.excerpts import Prototype
+from .comparisons import mean_curves, method_styles, switching_text
+from .examples import TableRow, drawable, latent_prototypes, pictures_in
+from .inputs import InputView
+from .legend import Legend
+from .pictures import TINY_SIZE, Picture
+from .style import counted, number, shorten
+from .unit_map import caption, lay_out_units
 
 
-@dataclass(frozen=True)
-class Gallery:
-    """Each picture is embedded once, as a style, however often a page shows it."""
+def data_url(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "WEBP", quality=70, lossless=max(image.size) <= TINY_SIZE, exact=True, method=2)
+    return "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
 
-    urls: dict[str, str] = field(default_factory=dict)
 
-    def style_of(self, image: Image.Image) -> str:
-        # Named by content, since the outputs of a notebook share their styles.
+ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+ENVIRONMENT.filters.update(
+    number=number,
+    counted=counted,
+    shorten=shorten,
+    data_url=data_url,
+    pictures=pictures_in,
+    whole_example=lambda item: drawable(Prototype(item.index, 0.0, item.example, excerpt=item.excerpt)),
+    percent="{:.0%}".format,
+    css_percent=lambda share: f"{100 * share:.4g}%",
+    sha256=lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),
+)
+ENVIRONMENT.tests.update(
+    picture=lambda shown: isinstance(shown, Picture),
+    table_row=lambda shown: isinstance(shown, TableRow),
+    nan=lambda value: value != value,
+)
+ENVIRONMENT.globals.update(
+    DEGENERATE=DEGENERATE,
+    InputView=InputView,
+    caption=caption,
+    latent_prototypes=latent_prototypes,
+    lay_out_units=lay_out_units,
+    mean_curves=mean_curves,
+    method_styles=method_styles,
+    switching_text=switching_text,
+    # A report sets these, and links to the units and latents that it names.
+    unit_names={},
+    latent_names={},
+)
+
+
+def render(template: str, legend: Legend | None = None, **context: Any) -> str:
+    """Each image is embedded once, as a CSS class, however often the page shows it."""
+    images: dict[str, Image.Image] = {}
+
+    def image_class(image: Image.Image) -> str:
+        # It is named by its content, since the outputs of a notebook share their styles.
         name = "p" + hashlib.blake2s(repr(image.size).encode() + image.tobytes(), digest_size=6).hexdigest()
-        if name not in self.urls:
-            self.urls[name] = data_url(image)
+        images[name] = image
         return name
 
-
-def number(value: Any, sign: str = "") -> str:
-    """Three significant digits, and a dash for what is missing."""
-    if value is None or (isinstance(value, float) and value != value):
-        return "\N{EN DASH}"
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return str(value)
-    text = (
-        f"{value:{sign},.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e7 else f"{value:{sign}#.3g}"
-    )
-    return text.rstrip(".").replace("-", "\N{MINUS SIGN}")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def asset(name: str) -> Markup:
-    return Markup((files(__package__) / "templates" / name).read_text("utf-8"))
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        number=number,
-        counted=counted,
-        shorten=shorten,
-        data_url=data_url,
-        percent=lambda share: f"{share:.0%}",
-        part=lambda share: f"{100 * share:.4g}%",
-        kind=lambda value: type(value).__name__,
-    )
-    environment.globals.update(asset=asset, linked=False)
-    return environment
-
-
-def render(template: str, **context: Any) -> str:
-    page = _environment().get_template(template).render(gallery=Gallery(), **context)
-    return page.encode(errors="replace").decode()  # Scraped text may hold half a surrogate pair.
+    context |= {"legend": legend or Legend(), "images": images, "image_class": image_class}
+    return well_formed(ENVIRONMENT.get_template(template).render(context))

@@ -1,148 +1,118 @@
 """``write_report``: a fit as one HTML file."""
 
-import base64
-import hashlib
-import math
+import dataclasses
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from .. import __version__
 from ..analysis.circuits.tracing import trace
-from ..analysis.effects import NoClasses, measure_effects
 from ..analysis.latents import latents_by_unit
 from ..analysis.results import Comparison, ExampleComparison
-from ..analysis.sharing import has_examples, redacted_diagnosis, redacted_fit
+from ..analysis.sharing import redacted_diagnosis, redacted_fit
 from ..analysis.story import diagnosis_of, explained, ledgers_for, typical_examples
-from ..base.failures import Attempt, is_model_failure
+from ..base.failures import Attempt
 from ..base.files import PathLike, write_atomically
 from ..concept_graph import LayerConceptGraph
+from ..explain.ledgers import Ledger
+from ..modalities import Tabular
 from ..units.collection import ConceptUnits
-from .cards import Card, LatentCard
-from .circuits import CircuitView
-from .effects import Effects
-from .errors import errors_context
-from .explanations import comparison_context, results_of
-from .labels import ClassNames, Legend
-from .measures import Evaluation, basic_measures, measure_stability, stability_is_cheap
-from .pages import asset, counted, render
-from .pictures import Album, Picture
-from .settings import model_name, settings
-from .unit_map import caption, lay_out
+from .circuits import circuit_context
+from .comparisons import as_comparison
+from .effects import Effects, report_effects
+from .examples import ImageCache
+from .legend import ClassNames, Legend, model_config
+from .measures import evaluation_table, unit_measures
+from .pages import render
+from .style import shorten
+from .unit_view import UnitView
 
 MAX_COMPARISONS = 50
 
 
-def _require_same_fit(results: Sequence[ExampleComparison], units: ConceptUnits) -> None:
-    own = {(unit.index, *(each.index for each in unit.prototypes)) for unit in units}
-    leading = (unit for result in results for unit in result.units)
-    if any((unit.index, *(each.index for each in unit.prototypes)) not in own for unit in leading):
+def _require_same_fit(comparison: Comparison, units: ConceptUnits) -> None:
+    def identity(unit: Any) -> tuple[int, ...]:
+        return unit.index, *(prototype.index for prototype in unit.prototypes)
+
+    if not {identity(unit) for result in comparison for unit in result.units} <= set(map(identity, units)):
         raise ValueError("The comparisons name the units of another fit. Run compare with these concepts.")
 
 
-def _overview(concepts: LayerConceptGraph, cards: Sequence[Card]) -> dict[str, Any]:
-    units = concepts.units
-    pictured = any(isinstance(shown.specimen, Picture) for card in cards[:1] for shown in card.top)
-    cell_aspect = 0.92 if pictured else 1.4
-    has_latents = units.member_kind == "neuron" and units.directions is not None
-    summary = [
-        *([counted(len(concepts.latents), "latent")] if has_latents else []),
-        f"{(units.membership >= 0).sum():,} of {counted(len(units.membership), units.member_kind)}",
-        *(
-            []
-            if units.census is None
-            else [f"{len(units.census.rare):,} rare", f"{len(units.census.dead):,} dead"]
-        ),
-        *([] if units.graph is None else [counted(units.graph.n_edges, "edge")]),
-        counted(concepts.fitted.n_examples, "example"),
-    ]
-    chart = lay_out(units, cell_aspect) if units else None
-    return {"summary": summary, "chart": chart, "cell_aspect": cell_aspect, "pictured": pictured}
+def _model_name(concepts: LayerConceptGraph) -> str:
+    name = getattr(model_config(concepts), "name_or_path", None)
+    if isinstance(name, str) and name:
+        return Path(name).name if Path(name).is_absolute() else name  # A shared report keeps folders private.
+    function = concepts.fitted.tap.model.function
+    return getattr(function, "__name__", type(function).__name__)
 
 
-def _trust(concepts: LayerConceptGraph) -> dict[str, Any]:
-    recovery = concepts.recovery
-    if recovery is None or math.isnan(recovery.recovered):
-        said = "How much of the decision these units recover was not measured. Read each ledger's remainder."
-        return {"recovered": None, "recovers_little": False, "trust": said}
-    kept = (
-        ""
-        if math.isnan(recovery.agreement)
-        else f", and {recovery.agreement:.0%} of the predictions stay the same"
-    )
-    by_kl = ""
-    if abs(recovery.by_kl - recovery.by_margin) > 0.03:
-        by_kl = (
-            f" ({max(0, recovery.by_kl):.0%} by KL over all the classes, and {max(0, recovery.by_margin):.0%} of the "
-            "margin, which ledgers explain)"
-        )
-    source = (
-        "held-out examples, which the dictionary did not learn from"
-        if recovery.is_held_out
-        else "fitted examples, which flatters it; evaluate measures it on others"
-    )
-    said = (
-        f"With the layer rebuilt from its units, the output keeps {max(0, recovery.recovered):.0%} of what the "
-        f"layer gives it{by_kl}{kept}. On average {recovery.active:.1f} latents are active at a position. "
-        f"This was measured on {recovery.n_examples:,} {source}. A name is only a summary of the top examples, "
-        "so read those, and the ones further down. Latents repeat less well from fit to fit than units do."
-    )
-    return {
-        "recovered": max(0, recovery.recovered),
-        "recovers_little": recovery.recovered < 0.5,
-        "trust": said,
+def _modality_name(modality: Any) -> str:
+    name = type(modality).__name__
+    if isinstance(modality, Tabular):  # Its baseline may be a whole row, with columns that are not read.
+        name += f"(feature_names={list(map(str, modality.feature_names))})"
+    elif dataclasses.is_dataclass(modality):
+        name = re.sub(r"np\.\w+\((.*?)\)", r"\1", repr(modality))  # Names often come as NumPy strings.
+    return "plain tensors" if name == "Modality" else shorten(name, 400)
+
+
+def _settings(concepts: LayerConceptGraph) -> dict[str, dict[str, Any]]:
+    """What made the fit, under headings. The page leaves out what is None or False."""
+    fit, units = concepts.fitted, concepts.units
+    reading = {
+        "model": _model_name(concepts),
+        **vars(fit.tap.layer.site),
+        "layer": fit.tap.layer.label,
+        "modality": _modality_name(fit.modality),
+        "pool": fit.reader.pool,
+        "mask": fit.reader.mask and "a function of the inputs",
+        "examples": fit.n_examples,
+        "rows of activations": fit.n_rows,
     }
+    discovery = {
+        "discovery": repr(fit.discovery),
+        "neurons": units.n_neurons,
+        "latents": len(concepts.latents),
+        f"{units.member_kind}s in no unit": int((units.membership < 0).sum()),
+    }
+    if units.census is not None:
+        discovery |= {"autoencoder": repr(units.census), "variance that it explains": units.census.explained}
+    if units.graph is not None:
+        discovery["lasso penalty"] = float(np.median(units.graph.penalty))
+        discovery |= {
+            "edges": units.graph.n_edges,
+            "density": units.graph.density,
+            "modularity": units.graph.modularity,
+        }
+    return {"Model and data": reading, "Graph and units": discovery}
 
 
-def _latents(concepts: LayerConceptGraph, story: dict[str, Any]) -> dict[str, Any]:
-    """Each unit's latents. Those that a ledger or a slice names always have prototypes, to which it links."""
-    mentioned = {entry.latent for ledger in story["ledgers"] for entry in ledger.entries()}
-    if story["diagnosis"] is not None:
-        mentioned.update(*story["diagnosis"].slices.latents)
-    cards = [list(map(LatentCard.of, latents)) for latents in latents_by_unit(concepts.fitted, mentioned)]
-    return {"latent_cards": cards, "latent_names": {card.index: card.name for some in cards for card in some}}
-
-
-def _require_fits(fits: Sequence[LayerConceptGraph]) -> None:
-    if not fits or not all(isinstance(concepts, LayerConceptGraph) for concepts in fits):
-        raise TypeError(
-            f"write_report takes a fitted LayerConceptGraph or a list of them, not a {type(fits).__name__}."
-        )
-
-
-def _main_fit(fits: Sequence[LayerConceptGraph]) -> LayerConceptGraph:
-    return fits[len(fits) * 2 // 3]
-
-
-def _why(
-    fits: Sequence[LayerConceptGraph],
+def _explain(
+    concepts: LayerConceptGraph,
     examples: Any,
-    results: Sequence[ExampleComparison],
+    given: Comparison,
     effects: Effects | None,
     target: Any,
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    """What the user did not ask for is left out if the model fails on it."""
-    concepts, ledgers, circuit, is_asked = _main_fit(fits), [], None, examples is not None
-    if not (is_asked or results) and effects is not None and options["additional_forward_args"] is None:
-        examples = typical_examples(concepts.fitted, effects.champions()) or None
+    **options: Any,
+) -> tuple[Comparison, list[Ledger]]:
+    """The comparisons to show, and the ledgers of the first. What the user did not ask for may fail in silence."""
+    is_asked = examples is not None
+    if not is_asked and not given and effects is not None and options["additional_forward_args"] is None:
+        examples = typical_examples(concepts.fitted, effects.ranked_units()) or None
     with warnings.catch_warnings(), nullcontext() if is_asked else Attempt():
         if not is_asked:
             warnings.simplefilter("ignore")  # The page shows the same doubts beside each result.
         if examples is None:
-            ledgers = ledgers_for(concepts, results, target, **options)
-        else:
-            own, ledgers = explained(concepts, examples, target, is_asked, **options)
-            results = [*own, *results]
-    if len(fits) > 1:
-        first = [each.example for each in results] or typical_examples(
-            concepts.fitted, range(len(concepts.units))
-        )
-        circuit = CircuitView.of(trace(fits, first[0], target, **options)) if first else None
-    return {"ledgers": ledgers, "circuit": circuit, **comparison_context(results, MAX_COMPARISONS)}
+            return given, ledgers_for(concepts, given, target, **options)
+        results, ledgers = explained(concepts, examples, target, is_asked, **options)
+        return Comparison((*results, *given)), ledgers
+    return given, []
 
 
 def write_report(
@@ -178,7 +148,7 @@ def write_report(
         target: For a model without classes, the output to measure effects on: an index, a tuple, or a
             function ``(output, batch)``.
         comparisons: What :func:`compare` returned. The first 50 examples are drawn; the means cover all.
-        evaluation: A table to include. If it has a row a ``"unit"``, the list sorts by its columns too.
+        evaluation: A table to include. If it has a row for each ``"unit"``, the list sorts by its columns too.
         class_names: A list, or ``{index: name}``. The default is the model's ``config.id2label``.
         title: The default is the model's name.
         effects: With False, the model runs only for ``labels``, ``examples`` and a circuit.
@@ -189,81 +159,73 @@ def write_report(
         >>> path = write_report(concepts, "report.html", examples=["not bad at all"])
     """
     fits = concepts if isinstance(concepts, Sequence) else [concepts]
-    _require_fits(fits)
+    if not fits or not all(isinstance(fit, LayerConceptGraph) for fit in fits):
+        raise TypeError(
+            f"write_report takes a fitted LayerConceptGraph or a list of them, not a {type(concepts).__name__}."
+        )
     fits = list(map(redacted_fit, fits))
-    concepts = _main_fit(fits)
+    concepts = fits[len(fits) * 2 // 3]
+    units, legend = concepts.units, Legend.of(concepts, class_names)
     data = list(data) if isinstance(data, Iterator) and labels is not None else data
-    fit, units, legend = concepts.fitted, concepts.units, Legend.of(concepts, class_names)
-    results = () if comparisons is None else results_of(comparisons)
-    _require_same_fit(results, units)
-    table = None if evaluation is None else Evaluation.of(evaluation, len(units))
+    comparison = Comparison(()) if comparisons is None else as_comparison(comparisons)
+    _require_same_fit(comparison, units)
+    table = None if evaluation is None else evaluation_table(evaluation, len(units))
 
-    notes, measured = {}, None
-    if effects and units and data is None and not has_examples(concepts):
-        notes["effects"] = "Not measured: the fit holds no examples. Pass data= to write_report."
-    elif effects and units:
-        try:
-            found = measure_effects(fit, data, target, additional_forward_args, show_progress)
-            measured = Effects.named(found, legend, target, data is None)
-            notes["effects"] = measured.method
-        except NoClasses as error:
-            notes["effects"] = f"Not measured: {error}. Pass target= to write_report."
-        except (ValueError, TypeError, RuntimeError) as error:
-            if data is not None or target is not None or not is_model_failure(error):
-                raise
-            notes["effects"] = f"Not measured: {error}"
-            warnings.warn(
-                f"The report leaves out the units' effects, because the model failed on the prototypes: {error} "
-                "Pass data=, or effects=False to silence this.",
-                stacklevel=2,
-            )
-    measures = basic_measures(units, measured) | (table.measures(len(units)) if table else {})
-    if units and "stability" not in measures:
-        if stability_is_cheap(concepts) if stability is None else stability:
-            measures["stability"] = measure_stability(concepts, show_progress)
-        else:
-            notes["stability"] = "Not measured. Pass stability=True just after fit, or evaluation=."
-
-    options = {"additional_forward_args": additional_forward_args, "show_progress": show_progress}
-    story = {
-        "ledgers": [],
-        "circuit": None,
-        "diagnosis": None,
-        **comparison_context(results, MAX_COMPARISONS),
+    options: dict[str, Any] = {
+        "additional_forward_args": additional_forward_args,
+        "show_progress": show_progress,
     }
+    measured = effects_note = diagnosis = diagnosed_on = None
+    ledgers: list[Ledger] = []
+    circuit = {"circuit": None}
+    if effects and units:
+        measured, effects_note = report_effects(
+            concepts, legend, data, target, additional_forward_args, show_progress
+        )
+    measures = unit_measures(concepts, measured, table, stability, show_progress)
     if effects or examples is not None or len(fits) > 1:
-        story |= _why(fits, examples, results, measured, target, options)
+        comparison, ledgers = _explain(concepts, examples, comparison, measured, target, **options)
+    if len(fits) > 1:
+        candidates = [result.example for result in comparison] or typical_examples(
+            concepts.fitted, range(len(units))
+        )
+        if candidates:
+            circuit = circuit_context(trace(fits, candidates[0], target, **options))
     if effects or labels is not None:
-        diagnosis, source = diagnosis_of(
+        diagnosis, diagnosed_on = diagnosis_of(
             concepts, data, labels, class_names, additional_forward_args, show_progress
         )
-        if diagnosis is not None:
-            story |= errors_context(redacted_diagnosis(diagnosis, concepts), legend) | {
-                "diagnosed_on": source
-            }
-    album = Album()
-    cards = [Card.of(unit, legend, album) for unit in units]
+
+    # The latents that a ledger or a slice names always get prototypes, to which it links.
+    mentioned = {entry.latent for ledger in ledgers for entry in ledger.entries() if entry.latent is not None}
+    if diagnosis is not None:
+        diagnosis = redacted_diagnosis(diagnosis, concepts)
+        mentioned.update(*diagnosis.slices.latents)
+    latents = latents_by_unit(concepts.fitted, mentioned)
+    cache: ImageCache = {}
+    views = [UnitView(unit, legend, cache) for unit in units]
     page = render(
-        "report.html",
-        linked=True,
-        title=title or model_name(concepts),
-        layer=fit.tap.layer.name or fit.tap.layer.label,
-        legend=legend,
-        member_kind=units.member_kind,
-        key=legend.key(units),
-        cards=cards,
-        names=[card.name for card in cards],
-        caption=caption,
+        "report/report.html",
+        legend,
+        title=title or _model_name(concepts),
+        fit=concepts.fitted,
+        views=views,
+        unit_names={view.unit.index: view.name for view in views},
+        latents=latents,
+        latent_names={latent.index: latent.name for of_unit in latents for latent in of_unit},
         effects=measured,
+        effects_note=effects_note,
         measures=measures,
-        values=[{key: measure.of(unit.index) for key, measure in measures.items()} for unit in units],
+        values=[{key: measure.of_unit(unit.index) for key, measure in measures.items()} for unit in units],
         evaluation=table,
-        settings=settings(concepts, {each.title: each.meaning for each in measures.values()} | notes),
-        script_hash=base64.b64encode(hashlib.sha256(asset("report.js").encode()).digest()).decode(),
-        **_overview(concepts, cards),
-        **_trust(concepts),
-        **_latents(concepts, story),
-        **story,
+        comparison=comparison,
+        n_shown=MAX_COMPARISONS,
+        ledgers=ledgers,
+        diagnosis=diagnosis,
+        diagnosed_on=diagnosed_on,
+        settings=_settings(concepts),
+        versions={"netinterp_captum": __version__, "captum": version("captum"), "torch": version("torch")},
+        **circuit,
     )
     write_atomically(path, page.encode())
     return Path(path)

@@ -1,65 +1,72 @@
-"""Where each unit stands on the map: near its neighbours, in a cell of its own so that no name is covered."""
+"""The map of units. Each stands near its neighbours, in a cell of its own so that no name is covered."""
 
 import math
 import string
 import textwrap
 from dataclasses import dataclass
+from typing import Any
 
 import networkx as nx
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
 from ..units.collection import ConceptUnit, ConceptUnits
-from .labels import shorten
+from ..units.naming import SLASH, placeholder_name
+from .axes import LITERAL, axes_for, draw_colour_key, empty_plot, set_title, size_in_points
+from .legend import ClassNames, Legend, Source, units_of
+from .style import COLOURS, GREY, MUTED, shorten
 
-MAX_UNITS = 400
-N_TIES = 2
+MAX_UNITS, MAX_COLUMNS = 400, 18
+N_EDGES = 2  # From each unit.
 CELLS_PER_UNIT = 1.35
 ASPECT = 1.6
-MAX_COLUMNS = 18
 MAX_ROUNDS = 10
 
 
 @dataclass(frozen=True, eq=False)
 class UnitMap:
-    """The largest units. ``points`` are in cells, ``radii`` in (0, 1], and ``ties`` hold two units and a share."""
+    """The largest units. ``points`` are in cells, ``radii`` are up to 1, and ``edges`` have a pair's weight."""
 
     units: tuple[ConceptUnit, ...]
     points: np.ndarray
     radii: np.ndarray
-    ties: list[tuple[int, int, float]]
+    edges: dict[tuple[int, int], float]
     columns: float
     rows: float
 
 
 def _closest(unit: ConceptUnit, units: tuple[ConceptUnit, ...]) -> list[int]:
-    """Its neighbours on the map by edge weight a neuron, or else a large unit would be everyone's closest."""
-    present = [other for other in unit.neighbors if other < len(units)]
-    return sorted(present, key=lambda other: -unit.neighbors[other] / max(1, len(units[other].members)))
+    """Its neighbours by edge weight for each neuron, or else a large unit would be everyone's closest."""
+    on_map = [other for other in unit.neighbors if other < len(units)]
+    return sorted(on_map, key=lambda other: -unit.neighbors[other] / max(1, len(units[other].members)))
 
 
-def _pull(units: tuple[ConceptUnit, ...]) -> np.ndarray:
-    pull = np.zeros((len(units), len(units)))
-    for unit in units:
-        for rank, other in enumerate(_closest(unit, units)):
-            pull[unit.index, other] = 1 / (1 + rank) ** 1.5
-    return pull + pull.T
+def _spring_layout(pull: np.ndarray) -> np.ndarray:
+    """A force-directed layout in the unit square, with its crowded middle opened up."""
+    # A faint pull between all pairs keeps units without edges from flying off.
+    graph = nx.from_numpy_array(pull + 0.02 / len(pull))
+    points = np.array(list(nx.spring_layout(graph, iterations=200, seed=0).values()))
+    points -= points.mean(0)
+    points = points @ np.linalg.svd(points)[2].T
+    evenly = (rankdata(points, axis=0) - 0.5) / len(pull)
+    return (evenly + (points - points.min(0)) / np.ptp(points, axis=0).clip(1e-9)) / 2
 
 
 def _untangled(points: np.ndarray, pull: np.ndarray, scale: tuple[float, float]) -> np.ndarray:
-    """Swap pairs of units for as long as that shortens their ties."""
+    """Swap pairs of units for as long as that shortens their edges."""
     places, lengths = np.arange(len(points)), cdist(points * scale, points * scale) ** 1.5
-    cost = pull @ lengths  # Of each unit's ties, if it stood at each place.
+    cost = pull @ lengths  # Of each unit's edges, if it stood at each place.
     for _ in range(MAX_ROUNDS):
         before = places.copy()
         for one in range(len(points)):
-            own, here = cost[np.arange(len(points)), places], places[one]
-            change = (
-                cost[one, places] + cost[:, here] - own - own[one] + 2 * pull[one] * lengths[here, places]
-            )
-            if change[other := change.argmin()] < -1e-9:
+            current, here = cost[np.arange(len(points)), places], places[one]
+            swapped = cost[one, places] + cost[:, here] + 2 * pull[one] * lengths[here, places]
+            other = np.argmin(swapped - current)
+            if swapped[other] < current[one] + current[other] - 1e-9:
                 cost += np.outer(pull[one] - pull[other], lengths[places[other]] - lengths[here])
                 places[[one, other]] = places[[other, one]]
         if (places == before).all():
@@ -67,49 +74,88 @@ def _untangled(points: np.ndarray, pull: np.ndarray, scale: tuple[float, float])
     return points[places]
 
 
-def _relaxed(pull: np.ndarray) -> np.ndarray:
-    """A force-directed layout in the unit square, with its crowded middle opened up."""
-    n = len(pull)
-    # A faint pull between all pairs keeps units without ties from flying off.
-    graph = nx.from_numpy_array(pull + 0.02 / n)
-    points = np.array(list(nx.spring_layout(graph, iterations=200, seed=0).values()))
-    points -= points.mean(0)
-    points = points @ np.linalg.svd(points)[2].T
-    evenly = (rankdata(points, axis=0) - 0.5) / n
-    return (evenly + (points - points.min(0)) / np.ptp(points, axis=0).clip(1e-9)) / 2
-
-
-def lay_out(all_units: ConceptUnits, cell_aspect: float) -> UnitMap:
+def lay_out_units(all_units: ConceptUnits, cell_aspect: float) -> UnitMap:
     """``cell_aspect`` is a cell's width over its height. Rows of cells are staggered like bricks."""
     units = all_units[:MAX_UNITS]
-    n_cells = CELLS_PER_UNIT * len(units)
+    pull = np.zeros((len(units), len(units)))
+    edges: dict[tuple[int, int], float] = {}
+    for unit in units:
+        for rank, other in enumerate(_closest(unit, units)):
+            pull[[unit.index, other], [other, unit.index]] += 1 / (1 + rank) ** 1.5
+            if rank < N_EDGES:
+                pair = min(unit.index, other), max(unit.index, other)
+                edges[pair] = max(unit.neighbors[other], edges.get(pair, 0))
+
+    n_cells, scale = CELLS_PER_UNIT * len(units), (cell_aspect, 1)
     columns = min(MAX_COLUMNS, math.ceil(math.sqrt(n_cells * ASPECT / cell_aspect)))
     rows = math.ceil(n_cells / columns)
     cells = np.array([(x + 0.5 + y % 2 / 2, y + 0.5) for y, x in np.ndindex(rows, columns)])
-    scale, pull = (cell_aspect, 1), _pull(units)
-    wanted = _relaxed(pull) * (columns + 0.5, rows)
+    wanted = _spring_layout(pull) * (columns + 0.5, rows)
     points = cells[linear_sum_assignment(cdist(wanted * scale, cells * scale, "sqeuclidean"))[1]]
     points = _untangled(points - points.min(0) + 0.5, pull, scale)
-    ties: dict[tuple[int, int], float] = {}
-    for unit in units:
-        for other in _closest(unit, units)[:N_TIES]:
-            pair = min(unit.index, other), max(unit.index, other)
-            ties[pair] = max(unit.neighbors[other], ties.get(pair, 0))
     sizes = np.array([len(unit.members) for unit in units])
     radii = np.sqrt(sizes / max(1, np.quantile(sizes, 0.95))).clip(0.3, 1)
-    return UnitMap(
-        units, points, radii, [(*pair, share) for pair, share in ties.items()], *points.max(0) + 0.5
-    )
+    return UnitMap(units, points, radii, edges, *points.max(0) + 0.5)
 
 
-def caption(name: str, n_lines: int, length: int) -> list[str]:
+def caption(name: str, n_lines: int, length: float) -> list[str]:
     """A unit's name in a few short lines: its leading words, or the user's own name wrapped."""
-    lines = (
-        name.split(" / ")
-        if " / " in name or n_lines == 1
-        else textwrap.wrap(name, 12, max_lines=n_lines, placeholder="…")
-    )
+    if SLASH in name or n_lines == 1:
+        lines = name.split(SLASH)[:n_lines]
+    else:
+        lines = textwrap.wrap(name, 12, max_lines=n_lines, placeholder="…")
     # A lone comma would pass for a speck.
-    return [
-        shorten(f"“{line}”" if line in set(string.punctuation) else line, length) for line in lines[:n_lines]
-    ]
+    return [shorten(f"“{line}”" if line in set(string.punctuation) else line, length) for line in lines]
+
+
+def plot_graph(source: Source, *, ax: Axes | None = None, class_names: ClassNames = None) -> Axes:
+    """The map of units, each joined to its two closest neighbours in the graph.
+
+    A disc's size follows the unit's neurons, and its colour the label of 70% or more of its top examples.
+    Names give way to numbers where the axes are too small for them.
+
+    Args:
+        source: A fitted ``LayerConceptGraph``, or its ``.units``.
+
+    Example:
+        >>> plot_graph(concepts).figure.savefig("units.png")
+    """
+    units, legend = units_of(source), Legend.of(source, class_names)
+    if not units:
+        return empty_plot(ax, "This fit has no units.")
+    layout = lay_out_units(units, cell_aspect=1.35)
+    inches = min(1.3, max(0.66, 9 / layout.columns))
+    ax = axes_for(ax, max(5, layout.columns * inches), layout.rows * inches / 1.35 + 0.9)
+    across, down = np.divide(size_in_points(ax), (layout.columns, layout.rows))
+    lines = [layout.points[list(pair)] for pair in layout.edges]
+    widths = [0.3 + 3 * share for share in layout.edges.values()]
+    ax.add_collection(LineCollection(lines, linewidths=widths, color=GREY, alpha=0.5, zorder=1))
+    key = legend.colour_key(layout.units)
+    diameters = layout.radii * min(0.42 * down, 0.42 * across, 34)
+    colours = [legend.unit_colour(unit) if key else COLOURS[0] for unit in layout.units]
+    ax.scatter(layout.points[:, 0], layout.points[:, 1], s=diameters**2, c=colours, linewidths=0, zorder=2)
+
+    size = min(9, 0.24 * down)
+    has_room_for_names = size >= 5.5 and across >= 4.5 * size
+    if not has_room_for_names:
+        size = min(9, 0.45 * down, across / 2.4)
+    style: dict[str, Any] = {
+        "textcoords": "offset points",
+        "in_layout": False,
+        "visible": size >= 4,
+        **LITERAL,
+    }
+    for unit, point, diameter in zip(layout.units, layout.points, diameters, strict=True):
+        name, text = legend.unit_name(unit), str(unit.index)
+        if has_room_for_names and name != placeholder_name(unit.index):
+            ax.annotate(text, point, (diameter / 2 + 1, 1), color=MUTED, size=0.8 * size, **style)
+            text = "\n".join(caption(name, 2, across / (0.54 * size)))
+        ax.annotate(
+            text, point, (0, -diameter / 2 - 1), ha="center", va="top", linespacing=1.05, size=size, **style
+        )
+    ax.set(xlim=(0, layout.columns), ylim=(layout.rows + 0.3, 0.15))
+    ax.set_axis_off()
+    draw_colour_key(ax, {shorten(name, 24): colour for name, colour in key.items()})
+    part = f"The {len(layout.units)} largest of " if len(layout.units) < len(units) else ""
+    set_title(ax, f"{part}{len(units)} units and their strongest ties")
+    return ax

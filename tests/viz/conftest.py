@@ -34,7 +34,9 @@ class Topics(nn.Module):
     def __init__(self, words):
         super().__init__()
         owner = torch.arange(4).repeat_interleave(torch.tensor(SIZES))
-        topic = torch.tensor([next((t for t, own in enumerate(TOPICS) if w in own), -1) for w in words])
+        topic = torch.tensor(
+            [next((t for t, members in enumerate(TOPICS) if w in members), -1) for w in words]
+        )
         noise = 0.05 * torch.randn(len(words), len(owner), generator=torch.Generator().manual_seed(0))
         self.embedding = nn.Embedding.from_pretrained((topic[:, None] == owner) + noise)
         self.hidden = nn.Identity()
@@ -62,7 +64,7 @@ def topics():
     concepts = LayerConceptGraph(Topics(words), "hidden", modality=modality, discovery=discovery)
     concepts.fit(examples, LABELS * 60)
     assert [len(unit.neurons) for unit in concepts.units] == list(SIZES)
-    return concepts.rename({index: " / ".join(own) for index, own in enumerate(TOPICS)})
+    return concepts.rename({index: " / ".join(words) for index, words in enumerate(TOPICS)})
 
 
 @pytest.fixture(scope="session")

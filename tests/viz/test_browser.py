@@ -43,7 +43,7 @@ def test_search_sort_and_open_a_unit(visit, report):
     assert listed(page) == [0, 1, 2, 3]
     page.select_option("#sort", "stability")
     assert listed(page) == [3, 1, 0, 2]  # The unit without a value comes last.
-    for query, found in {
+    for query, matches in {
         "PEA": [0],
         "ear": [],
         "$x^": [2],
@@ -53,9 +53,9 @@ def test_search_sort_and_open_a_unit(visit, report):
         "#1": [1],
     }.items():
         page.fill("#search", query)
-        assert listed(page) == found, query
-        assert page.locator(".map a:not(.dim)").count() == len(found)
-        assert page.is_visible("#nothing") == (not found)
+        assert listed(page) == matches, query
+        assert page.locator(".map a:not(.dim)").count() == len(matches)
+        assert page.is_visible("#nothing") == (not matches)
     page.click("#list li:visible a")
     assert showing(page, "unit-1")
     page.go_back()
@@ -66,8 +66,8 @@ def test_search_sort_and_open_a_unit(visit, report):
 
 
 def test_a_word_that_is_only_in_the_examples_is_found_too(visit, report, topics):
-    word = next(w for each in topics.units[2].prototypes for w in each.example if w.startswith("word"))
-    holders = [u.index for u in topics.units if any(f" {word}" in each.excerpt.text for each in u.prototypes)]
+    word = next(w for item in topics.units[2].prototypes for w in item.example if w.startswith("word"))
+    holders = [u.index for u in topics.units if any(f" {word}" in item.excerpt.text for item in u.prototypes)]
     page = visit(report)
     page.fill("#search", word)
     assert listed(page) == holders
@@ -93,17 +93,17 @@ def test_users_text_stays_text(visit, report, topics):
     for unit in topics.units:
         section = page.locator(f"#unit-{unit.index}")
         assert section.locator("h2 .name").text_content() == unit.name
-        assert section.locator(".top .passage").all_text_contents() == [
+        assert section.locator(".top .excerpt").all_text_contents() == [
             p.excerpt.text for p in unit.prototypes
         ]
-        assert section.locator(".top .passage b").all_text_contents() == [
+        assert section.locator(".top .excerpt b").all_text_contents() == [
             p.excerpt.word for p in unit.prototypes
         ]
         assert set(section.locator(".top .tag").all_text_contents()) == {unit.label}
     assert page.locator("u").count() == 0 and page.locator("script").count() == 1
-    assert "word1 $5 <b>bold</b> $x^$" in page.locator("#comparisons .passage").all_text_contents()
+    assert "word1 $5 <b>bold</b> $x^$" in page.locator("#comparisons .excerpt").all_text_contents()
     assert "<i>note" in page.text_content("#evaluation") and "<b>x" in page.text_content("#evaluation")
-    assert page.get_attribute(".comparison:last-of-type .passage", "dir") == "rtl"
+    assert page.get_attribute(".comparison:last-of-type .excerpt", "dir") == "rtl"
 
 
 def test_comparisons_show_switching_points_and_lead_to_units(visit, report, comparison):
@@ -165,7 +165,7 @@ def test_reports_with_no_units_and_with_300(visit, empty, many, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def story(topics, tmp_path_factory):
+def full_report(topics, tmp_path_factory):
     """Two layers with directions, and labels that are wrong for the topic of markup."""
     examples = list(topics.fitted.recording.feed.examples)
     fits = fit_layers(topics.forward_func, ["embedding", "hidden"], examples, modality=topics.modality)
@@ -178,8 +178,8 @@ def story(topics, tmp_path_factory):
 
 
 @pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
-def test_the_story_from_recovered_to_errors(visit, story, screen):
-    path, concepts, chosen, names = story
+def test_the_pages_from_recovered_to_errors(visit, full_report, screen):
+    path, concepts, chosen, names = full_report
     page = visit(path, **screen)
     assert f"recover {concepts.recovery.recovered:.0%}" in page.inner_text(".recovered")
     assert page.locator(".recovered").bounding_box()["y"] < 300
@@ -205,6 +205,6 @@ def test_the_story_from_recovered_to_errors(visit, story, screen):
     )
     worst = page.locator(".slice").first
     assert "100% wrong" in worst.inner_text() and f"{names[0]}, taken for {names[1]}" in worst.inner_text()
-    assert page.locator("u, .slice .passage *").count() == 0 and page.locator("script").count() == 1
+    assert page.locator("u, .slice .excerpt :is(b, i)").count() == 0 and page.locator("script").count() == 1
     worst.locator(".facts a").first.click()
     page.wait_for_selector(".page.unit:visible")

@@ -7,7 +7,7 @@ from matplotlib import pyplot
 
 from netinterp_captum import trace, write_circuit
 from netinterp_captum.viz import plot_circuit
-from netinterp_captum.viz.circuit_layout import NARROW, WIDE, diagram
+from netinterp_captum.viz.circuit_diagram import NARROW, WIDE, illustrated_nodes, lay_out_circuit
 from tests.circuits.planted import BY_NEURONS, EDGES, EXAMPLE, planted_fits
 
 HOSTILE = ["<b>bold</b>", "</script><i>&amp;", "$x^$", "$5", "word1"]
@@ -25,19 +25,19 @@ def hostile(topics):
 
 @pytest.mark.parametrize("width", [WIDE, NARROW])
 def test_every_planted_edge_is_an_arrow_that_crosses_no_box(planted, width):
-    plan = diagram(planted, width)
+    diagram = lay_out_circuit(planted, illustrated_nodes(planted), width)
     names = planted.nodes["name"].where(planted.nodes.kind != "output", "output")
 
     def box_at(x, y):
-        return [b.label for b in plan.boxes if b.x <= x <= b.x + b.width and b.y <= y <= b.y + b.height]
+        return [b.label for b in diagram.boxes if b.x <= x <= b.x + b.width and b.y <= y <= b.y + b.height]
 
-    ends = [box_at(*arrow.points[0]) + box_at(*arrow.head[-1]) for arrow in plan.arrows]
+    ends = [box_at(*arrow.points[0]) + box_at(*arrow.head[-1]) for arrow in diagram.arrows]
     assert {(names[source], names[target]) for source, target in ends} == EDGES
-    for arrow, own in zip(plan.arrows, ends, strict=True):
-        assert all(set(box_at(*point)) <= set(own) for point in arrow.points)
-    for one, other in itertools.combinations(plan.boxes, 2):
+    for arrow, joined in zip(diagram.arrows, ends, strict=True):
+        assert all(set(box_at(*point)) <= set(joined) for point in arrow.points)
+    for one, other in itertools.combinations(diagram.boxes, 2):
         assert one.y != other.y or one.x + one.width < other.x
-    assert all(0 <= box.x <= width - box.width for box in plan.boxes)
+    assert all(0 <= box.x <= width - box.width for box in diagram.boxes)
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
@@ -53,8 +53,9 @@ def test_the_figure_takes_names_literally(hostile, planted):
 
 def test_pictures_show_regions_and_prototypes(spots):
     circuit = trace([spots], spots.units[0].prototypes[0].example, max_nodes=3)
-    boxes = {circuit.nodes.kind[box.label]: box for box in reversed(diagram(circuit).boxes)}
-    assert len(boxes["input"].pictures) == 1 and len(boxes["unit"].pictures) == 3
+    diagram = lay_out_circuit(circuit, illustrated_nodes(circuit))
+    boxes = {circuit.nodes.kind[box.label]: box for box in reversed(diagram.boxes)}
+    assert len(boxes["input"].images) == 1 and len(boxes["unit"].images) == 3
     assert circuit._repr_html_().count("<image") >= 8 and len(plot_circuit(circuit).images) >= 4
     pyplot.close("all")
 

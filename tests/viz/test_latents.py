@@ -15,8 +15,8 @@ from netinterp_captum.analysis import latents as summaries
 from netinterp_captum.explain.ledgers import Ledger
 from netinterp_captum.fitting.latents import LatentSequence
 from netinterp_captum.units.excerpts import Excerpt, Prototype
-from netinterp_captum.viz.labels import Legend
-from netinterp_captum.viz.pictures import close_up
+from netinterp_captum.viz.examples import latent_prototypes
+from netinterp_captum.viz.legend import Legend
 from tests.words import random_texts, word_tokenizer
 from tests.zoo import Net
 
@@ -56,7 +56,7 @@ def test_a_ledgers_line_leads_to_its_latent_and_the_prototypes(worded, report, v
     link.click()
     shown = page.wait_for_selector(f"#unit-{entry.unit} #latent-{entry.latent}")
     expected = [prototype.excerpt.word for prototype in worded.latents[entry.latent].prototypes[:3]]
-    assert [word.inner_text() for word in shown.query_selector_all(".passage b")] == expected
+    assert [word.inner_text() for word in shown.query_selector_all(".excerpt b")] == expected
 
 
 def test_search_finds_a_latent_that_leads_no_unit(worded, report, visit):
@@ -80,7 +80,7 @@ def test_pages_hold_only_what_the_model_read(worded, report, tmp_path):
     ]
     for path in (report, *circuits):
         page = path.read_text("utf-8")
-        assert 'class="passage peaked"' in page and SECRET not in page
+        assert 'class="excerpt peaked"' in page and SECRET not in page
 
 
 def test_the_trust_page_gives_the_held_out_figures(worded, report, tmp_path):
@@ -119,7 +119,7 @@ def test_circuits_and_notebook_views_name_latents(worded):
     assert any(text.startswith(latent.name.split(" / ")[0]) for text in drawn)
     for view in (circuit._repr_html_(), latent._repr_html_()):
         assert f"Latent {latent.index} {latent.name}" in re.sub("<.*?>", "", view)
-    assert latent._repr_html_().count('class="passage peaked"') == len(latent.prototypes)
+    assert latent._repr_html_().count('class="excerpt peaked"') == len(latent.prototypes)
     assert worded._repr_html_().count("Leading latents") == 3
 
 
@@ -127,7 +127,8 @@ def test_circuits_and_notebook_views_name_latents(worded):
 def test_a_close_up_is_small_and_holds_the_peak(left):
     picture, box = Image.new("RGB", (400, 140)), (left, 120, left + 20, 140)
     picture.paste("red", box)
-    shown = close_up(Prototype(0, 1.0, picture, excerpt=Excerpt(box=box, kind="picture"))).image
+    prototype = Prototype(0, 1.0, picture, excerpt=Excerpt(box=box, kind="picture"))
+    shown = latent_prototypes([prototype], "")[0][1].image
     assert shown.size == (80, 80)
     assert (np.asarray(shown)[..., 0] / 255).mean() == pytest.approx((20 / 60) ** 2, abs=0.01)
 

@@ -12,7 +12,7 @@ def test_results_show_as_html_with_their_text_intact(topics, comparison, visit, 
     assert all(len(bundle["text/plain"]) < 2000 for bundle in bundles)
     path = tmp_path / "notebook.html"
     path.write_text(
-        "<meta charset=utf-8><p>Host</p>" + "".join(each["text/html"] for each in bundles), "utf-8"
+        "<meta charset=utf-8><p>Host</p>" + "".join(item["text/html"] for item in bundles), "utf-8"
     )
     page = visit(path)
     views = page.locator(".netinterp").all_text_contents()

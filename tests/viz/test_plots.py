@@ -19,7 +19,7 @@ from netinterp_captum.viz import (
     plot_labels,
     plot_prototypes,
 )
-from netinterp_captum.viz.unit_map import lay_out
+from netinterp_captum.viz.unit_map import lay_out_units
 
 OF_UNITS = (plot_adjacency, plot_graph, plot_labels, plot_prototypes)
 
@@ -71,9 +71,9 @@ def test_the_map_puts_neighbours_close():
     chain = (factors + 0.6 * np.roll(factors, 1, 1))[:, draw.permutation(40)]
 
     activations = chain.repeat(4, 1) + 0.5 * draw.normal(size=(4000, 160))
-    chart = lay_out(find_units(activations, GraphCommunities.paper(n_units=40)), 1)
-    distances = np.linalg.norm(chart.points[:, None] - chart.points, axis=2)
-    assert np.mean([distances[one, other] for one, other, _ in chart.ties]) < 0.45 * distances.mean()
+    layout = lay_out_units(find_units(activations, GraphCommunities.paper(n_units=40)), 1)
+    distances = np.linalg.norm(layout.points[:, None] - layout.points, axis=2)
+    assert np.mean([distances[one, other] for one, other in layout.edges]) < 0.45 * distances.mean()
 
 
 @pytest.mark.parametrize("plot", [plot_adjacency, plot_graph])
@@ -88,10 +88,11 @@ def test_names_do_not_collide_among_300_units(plot, many):
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)
 
 
-def test_sheets_highlight_the_peak(topics, spots):
-    marked = {text.get_text(): text.get_bbox_patch() for text in plot_prototypes(topics, 0, k=1).texts}
+def test_prototypes_have_their_peaks_highlighted(topics, spots):
+    marked = {text.get_text(): text.get_bbox_patch() for text in drawn_text(plot_prototypes(topics, 0, k=1))}
     best = topics.units[0].prototypes[0]
-    assert marked[best.excerpt.word].get_alpha() > 0.8 and marked[best.example[1]] is None
+    assert marked[best.excerpt.word].get_facecolor()[3] > 0.8
+    assert [box for text, box in marked.items() if best.example[1] in text.split()] == [None]
     ax = plot_prototypes(spots, k=3, crop=True)
     leading_colours = [np.argmax(image.get_array().mean((0, 1))[:2]) for image in ax.images]
     assert leading_colours == [0, 0, 0, 1, 1, 1]
@@ -105,7 +106,7 @@ def test_comparison_plots_hold_the_results(comparison):
         lines = plot_deletion_curves(result, insertion=kind == "insertion").lines
         np.testing.assert_allclose([line.get_ydata() for line in lines], list(getattr(result, kind).values()))
     mean = plot_deletion_curves(comparison).lines[0].get_ydata()
-    assert mean[0] == pytest.approx(np.mean([each.output for each in comparison]))
+    assert mean[0] == pytest.approx(np.mean([item.output for item in comparison]))
 
 
 def test_a_fit_without_units_says_so(empty):

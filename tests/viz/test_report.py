@@ -30,8 +30,8 @@ from netinterp_captum import (
 )
 from netinterp_captum.analysis.effects import measure_effects
 from netinterp_captum.viz import plot_comparison, plot_prototypes
-from netinterp_captum.viz.effects import Effects
-from netinterp_captum.viz.labels import Legend
+from netinterp_captum.viz.effects import report_effects
+from netinterp_captum.viz.legend import Legend
 
 
 @pytest.fixture
@@ -52,16 +52,14 @@ def measures_in(page):
 def test_effects_are_captums_integrated_gradients_from_the_offset(network, concepts):
     """In the paper's method the offset is 0. The effects take four steps."""
     model, inputs = network[0], network[1][:200]
-    effects = Effects.named(
-        measure_effects(concepts.fitted, inputs, None, None, False), Legend({}, {}), None, False
-    )
+    effects, _ = report_effects(concepts, Legend(), inputs, None, None, False)
     predicted = model(inputs).argmax(1)
     rows, steps = model[:2](inputs).detach(), {"n_steps": 4, "method": "riemann_middle"}
     cells = IntegratedGradients(model[2:]).attribute(rows, target=predicted, **steps).detach()
     shares = torch.stack([cells[:, unit.neurons.tolist()].sum(1) for unit in concepts.units], 1)
-    expected = torch.stack([shares[predicted == each].mean(0) for each in predicted.unique()], 1)
+    expected = torch.stack([shares[predicted == item].mean(0) for item in predicted.unique()], 1)
     np.testing.assert_allclose(effects.values, expected, atol=1e-5)
-    assert effects.outputs == [f"class {each}" for each in predicted.unique().tolist()]
+    assert effects.outputs == [f"class {item}" for item in predicted.unique().tolist()]
 
 
 def test_a_loaded_fit_gives_the_same_report_but_for_stability(topics, written, tmp_path):
@@ -150,7 +148,7 @@ def test_additional_forward_args_are_remembered_or_asked_for(network, written, t
 
 class Pairs(Modality):
     def encode(self, examples):
-        return torch.tensor([[each.x, each.y] for each in examples])
+        return torch.tensor([[item.x, item.y] for item in examples])
 
 
 class Captioned(Pairs):
@@ -188,7 +186,7 @@ def test_every_kind_of_example_is_shown(written, kind):
     assert expected in concepts.units[0]._repr_html_() + concepts.units[1]._repr_html_()
     assert "2 concept units" in concepts._repr_html_() and "saliency" in result._repr_html_()
     if kind != "own captions":  # Half a surrogate pair is no text that a font can draw.
-        assert plot_prototypes(concepts, k=2, ax=Figure().subplots()).texts
+        assert plot_prototypes(concepts, k=2, ax=Figure().subplots()).artists
     assert plot_comparison(result, 1, ax=Figure().subplots()).images
 
 
