@@ -1,5 +1,6 @@
 """The pieces of the plots: axes, titles, legends, rows of pictures and lines of coloured words."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib.patches import Rectangle
 
 from .highlights import N_LEVELS, HighlightedText, Run
 from .pictures import Picture
-from .style import AGAINST, FOR, LETTER_WIDTH, MUTED, text_length, truncate
+from .style import AGAINST, FOR, MUTED, text_length, truncate
 
 # Otherwise dollar signs start mathematics, and with usetex a percent sign starts a comment.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -100,10 +101,11 @@ def draw_line(
 
 
 def _first(runs: Sequence[Run], length: float) -> list[Run]:
-    """The first ``length`` characters of the runs."""
+    """The first ``length`` characters of the runs. Only a very long word is cut in the middle."""
     for count, (text, level) in enumerate(runs):
         if text_length(text) > length:
-            return [*runs[:count], (truncate(text, length), level)]
+            kept = truncate(text, length)[:-1]
+            return [*runs[:count], (re.sub(r"(?<!\S)\S{1,20}$", "", kept), level), ("…", 0)]
         length -= text_length(text)
     return list(runs)
 
@@ -118,7 +120,7 @@ def draw_text(ax: Axes, text: HighlightedText, left: float, right: float, y: flo
 
     The peaks of several lines stand in one column, as in a concordance.
     """
-    length = (right - left) * size_in_points(ax)[0] / (LETTER_WIDTH * size)
+    length = (right - left) * size_in_points(ax)[0] / (0.55 * size)
     if text.peak:
         indent = 0.44
         before, after = (
@@ -139,5 +141,9 @@ def draw_text(ax: Axes, text: HighlightedText, left: float, right: float, y: flo
 
     for align, runs in ((1, before), (0, after)):
         draw_line(
-            ax, [(words, style(level)) for words, level in runs], left + indent * (right - left), y, align
+            ax,
+            [(words, style(level)) for words, level in runs if words],
+            left + indent * (right - left),
+            y,
+            align,
         )

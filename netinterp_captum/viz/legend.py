@@ -93,10 +93,11 @@ class Legend:
         return " over ".join(self._renamed.get(part, part) for part in str(target).split(" over "))
 
     def compared_target(self, result: ExampleComparison) -> str:
-        is_unnamed = isinstance(result.target, int) and result.target not in self.class_names
-        if is_unnamed and result.target_name not in (None, f"LABEL_{result.target}"):
-            return str(result.target_name)
-        return self.target_name(result.target)
+        """What a comparison explains. For a margin, its ``target`` is only the first class."""
+        is_one_class = isinstance(result.target, int) and " over " not in (result.target_name or "")
+        if is_one_class and result.target in self.class_names:
+            return self.class_names[result.target]
+        return self.target_name(result.target_name or result.target)
 
     def unit_name(self, unit: ConceptUnit) -> str:
         """A unit that is named after class numbers gets the classes' names."""

@@ -36,7 +36,10 @@ def _concepts_html(concepts: LayerConceptGraph) -> str | None:
         fit = concepts.fitted
     except NotFittedError:
         return None  # The notebook then shows the plain repr.
-    return _units_html(fit.units, Legend.of(concepts), fit=fit, leading_latents=leading_latents(fit))
+    layer = fit.tap.layer.name or fit.tap.layer.label
+    return _units_html(
+        fit.units, Legend.of(concepts), fit=fit, layer=layer, leading_latents=leading_latents(fit)
+    )
 
 
 def _comparison_html(comparison: Comparison | ExampleComparison) -> str | None:

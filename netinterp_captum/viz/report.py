@@ -202,6 +202,7 @@ def write_report(
         diagnosis = redacted_diagnosis(diagnosis, concepts)
         mentioned.update(*diagnosis.slices.latents)
     latents = latents_by_unit(concepts.fitted, mentioned)
+    layer = concepts.fitted.tap.layer
     cache: ImageCache = {}
     views = [UnitView(unit, legend, cache) for unit in units]
     page = render(
@@ -209,6 +210,7 @@ def write_report(
         legend,
         title=title or _model_name(concepts),
         fit=concepts.fitted,
+        layer=layer.name or layer.label,
         views=views,
         unit_names={view.unit.index: view.name for view in views},
         latents=latents,

@@ -6,13 +6,11 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-import networkx as nx
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
-from scipy.stats import rankdata
+from scipy.optimize import quadratic_assignment
+from scipy.spatial.distance import pdist, squareform
 
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.naming import SLASH, placeholder_name
@@ -24,7 +22,6 @@ MAX_UNITS, MAX_COLUMNS = 400, 18
 N_EDGES = 2  # From each unit.
 CELLS_PER_UNIT = 1.35
 ASPECT = 1.6
-MAX_ROUNDS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,39 +42,13 @@ def _closest(unit: ConceptUnit, units: tuple[ConceptUnit, ...]) -> list[int]:
     return sorted(on_map, key=lambda other: -unit.neighbors[other] / max(1, len(units[other].members)))
 
 
-def _spring_layout(pull: np.ndarray) -> np.ndarray:
-    """A force-directed layout in the unit square, with its crowded middle opened up."""
-    # A faint pull between all pairs keeps units without edges from flying off.
-    graph = nx.from_numpy_array(pull + 0.02 / len(pull))
-    points = np.array(list(nx.spring_layout(graph, iterations=200, seed=0).values()))
-    points -= points.mean(0)
-    points = points @ np.linalg.svd(points)[2].T
-    evenly = (rankdata(points, axis=0) - 0.5) / len(pull)
-    return (evenly + (points - points.min(0)) / np.ptp(points, axis=0).clip(1e-9)) / 2
-
-
-def _untangled(points: np.ndarray, pull: np.ndarray, scale: tuple[float, float]) -> np.ndarray:
-    """Swap pairs of units for as long as that shortens their edges."""
-    places, lengths = np.arange(len(points)), cdist(points * scale, points * scale) ** 1.5
-    cost = pull @ lengths  # Of each unit's edges, if it stood at each place.
-    for _ in range(MAX_ROUNDS):
-        before = places.copy()
-        for one in range(len(points)):
-            current, here = cost[np.arange(len(points)), places], places[one]
-            swapped = cost[one, places] + cost[:, here] + 2 * pull[one] * lengths[here, places]
-            other = np.argmin(swapped - current)
-            if swapped[other] < current[one] + current[other] - 1e-9:
-                cost += np.outer(pull[one] - pull[other], lengths[places[other]] - lengths[here])
-                places[[one, other]] = places[[other, one]]
-        if (places == before).all():
-            break
-    return points[places]
-
-
 def lay_out_units(all_units: ConceptUnits, cell_aspect: float) -> UnitMap:
     """``cell_aspect`` is a cell's width over its height. Rows of cells are staggered like bricks."""
     units = all_units[:MAX_UNITS]
-    pull = np.zeros((len(units), len(units)))
+    n_cells = CELLS_PER_UNIT * len(units)
+    columns = min(MAX_COLUMNS, math.ceil(math.sqrt(n_cells * ASPECT / cell_aspect)))
+    cells = np.array([(x + y % 2 / 2, y) for y, x in np.ndindex(math.ceil(n_cells / columns), columns)])
+    pull = np.zeros((len(cells), len(cells)))
     edges: dict[tuple[int, int], float] = {}
     for unit in units:
         for rank, other in enumerate(_closest(unit, units)):
@@ -85,14 +56,10 @@ def lay_out_units(all_units: ConceptUnits, cell_aspect: float) -> UnitMap:
             if rank < N_EDGES:
                 pair = min(unit.index, other), max(unit.index, other)
                 edges[pair] = max(unit.neighbors[other], edges.get(pair, 0))
-
-    n_cells, scale = CELLS_PER_UNIT * len(units), (cell_aspect, 1)
-    columns = min(MAX_COLUMNS, math.ceil(math.sqrt(n_cells * ASPECT / cell_aspect)))
-    rows = math.ceil(n_cells / columns)
-    cells = np.array([(x + 0.5 + y % 2 / 2, y + 0.5) for y, x in np.ndindex(rows, columns)])
-    wanted = _spring_layout(pull) * (columns + 0.5, rows)
-    points = cells[linear_sum_assignment(cdist(wanted * scale, cells * scale, "sqeuclidean"))[1]]
-    points = _untangled(points - points.min(0) + 0.5, pull, scale)
+    squared_distances = squareform(pdist(cells * (cell_aspect, 1), "sqeuclidean"))
+    options = {"P0": "randomized", "rng": np.random.default_rng(0)}
+    points = cells[quadratic_assignment(pull, squared_distances, options=options).col_ind[: len(units)]]
+    points += 0.5 - points.min(0)
     sizes = np.array([len(unit.members) for unit in units])
     radii = np.sqrt(sizes / max(1, np.quantile(sizes, 0.95))).clip(0.3, 1)
     return UnitMap(units, points, radii, edges, *points.max(0) + 0.5)
