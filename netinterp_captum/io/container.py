@@ -31,7 +31,7 @@ BUNDLE_FORMAT, BUNDLE_VERSION = "netinterp_captum.layers", 1
 PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class SavedFit:
     """A fit as plain values, in the newest format. ``name`` is what messages call its file."""
 
@@ -225,6 +225,8 @@ def read_fits(path: PathLike) -> list[SavedFit]:
 
 
 def read_fit(path: PathLike) -> SavedFit:
+    if isinstance(path, SavedFit):  # From bundle.py, and goes with it.
+        return path
     fits = read_fits(path)
     if len(fits) != 1:
         raise ValueError(f"{path} holds several fits. Read it with load_layers.")

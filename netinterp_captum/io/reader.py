@@ -20,10 +20,10 @@ from ..dictionary.neurons import NeuronCoder
 from ..dictionary.offsets import Offsets
 from ..dictionary.pursuit import PursuitCoder
 from ..discovery.activations import Discovery
+from ..discovery.autoencoders.latents import Latents
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
-from ..discovery.hierarchy import Inside, InsideFamily
-from ..discovery.latents import Latents
+from ..discovery.opening import OpenedCommunity, OpenedFamily
 from ..fitting.adaptation import readapted
 from ..fitting.examination import attach, examine
 from ..fitting.fit import Fit, checksums
@@ -40,8 +40,8 @@ from ..model.tap import Tap
 from ..units.census import Census
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
-from ..units.latents import HIT, LatentExamples
 from ..units.scores import Scorer
+from ..units.top_examples import HIT, LatentExamples
 from .container import SavedFit, reporting_damage
 from .migrations import Record
 from .verification import Mismatch, check_modality_class, verify
@@ -183,12 +183,16 @@ def _discovery(settings: Record, coder: Coder) -> Discovery:
     if kind is Latents:
         assert isinstance(coder, Autoencoder)
         latents = Latents(coder.encoder, coder.decoder, coder.bias, normalize=coder.normalize, **fields)
-        return InsideFamily(latents, **inside) if inside else latents
+        return OpenedFamily(latents, **inside) if inside else latents
     try:
         whole: Any = kind(**fields)
     except TypeError:  # The user's class has changed since.
         return UnsavedDiscovery(record["description"])
-    return Inside(whole, **inside | {"scorer": Scorer(**inside["scorer"])}, outer=None) if inside else whole
+    return (
+        OpenedCommunity(whole, **dict(inside, scorer=Scorer(**inside["scorer"])), outer=None)
+        if inside
+        else whole
+    )
 
 
 def _units(record: Record, examples: Mapping[int, Any], encoder: Function | None) -> ConceptUnits:
@@ -227,20 +231,20 @@ def _coder(record: Record, width: int, encoder: Function | None) -> Coder:
 
 
 def _definition(record: Record) -> Definition:
-    return Definition(**record | {"at_input": record["at_input"] and _definition(record["at_input"])})
+    return Definition(**dict(record, at_input=record["at_input"] and _definition(record["at_input"])))
 
 
 def _graph(record: Record) -> DependencyGraph:
     n_nodes = len(record["coefficients"][2]) - 1
     coefficients = csr_array(record["coefficients"], shape=(n_nodes, n_nodes))
-    return DependencyGraph(**record | {"coefficients": coefficients})
+    return DependencyGraph(**dict(record, coefficients=coefficients))
 
 
 def _prototype(record: Record, examples: Mapping[int, Any]) -> Prototype:
     example, excerpt = examples[record["index"]], Excerpt(**record["excerpt"])
     if example is not None or excerpt.text:
         excerpt = with_kind(excerpt, example, isinstance(record["position"], int))
-    return Prototype(**record | {"excerpt": excerpt, "example": example})
+    return Prototype(**dict(record, excerpt=excerpt, example=example))
 
 
 def _unit(record: Record, examples: Mapping[int, Any], member_kind: str) -> ConceptUnit:
@@ -248,7 +252,7 @@ def _unit(record: Record, examples: Mapping[int, Any], member_kind: str) -> Conc
         return tuple(_prototype(prototype, examples) for prototype in records)
 
     quantiles = {level: prototypes(group) for level, group in record["quantiles"].items()}
-    fields: Record = record | {"prototypes": prototypes(record["prototypes"]), "quantiles": quantiles}
+    fields = dict(record, prototypes=prototypes(record["prototypes"]), quantiles=quantiles)
     return ConceptUnit(**fields, member_kind=member_kind)
 
 
@@ -259,4 +263,4 @@ def _latent_examples(record: Record | None, examples: Mapping[int, Any]) -> Late
     for name, column in record["hits"].items():
         hits[name] = column
     held = {index: examples[index] for index in record["examples"]}
-    return LatentExamples(**record | {"hits": hits, "examples": held})
+    return LatentExamples(**dict(record, hits=hits, examples=held))

@@ -1,15 +1,13 @@
 """What a fit may pass on of the user's data, in a file or a report."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..dictionary import Dictionary
-from ..dictionary.definition import Definition
+from ..base.text import words_in
 from ..fitting.latents import LatentSequence
 from ..modalities import Images, Modality
 from ..modalities.kinds import with_kind
@@ -22,33 +20,9 @@ from .trimming import Trimmer, result_or_none
 MIN_TEXTS = 3  # A word that stands in fewer of the prototypes could give one of them away.
 
 
-def map_prototypes(units: ConceptUnits, change: Callable[[Prototype], Prototype]) -> ConceptUnits:
-    """The units with every prototype changed. The latents' are made from ``latent_examples`` when asked for."""
-    changed = (
-        replace(
-            unit,
-            prototypes=tuple(map(change, unit.prototypes)),
-            quantiles={level: tuple(map(change, some)) for level, some in unit.quantiles.items()},
-        )
-        for unit in units
-    )
-    return replace(units, units=tuple(changed))
-
-
-def _with_definitions(units: ConceptUnits, definitions: Sequence[Definition]) -> ConceptUnits:
-    old = units.dictionary
-    return replace(units, dictionary=Dictionary(old.coder, old.latent_units, len(old), definitions))
-
-
 def all_prototypes(units: ConceptUnits) -> list[Prototype]:
-    prototypes = []
-
-    def note(prototype: Prototype) -> Prototype:
-        prototypes.append(prototype)
-        return prototype
-
-    map_prototypes(units, note)
-    return prototypes
+    """Those of the units. The latents' are made from ``latent_examples`` when asked for."""
+    return [prototype for unit in units for prototype in unit.all_prototypes]
 
 
 class Redactor:
@@ -68,7 +42,7 @@ class Redactor:
         return cls(modality, for_page)
 
     def units(self, units: ConceptUnits) -> ConceptUnits:
-        units = map_prototypes(units, self.prototype)
+        units = units.map_prototypes(lambda _, prototype: self.prototype(prototype))
         if self.for_page:
             return units
         definitions = []
@@ -80,7 +54,9 @@ class Redactor:
         examples = {index: self._trimmed(index, example)[1] for index, example in table.examples.items()}
         # Names that came from the whole examples are worked out again from what is left of them.
         table = replace(table, examples=examples, names={} if examples else table.names)
-        return replace(_with_definitions(units, definitions), latent_examples=table)
+        return replace(
+            units, dictionary=units.dictionary.with_definitions(definitions), latent_examples=table
+        )
 
     def _trimmed(self, index: int, example: Any) -> tuple[Any, Any]:
         """The example as it was first seen, and what is left of it."""
@@ -119,16 +95,12 @@ class Redactor:
         return Excerpt(caption, box=box, kind=kind)
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
-
-
 def _without_rare_words(unit: ConceptUnit, n_texts: Mapping[str, int]) -> ConceptUnit:
-    quoted = _words(" ".join([*unit.top_words, *(best.excerpt.text for best in unit.prototypes)]))
+    quoted = words_in(" ".join([*unit.top_words, *(best.excerpt.text for best in unit.prototypes)]))
     rare = {word for word in quoted if n_texts[word] < MIN_TEXTS}
-    top_words = tuple(word for word in unit.top_words if rare.isdisjoint(_words(word)))
+    top_words = tuple(word for word in unit.top_words if rare.isdisjoint(words_in(word)))
     terms = unit.name.split(SLASH)
-    kept = [term for term in terms if rare.isdisjoint(_words(term))]
+    kept = [term for term in terms if rare.isdisjoint(words_in(term))]
     is_defined = unit.accuracy is not None
     if kept == terms or is_defined:
         return replace(unit, top_words=top_words)
@@ -142,23 +114,25 @@ def _latent_names(latents: LatentSequence, modality: Modality) -> dict[int, str]
     names = {latent.index: latent.name for latent in latents if len(table.of(latent.index))}
     shown = (modality.show(example, None, ()) for example in table.examples.values() if example is not None)
     texts = {excerpt.text for excerpt in shown if excerpt.kind != "picture"} - {""}
-    n_texts = Counter(word for text in texts for word in _words(text))
+    n_texts = Counter(word for text in texts for word in words_in(text))
 
     def is_common(term: str) -> bool:
-        return not any(0 < n_texts[word] < MIN_TEXTS for word in _words(term))
+        return not any(0 < n_texts[word] < MIN_TEXTS for word in words_in(term))
 
     return {latent: SLASH.join(filter(is_common, name.split(SLASH))) for latent, name in names.items()}
 
 
 def without_examples(units: ConceptUnits, modality: Modality, latents: LatentSequence) -> ConceptUnits:
     """Prototypes keep their index, score and position. Names keep the words that several texts share."""
-    texts = {full.excerpt.text for full in all_prototypes(units) if full.excerpt.kind == "text"} - {""}
+    texts = {whole.excerpt.text for whole in all_prototypes(units) if whole.excerpt.kind == "text"} - {""}
     if texts:
-        n_texts = Counter(word for text in texts for word in _words(text))
+        n_texts = Counter(word for text in texts for word in words_in(text))
         units = replace(units, units=tuple(_without_rare_words(unit, n_texts) for unit in units))
-    units = map_prototypes(units, lambda full: Prototype(full.index, full.score, position=full.position))
+    units = units.map_prototypes(
+        lambda _, whole: Prototype(whole.index, whole.score, position=whole.position)
+    )
     definitions = tuple(replace(definition, trials=((), ())) for definition in units.definitions)
     table = replace(
         units.latent_examples, examples={}, labels={}, predictions={}, names=_latent_names(latents, modality)
     )
-    return replace(_with_definitions(units, definitions), latent_examples=table)
+    return replace(units, dictionary=units.dictionary.with_definitions(definitions), latent_examples=table)

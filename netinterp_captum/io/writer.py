@@ -21,14 +21,14 @@ from ..dictionary.definition import Definition
 from ..dictionary.neurons import NeuronCoder
 from ..dictionary.pursuit import PursuitCoder
 from ..discovery.activations import Discovery
-from ..discovery.hierarchy import Inside, InsideFamily, outermost
-from ..discovery.latents import Latents
+from ..discovery.autoencoders.latents import Latents
+from ..discovery.opening import OpenedCommunity, OpenedFamily, outermost
 from ..fitting.fit import Fit
 from ..graph import DependencyGraph
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.excerpts import Prototype
-from ..units.latents import LatentExamples
 from ..units.scores import Scorer
+from ..units.top_examples import LatentExamples
 from .container import bundle_file, can_pack, fit_file
 from .migrations import Record
 from .reader import DISCOVERIES
@@ -137,9 +137,9 @@ def _discovery(discovery: Discovery) -> Record:
 
 
 def _inside(discovery: Discovery) -> Any:
-    if isinstance(discovery, Inside):
+    if isinstance(discovery, OpenedCommunity):
         return _fields(discovery, "n_units neurons unit") | {"scorer": _fields(discovery.scorer, SCORER)}
-    return _fields(discovery, "n_units latents") if isinstance(discovery, InsideFamily) else None
+    return _fields(discovery, "n_units latents") if isinstance(discovery, OpenedFamily) else None
 
 
 def _coder(coder: Coder) -> Record:

@@ -1,13 +1,16 @@
 """Files written by released versions open whole. Never regenerate a fixture: add one for each new version."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph
+from netinterp_captum.io import container, migrations
 
 
 def problem():
@@ -30,7 +33,24 @@ def test_version_1():
     for unit in concepts.units:
         assert len(unit.prototypes) == 10 and sum(unit.label_counts.values()) == 10
         assert unit.histogram[0].sum() == 60 and set(unit.quantiles) == {0.9, 0.75, 0.5}
-        for each in unit.prototypes:
-            assert torch.equal(each.example, inputs[each.index]) and each.label == "abc"[each.index % 3]
-            np.testing.assert_allclose(each.profile, scores[each.index, unit.index], atol=1e-5)
-            assert each.score == each.profile[each.position]
+        for best in unit.prototypes:
+            assert torch.equal(best.example, inputs[best.index]) and best.label == "abc"[best.index % 3]
+            np.testing.assert_allclose(best.profile, scores[best.index, unit.index], atol=1e-5)
+            assert best.score == best.profile[best.position]
+
+
+def test_a_thumbnail_of_format_3_stands_in_for_a_picture_that_has_moved(monkeypatch, tmp_path):
+    monkeypatch.setattr(container, "migrate", lambda *_: None)
+    saved = container.read_fit(Path(__file__).parents[1] / "released" / "version3" / "images.safetensors")
+    record, examples, webp = saved.record, dict(saved.examples), io.BytesIO()
+    moved, present = record["units"][0]["prototypes"][:2]
+    boxes = moved["excerpt"]["box"], present["excerpt"]["box"]
+    Image.new("RGB", (2, 2)).save(webp, "WEBP")
+    (tmp_path / "present.png").touch()
+    for prototype, path in ((moved, tmp_path / "moved.png"), (present, tmp_path / "present.png")):
+        examples[prototype["index"]] = path
+        thumbnail = {"path": str(path), "content": np.frombuffer(webp.getvalue(), np.uint8), "scale": 0.5}
+        record["thumbnails"][prototype["index"]] = thumbnail
+    migrations.migrate(record, examples, 3)
+    assert examples[moved["index"]].size == (2, 2) and examples[present["index"]] == tmp_path / "present.png"
+    assert moved["excerpt"]["box"] == tuple(np.array(boxes[0]) / 2) and present["excerpt"]["box"] == boxes[1]

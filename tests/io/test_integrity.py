@@ -63,7 +63,9 @@ def test_a_checkpoint_resumes_only_the_same_reading(reader, tmp_path, monkeypatc
     with pytest.raises(ValueError, match="damaged"):
         fit()
     path.write_bytes(whole)
-    assert fit().units.membership.tolist() == fit().units.membership.tolist()
+    resumed = fit()
+    assert not path.exists()
+    assert resumed.units.membership.tolist() == fit().units.membership.tolist()
 
 
 def test_settings_are_remembered_unless_given(reader, tmp_path):

@@ -38,7 +38,7 @@ def reloaded(concepts, path, **options):
 
 
 def assert_same_inputs(loaded, concepts, data):
-    prototypes = [each for each in all_prototypes(loaded.units) if each.index < len(data)]
+    prototypes = [best for best in all_prototypes(loaded.units) if best.index < len(data)]
     assert prototypes
     for prototype in prototypes:
         saved, given = loaded.encode([prototype.example]), concepts.encode([data[prototype.index]])
