@@ -6,14 +6,16 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from . import commands
 from .arguments import parser
 
 FLAGS = {
+    "Pass class_names= in": "Map them with --classes FILE, or pass --class-names in",
     "class_names=": "--class-names",
     "strict=False": "--no-strict",
     "examples=False": "--no-examples",
-    "n_latents must be None or": "--latents must be",
-    "n_active must be None or": "--active must be",
+    "n_latents must be": "--latents must be",
+    "n_active must be": "--active must be",
 }
 
 
@@ -27,8 +29,6 @@ def _one_line(message: object) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
-    from . import commands
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Examples may hold what the terminal cannot show.
     with warnings.catch_warnings():

@@ -2,35 +2,30 @@
 
 import argparse
 import codecs
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
-from . import tracing
+from .data import UTF_8
 
 METHODS = ("concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission", "random")
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
-def _count_or_zero(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, not {text!r}")
     return int(text)
 
 
 def _encoding(name: str) -> str:
     try:
-        return codecs.lookup(name).name
+        return UTF_8 if codecs.lookup(name).name == "utf-8" else name
     except LookupError:
         raise argparse.ArgumentTypeError(f"unknown encoding {name!r}; try cp1252 or utf-16") from None
 
@@ -39,166 +34,137 @@ def _output_path(text: str) -> tuple[int | str, ...]:
     return tuple(int(step) if step.lstrip("-").isdecimal() else step for step in text.split(","))
 
 
-def _command(commands: "argparse._SubParsersAction[_Parser]", name: str, purpose: str) -> _Parser:
-    command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
-    if name != "demo":
-        command.add_argument("model", metavar="MODEL", help="a Hugging Face model's name or folder")
-        command.add_argument(
-            "--device", default="cpu", help="where the model runs, such as cuda (default: cpu)"
-        )
-        command.add_argument(
-            "--dtype",
-            choices=("float32", "float16", "bfloat16"),
-            help="the model's precision (default: that of the fit, or as saved)",
-        )
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-    return command
+COUNT: dict[str, Any] = {"metavar": "N", "type": _count}
+INDEX: dict[str, Any] = {"metavar": "N", "type": int}
+FILE: dict[str, Any] = {"metavar": "FILE", "type": Path}
 
 
-def _add_reading(command: _Parser) -> "argparse._ArgumentGroup":
-    data = command.add_argument_group("reading the data")
-    data.add_argument(
-        "--text-column", metavar="NAME", default="text", help="default: text, in any letter case"
+def _add_model(command: Parser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face model's name or folder")
+    add("--device", default="cpu", help="where the model runs, such as cuda (default: cpu)")
+    add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: the fit's, or the model's own")
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def _add_reading(command: Parser, batch_size: int = 32) -> None:
+    add = command.add_argument_group("reading the data").add_argument
+    add("--text-column", metavar="NAME", default="text", help="default: text, in any letter case")
+    add("--label-column", metavar="NAME", help="default: label, if there is one")
+    add("--pair-column", metavar="NAME", help="a second text (default: text_pair, if there is one)")
+    add("--classes", **FILE, help="on each line, a subfolder or label, a comma and the model's class for it")
+    add("--encoding", type=_encoding, default=UTF_8, help="default: utf-8")
+    add("--limit", **COUNT, help="use N examples, spread evenly over the data")
+    add("--batch-size", **COUNT, default=batch_size, help=f"default: {batch_size}")
+
+
+def _add_saving(command: Parser) -> None:
+    add = command.add_argument
+    add("--save", **FILE, help="save what was fitted here, for later commands")
+    add("--no-examples", dest="examples", action="store_false", help="keep your data out of that file")
+
+
+def _add_loading(
+    command: Parser, name: str = "FIT", what: str = "a file from `netinterp fit --save`"
+) -> None:
+    add = command.add_argument
+    add("fit", metavar=name, type=Path, help=what)
+    add("--no-strict", dest="strict", action="store_false", help="accept other weights or preprocessing")
+
+
+def _add_prediction(command: Parser) -> None:
+    add = command.add_argument
+    add("example", metavar="INPUT", help="a text, or the path of an image")
+    add("--pair", metavar="TEXT", help="the second text of a pair")
+    add("--target", metavar="CLASS", help="a class or a next token (default: the prediction's margin)")
+    add("--versus", metavar="CLASS", help="explain the margin of --target over this class or token")
+    add("--report", **FILE, help="also write an HTML page here")
+
+
+def _add_fit(command: Parser) -> None:
+    add = command.add_argument
+    formats = "a .csv, .tsv, .jsonl, .parquet or .txt file, or a folder of images (subfolders are labels)"
+    add("data", metavar="DATA", type=Path, help=formats)
+    add("--layer", metavar="NAME", help="as listed by `netinterp layers MODEL` (default: one is chosen)")
+    add("--report", **FILE, help="write the HTML report here")
+    _add_saving(command)
+    add("--n-units", **COUNT, help="aim for this many units")
+    latents = "how many latents in all; 0 gives one for each unit (default: what the model's decisions need)"
+    add("--latents", metavar="N", type=partial(_count, least=0), help=latents)
+    add("--active", **COUNT, help="the most latents that fire at a position (default: chosen)")
+    add("--paper", action="store_true", help="use the paper's method instead of the default")
+    add("--max-length", **COUNT, help="cut texts to N tokens")
+    _add_reading(command)
+
+    add_site = command.add_argument_group("saying which tensor is meant, when an error asks").add_argument
+    add_site("--call", **INDEX, help="which call of a module that runs several times")
+    add_site("--output", metavar="KEY", type=_output_path, help="which output, such as 1 or 1,0")
+    add_site("--neuron-axis", **INDEX, help="the axis that holds the neurons")
+    add_site("--batch-axis", **INDEX, help="the axis that holds the examples")
+    add_site("--use-input", action="store_true", help="study the module's input instead")
+
+
+def _add_explain(command: Parser) -> None:
+    _add_loading(command)
+    _add_prediction(command)
+    add, known = command.add_argument, (*METHODS, "balanced")
+    add(
+        "--methods", metavar="NAME", nargs="+", choices=known, default=METHODS, help=f"of: {', '.join(known)}"
     )
-    data.add_argument("--label-column", metavar="NAME", help="default: label, if there is one")
-    data.add_argument(
-        "--pair-column",
-        metavar="NAME",
-        help="a second text, such as a hypothesis (default: text_pair, if there is one)",
-    )
-    data.add_argument("--encoding", type=_encoding, default="utf-8", help="default: utf-8")
-    data.add_argument("--limit", metavar="N", type=_count, help="use N examples, spread evenly over the data")
-    return data
+    add("--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value")
 
 
-def _add_no_examples(command: _Parser) -> None:
-    command.add_argument(
-        "--no-examples",
-        dest="examples",
-        action="store_false",
-        help="keep your data out of the file of --save",
-    )
-
-
-def _add_no_strict(command: _Parser) -> None:
-    command.add_argument(
-        "--no-strict",
-        dest="strict",
-        action="store_false",
-        help="use a saved fit with other weights or preprocessing than it was fitted with",
-    )
-
-
-def _add_saved(command: _Parser) -> _Parser:
-    command.add_argument("fit", metavar="FIT", type=Path, help="a file written by `netinterp fit --save`")
-    _add_no_strict(command)
-    return command
-
-
-def _add_diagnose(command: _Parser) -> None:
-    command.add_argument("data", metavar="DATA", type=Path, help="labelled data, as for `fit`")
-    command.add_argument(
-        "--class-names", metavar="LABEL", nargs="+", help="the labels in the order of the model's outputs"
-    )
-    command.add_argument(
-        "--tolerance", metavar="X", type=float, help="for regression, the largest error that is right"
-    )
-    command.add_argument("--batch-size", metavar="N", type=_count, default=32, help="default: 32")
+def _add_diagnose(command: Parser) -> None:
+    _add_loading(command)
+    add = command.add_argument
+    add("data", metavar="DATA", type=Path, help="labelled data, as for `fit`")
+    add("--class-names", metavar="LABEL", nargs="+", help="the labels in the order of the model's outputs")
+    add("--tolerance", metavar="X", type=float, help="for regression, the largest error that is right")
     _add_reading(command)
 
 
-def _add_search(command: _Parser) -> None:
-    command.add_argument(
-        "query", metavar="QUERY", nargs="+", help="words, texts in quotes, or paths of images"
-    )
-    command.add_argument("-k", metavar="N", type=_count, default=5, help="how many to find (default: 5)")
-    command.add_argument(
-        "--of", choices=("units", "latents"), default="units", help="what to find (default: units)"
-    )
+def _add_search(command: Parser) -> None:
+    _add_loading(command)
+    add = command.add_argument
+    add("query", metavar="QUERY", nargs="+", help="words, texts in quotes, or paths of images")
+    add("-k", **COUNT, default=5, help="how many to find (default: 5)")
+    add("--of", choices=("units", "latents"), default="units", help="what to find (default: units)")
 
 
-def _add_fit(fit: _Parser) -> None:
-    formats = "a .csv, .tsv, .jsonl, .parquet or .txt file, or a folder of images (subfolders are labels)"
-    fit.add_argument("data", metavar="DATA", type=Path, help=formats)
-    fit.add_argument(
-        "--layer", metavar="NAME", help="as listed by `netinterp layers MODEL` (default: one is chosen)"
+def _add_trace(command: Parser) -> None:
+    _add_loading(command, "FITS", "a .safetensors file of saved fits, or data to fit as for `fit`")
+    _add_prediction(command)
+    add = command.add_argument
+    add("--max-nodes", **COUNT, default=40, help="the most units (default: 40)")
+    add(
+        "--per",
+        choices=("position", "example"),
+        default="position",
+        help="example: a node spans all positions",
     )
-    fit.add_argument("--report", metavar="FILE", type=Path, help="write the HTML report here")
-    fit.add_argument("--save", metavar="FILE", type=Path, help="save the fit here, for `netinterp explain`")
-    _add_no_examples(fit)
-    fit.add_argument("--n-units", metavar="N", type=_count, help="aim for this many units")
-    fit.add_argument(
-        "--latents",
-        metavar="N",
-        type=_count_or_zero,
-        help="how many latents in all; 0 gives one a unit (default: as many as the model's decisions need)",
-    )
-    fit.add_argument(
-        "--active",
-        metavar="N",
-        type=_count,
-        help="the most latents that fire at a position (default: chosen)",
-    )
-    fit.add_argument("--paper", action="store_true", help="use the paper's method instead of the default")
-    fit.add_argument("--batch-size", metavar="N", type=_count, default=32, help="default: 32")
-
-    data = _add_reading(fit)
-    data.add_argument("--max-length", metavar="N", type=_count, help="cut texts to N tokens")
-
-    site = fit.add_argument_group("saying which tensor is meant, when an error asks")
-    site.add_argument("--call", metavar="N", type=int, help="which call of a module that runs several times")
-    site.add_argument("--output", metavar="KEY", type=_output_path, help="which output, such as 1 or 1,0")
-    site.add_argument("--neuron-axis", metavar="N", type=int, help="the axis that holds the neurons")
-    site.add_argument("--batch-axis", metavar="N", type=int, help="the axis that holds the examples")
-    site.add_argument("--use-input", action="store_true", help="study the module's input instead")
+    add("--neuronpedia", **FILE, help="write Neuronpedia's graph JSON here")
+    add("--layers", metavar="NAME", nargs="+", help="the layers to fit (default: up to four are chosen)")
+    _add_saving(command)
+    _add_reading(command, batch_size=16)
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="netinterp", description="Find the concepts in a layer of a neural network.")
+    top = Parser(prog="netinterp", description="Find the concepts in a layer of a neural network.")
     top.add_argument("--version", action="version", version=f"netinterp {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    demo = _command(commands, "demo", "find and erase a small network's shortcut, offline")
+    def command(name: str, purpose: str) -> Parser:
+        subparser = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        if name != "demo":
+            _add_model(subparser)
+        return subparser
+
+    demo = command("demo", "find and erase a small network's shortcut, offline")
     demo.add_argument("--folder", type=Path, default=Path("netinterp-demo"), help="default: netinterp-demo")
-
-    _command(commands, "layers", "list a model's layers with their shapes and numbers of calls")
-    _add_fit(_command(commands, "fit", "find a layer's concept units and their latents, and write a report"))
-
-    explain = _command(
-        commands, "explain", "explain one prediction by a ledger of units, beside saliency and LIME"
-    )
-    _add_saved(explain)
-    explain.add_argument("example", metavar="INPUT", help="a text, or the path of an image")
-    explain.add_argument("--pair", metavar="TEXT", help="the second text of a pair")
-    explain.add_argument(
-        "--target",
-        metavar="CLASS",
-        help="a class's name or number, or a next token (default: the prediction)",
-    )
-    explain.add_argument(
-        "--methods",
-        metavar="NAME",
-        nargs="+",
-        choices=(*METHODS, "balanced"),
-        default=METHODS,
-        help=f"of: {', '.join(METHODS)}, balanced",
-    )
-    explain.add_argument(
-        "--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value"
-    )
-    explain.add_argument("--report", metavar="FILE", type=Path, help="also write an HTML report here")
-    _add_diagnose(
-        _add_saved(_command(commands, "diagnose", "find the slices of labelled data where the model fails"))
-    )
-    _add_search(
-        _add_saved(
-            _command(commands, "search", "find the units or latents that respond to words, texts or pictures")
-        )
-    )
-
-    trace = _command(commands, "trace", "trace one prediction through the units of several layers")
-    tracing.add_arguments(trace, _count)
-    _add_no_examples(trace)
-    _add_no_strict(trace)
-    _add_reading(trace)
+    command("layers", "list a model's layers with their shapes and numbers of calls")
+    _add_fit(command("fit", "find a layer's concept units and their latents, and write a report"))
+    _add_explain(command("explain", "explain one prediction by a ledger of units, beside saliency and LIME"))
+    _add_diagnose(command("diagnose", "find the classes and slices of labelled data where the model fails"))
+    _add_search(command("search", "find the units or latents that respond to words, texts or pictures"))
+    _add_trace(command("trace", "trace one prediction through the units of several layers"))
     return top

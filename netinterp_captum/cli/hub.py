@@ -1,18 +1,26 @@
-"""Hugging Face models, by name or folder."""
+"""Hugging Face models, by name or folder, and the check that what transformers builds is what was saved."""
 
+import inspect
+import os
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
+from .. import Token, Versus
+from ..base.classes import class_index, configured_names
 from ..base.failures import is_resource_failure
+from ..data.batch import Batch
 from ..modalities import Images, Modality, Text
+from ..model.model import Model
 from ..model.site import find_layer
-from .weights import require_whole
+from .data import IMAGE_SUFFIX, require_image
 
 try:
     import transformers
@@ -21,6 +29,13 @@ except ImportError as error:
 
 DTYPE_KEYWORD = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 SAVE_AGAIN = "Save it there with save_pretrained, or download it again."
+# Parts that only pre-training runs, and constants that older versions of transformers saved.
+LEFTOVER = re.compile(
+    r"(^|\.)(pooler|embeddings_project)\."
+    r"|^(cls|predictions|sop_classifier|vocab_(transform|layer_norm|projector)|lm_head\.(dense|layer_norm|decoder))\."
+    r"|(^|\.)(lm_head\.bias|mask_token|masked_bias|causal_mask|(attn|attention)\.bias|inv_freq|position_ids"
+    r"|token_type_ids|relative_position_index|num_batches_tracked)$"
+)
 
 
 @contextmanager
@@ -84,21 +99,31 @@ class HubModel:
             empty = self.kind(self.config)
         find_layer(empty, name)
 
-    def class_index(self, name: str) -> int:
-        classes = self.config.id2label
-        matches = [index for index, label in classes.items() if label == name]
-        matches = matches or [
-            index for index, label in classes.items() if label.casefold() == name.casefold()
-        ]
-        if len(matches) > 1:
-            raise ValueError(f"--target {name!r} names the classes {matches}. Give the number of one.")
-        if matches:
-            return int(matches[0])
-        if name.isdecimal():
-            return int(name)
-        raise ValueError(
-            f"--target {name!r} is not a number or one of the classes {list(classes.values())!r:.200}."
-        )
+    def example(self, text: str, pair: str | None = None) -> Any:
+        """The example that a command's INPUT and ``--pair`` stand for."""
+        if self.takes_images and pair is not None:
+            raise ValueError(f"{self.name} takes one image, and no second text. Drop --pair.")
+        if self.takes_images:
+            return require_image(Path(text))
+        if IMAGE_SUFFIX.fullmatch(Path(text).suffix) and os.path.isfile(text):
+            raise ValueError(f"{self.name} reads texts, but {text} is an image.")
+        return text if pair is None else (text, pair)
+
+    def target(self, first: str | None, second: str | None = None) -> Any:
+        """The target that ``--target`` and ``--versus`` stand for."""
+        if first is None:
+            return None
+        if second is not None:
+            return Versus(self._name_or_number(first), self._name_or_number(second))
+        target = self._name_or_number(first)
+        return Token(target) if self.kind.can_generate() else target
+
+    def _name_or_number(self, text: str) -> str | int:
+        if text.isdecimal() and text not in self.config.id2label.values():
+            return int(text)
+        if configured_names(self.config) and not self.kind.can_generate():
+            class_index(self.config, text)  # A misspelt name shows now, not after a fit.
+        return text
 
     def _modality(self, max_length: int | None) -> Modality:
         if self.takes_images:
@@ -135,5 +160,73 @@ class HubModel:
             model, report = self.kind.from_pretrained(
                 self.name, output_loading_info=True, ignore_mismatched_sizes=True, **precision
             )
-        require_whole(self.name, model.to(device), report, modality, self.sample)
+        _require_whole(self.name, model.to(device), report, modality, self.sample)
         return model, modality
+
+
+def _listed(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _dropped(model: Any, unexpected: Iterable[str]) -> list[str]:
+    """The unused weights that belong to the backbone, or to a head where the model was built without one."""
+    backbone = {model.base_model_prefix, *dict(model.base_model.named_children())}
+    has_head = model.base_model is not model
+    return [
+        key
+        for key in unexpected
+        if not LEFTOVER.search(key) and (not has_head or key.split(".")[0] in backbone)
+    ]
+
+
+@torch.no_grad()
+def _reach_the_output(missing: list[str], model: Any, modality: Modality, sample: Any) -> bool:
+    """Runs the sample with NaN in the missing weights. They are then set to 0, so that every load is the same."""
+    weights = [
+        weight for key, weight in model.state_dict().items() if key in missing and weight.is_floating_point()
+    ]
+    if not weights:
+        return False
+    if any("expert" in key for key in missing):  # One sample does not visit every expert.
+        return True
+    for weight in weights:
+        weight.fill_(torch.nan)
+    runner = Model(model)
+    bound = modality.bind(runner.knowing(**modality.declared_facts(runner)))
+    output = runner.output_or_none(Batch.of(bound.encode([sample])))
+    for weight in weights:
+        weight.zero_()
+    return output is None or bool(output.isnan().any())
+
+
+def _require_whole(name: str, model: Any, report: Mapping[str, Any], modality: Modality, sample: Any) -> None:
+    """transformers makes up the weights that are missing, and drops those that it has no place for.
+
+    ``report`` is the loading information of ``from_pretrained``. A pooler that was never saved is removed.
+    """
+    kind = type(model).__name__
+    remedy = (
+        "Save the model again with save_pretrained or, if it is of a class of your own, load it in Python and pass "
+        "it to LayerConceptGraph."
+    )
+    # Some versions of transformers list the shapes beside each name.
+    mismatched = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
+    if mismatched:
+        raise ValueError(
+            f"The shapes of {_listed(mismatched)} in {name} differ from its config.json. {remedy}"
+        )
+    missing = list(report["missing_keys"])
+    pooler_is_optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+    if pooler_is_optional and any(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+        missing = [key for key in missing if not key.startswith("pooler.")]
+    if _reach_the_output(missing, model, modality, sample):
+        raise ValueError(
+            f"{name} lacks {_listed(missing)}, so that part of its {kind} would be random. {remedy}"
+        )
+    dropped = _dropped(model, report["unexpected_keys"])
+    if dropped:
+        raise ValueError(
+            f"{name} holds {_listed(dropped)}, which the {kind} of its config.json would leave out. {remedy}"
+        )

@@ -10,26 +10,30 @@ def _plain(value: Any) -> Any:
     """JSON has no NaN, so what is missing is null."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(_plain(value), default=str, allow_nan=False)
+
+
 def print_json(value: Any) -> None:
-    print(json.dumps(_plain(value), default=str, allow_nan=False))
+    print(as_json(value))
+
+
+def _fields(instance: Any, *names: str) -> dict[str, Any]:
+    return {name: None if instance is None else getattr(instance, name) for name in names}
 
 
 def _prototype_records(prototypes: Any) -> list[dict[str, Any]]:
-    return [
-        {"index": best.index, "score": best.score, "text": best.excerpt.text, "word": best.excerpt.word}
-        for best in prototypes
-    ]
+    return [_fields(best, "index", "score") | _fields(best.excerpt, "text", "word") for best in prototypes]
 
 
 def unit_record(unit: Any) -> dict[str, Any]:
-    names = ("name", "top_words", "promotes", "label", "purity", "correlation", "latents")
-    fields = {name: getattr(unit, name) for name in names}
+    fields = _fields(unit, "name", "top_words", "promotes", "label", "purity", "correlation", "latents")
     return {"unit": unit.index, **fields, "prototypes": _prototype_records(unit.prototypes)}
 
 
@@ -45,31 +49,30 @@ def fit_record(concepts: Any) -> dict[str, Any]:
         "layer": concepts.fitted.tap.layer.name,
         "n_examples": concepts.fitted.n_examples,
         "n_latents": len(concepts.latents),
-        **{
-            name: recovery and getattr(recovery, name)
-            for name in ("recovered", "by_kl", "by_margin", "agreement", "active")
-        },
+        **_fields(recovery, "recovered", "by_kl", "by_margin", "agreement", "active"),
         "n_held_out": recovery and recovery.n_examples,
         "units": list(map(unit_record, concepts.units)),
     }
 
 
 def ledger_record(ledger: Any) -> dict[str, Any]:
-    names = ("target", "output", "base", "remainder", "delta", "adds_up", "is_mostly_remainder")
-    return {name: getattr(ledger, name) for name in names} | {
-        kind: ledger.to_dataframe(of=kind).reset_index().to_dict("records") for kind in ("units", "latents")
-    }
+    shares = {of: ledger.to_dataframe(of=of).reset_index().to_dict("records") for of in ("units", "latents")}
+    return (
+        _fields(ledger, "target", "output", "base", "remainder", "delta", "adds_up", "is_mostly_remainder")
+        | shares
+    )
 
 
 def comparison_record(result: Any) -> dict[str, Any]:
-    names = ("target", "target_name", "output", "features", "scores", "switching_points", "flags")
-    return {name: getattr(result, name) for name in names}
+    return _fields(
+        result, "target", "target_name", "output", "features", "scores", "switching_points", "flags"
+    )
 
 
-def diagnosis_record(found: Any) -> dict[str, Any]:
-    overall = {"n_examples": len(found.examples), "error_rate": found.error_rate, "n_tried": found.n_tried}
-    return overall | {
-        "meaning": found.meaning,
-        "slices": found.slices.to_dict("records"),
-        "words": found.words.reset_index().to_dict("records"),
+def diagnosis_record(diagnosis: Any) -> dict[str, Any]:
+    return {
+        "n_examples": len(diagnosis.examples),
+        **_fields(diagnosis, "error_rate", "n_tried", "meaning"),
+        "slices": diagnosis.slices.to_dict("records"),
+        "words": diagnosis.words.reset_index().to_dict("records"),
     }

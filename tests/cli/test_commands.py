@@ -125,11 +125,13 @@ def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, mon
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"
     )
-    transformers.ResNetForImageClassification(config).save_pretrained("model")
+    config.id2label = {0: "tench, Tinca tinca", 1: "goldfish"}
+    model = transformers.ResNetForImageClassification(config)
+    model.save_pretrained("model")
     pretrained("AutoImageProcessor", "microsoft/resnet-50").save_pretrained("model")
     (tmp_path / "pictures" / "sets").mkdir(parents=True)
-    for index in range(3):
-        Image.effect_mandelbrot((90, 60), (-2, -1, index, 1), 30).save(f"pictures/sets/{index}.png")
+    for index in range(40):
+        Image.effect_mandelbrot((90, 60), (-2, -1, index / 16, 1), 30).save(f"pictures/sets/{index}.png")
     assert main(["fit", "model", "pictures", "--layer", "resnet.encoder.stages.1", "--save", "fit"]) == 0
     assert (
         main(
@@ -139,6 +141,17 @@ def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, mon
     )
     assert "row " in capsys.readouterr().out
     assert "data:image" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+    diagnose = ["diagnose", "model", "fit", "pictures", "--json"]
+    assert main(diagnose) == 1 and "--classes" in capsys.readouterr().err
+    pictures = [Image.open(path).convert("RGB") for path in (tmp_path / "pictures" / "sets").iterdir()]
+    pixels = transformers.AutoImageProcessor.from_pretrained("model")(pictures, return_tensors="pt")
+    predictions = model.eval()(**pixels).logits.argmax(1)
+    for index, name in config.id2label.items():
+        (tmp_path / "classes.csv").write_text(f"sets,{name}")
+        assert main([*diagnose, "--classes", "classes.csv"]) == 0
+        error_rate = json.loads(capsys.readouterr().out)["error_rate"]
+        assert error_rate == pytest.approx(float((predictions != index).float().mean()))
 
 
 @pytest.mark.parametrize(

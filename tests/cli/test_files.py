@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from netinterp_captum.cli.files import Columns, read_data
+from netinterp_captum.cli.data import Columns, read_data, relabelled
 
+pytestmark = pytest.mark.filterwarnings("ignore:left out")
 TEXTS = ['He said "no", twice; sadly', "NA", "007", "café 😀"]
 LABELS = ["bad", "null", "1", "good"]
 CLEAN = 'text,label\n"He said ""no"", twice; sadly",bad\nNA,null\n007,1\ncafé 😀,good\n'
@@ -35,8 +36,7 @@ VARIANTS = {
 
 def read(tmp_path, name, content, columns=None, **options):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    data = read_data(tmp_path / name, columns or Columns(), **options)
-    return data.examples, data.labels
+    return read_data(tmp_path / name, columns or Columns(), **options)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -90,7 +90,7 @@ def test_folder_of_images(tmp_path):
         (tmp_path / name).parent.mkdir()
         Image.new("RGB", (4, 4)).save(tmp_path / name)
     (tmp_path / "dogs" / "._b.jpg").write_text("a resource fork")
-    assert read_data(tmp_path, Columns()).labels == ["cats", "dogs"]
+    assert read_data(tmp_path, Columns())[1] == ["cats", "dogs"]
     (tmp_path / "broken.png").write_text("not a picture")
     with pytest.raises(ValueError, match=r"broken\.png cannot be read"):
         read_data(tmp_path, Columns())
@@ -123,15 +123,46 @@ def test_linked_folders_rare_suffixes_and_other_files(tmp_path):
     (tmp_path / "data/dog").symlink_to(tmp_path / "store")
     (tmp_path / "data/cat/loop").symlink_to(tmp_path / "data")
     (tmp_path / "data/cat/c.heic").touch()
-    data = read_data(tmp_path / "data", Columns())
-    assert (data.labels, data.n_skipped) == (["cat", "dog"], 1) and ".heic" in data.skipped
+    with pytest.warns(UserWarning, match=r"left out 1 files.*\.heic"):
+        assert read_data(tmp_path / "data", Columns())[1] == ["cat", "dog"]
 
 
 def test_folders_that_differ_in_spelling_are_one_label(tmp_path):
     for name in ("train/Café/a.png", "train/Café/b.png", "val/cafe\u0301 /c.png", "val/dog/d.png"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 4)).save(tmp_path / name)
-    assert read_data(tmp_path, Columns()).labels == ["Café", "Café", "Café", "dog"]
+    assert read_data(tmp_path, Columns())[1] == ["Café", "Café", "Café", "dog"]
+
+
+CLASS_FILES = {
+    "plain.csv": "n01,English foxhound\nn02,Walker hound, Walker foxhound\n",
+    "excel.csv": "\ufeffBreeds;;\r\nFolder;Class;\r\n;;\r\nN01;English foxhound;\r\n"
+    'n02;"Walker hound, Walker foxhound";\r\n',
+    "tabs.tsv": "n02\tWalker hound, Walker foxhound\nn01\tEnglish foxhound\nn09\tbeagle\n",
+    "synsets.txt": "n01 English foxhound\nn02 Walker hound, Walker foxhound\n",
+    "object.json": '{"n01": "English foxhound", "n02": "Walker hound, Walker foxhound", "n09": 162}',
+}
+
+
+@pytest.mark.parametrize("name", CLASS_FILES)
+def test_a_file_of_classes_renames_the_labels_that_it_lists(tmp_path, name):
+    (tmp_path / name).write_bytes(CLASS_FILES[name].encode())
+    labels = relabelled(["n02", "n01", None, "dingo"], tmp_path / name)
+    assert labels == ["Walker hound, Walker foxhound", "English foxhound", None, "dingo"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "beagle,n01\n", "none of the labels"),
+        ("a.csv", "n01,beagle\nN01,dingo\n", "two classes"),
+        ("a.json", '{"0": ["n01", "beagle"]}', "not an object such as"),
+    ],
+)
+def test_a_file_of_classes_that_says_nothing_or_two_things(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"Cannot read .*{name}: .*{message}"):
+        relabelled(["n01"], tmp_path / name)
 
 
 REVIEWS = ["good", "Average", "total", "dull", "Total disaster", "fine", "slow", "fun"]

@@ -120,12 +120,32 @@ def test_a_missing_pooler_whose_result_is_not_used(folder):
     torch.testing.assert_close(first(torch.tensor([[3, 4]])).logits, model(torch.tensor([[3, 4]])).logits)
 
 
-def test_a_target_names_one_class(folder):
-    configure(folder, id2label=dict(enumerate(["A", "a", "Crane", "crane", "dog"])))
-    hub = HubModel.find(str(folder))
-    assert [hub.class_index(name) for name in ("A", "a", "DOG", "3")] == [0, 1, 4, 3]
-    with pytest.raises(ValueError, match=r"classes \[2, 3\]"):
-        hub.class_index("CRANE")
+def test_a_target_is_a_class_by_name_or_number_or_its_margin_over_another(
+    folder, example_names, monkeypatch, capsys
+):
+    monkeypatch.chdir(folder)
+    configure(folder, id2label={0: "Bad", 1: "7"})
+    (folder / "data.txt").write_text("\n".join(example_names["texts"][::2]))
+    assert main(["fit", ".", "data.txt", "--save", "fit"]) == 0
+    inputs = example_names["tokenizer"](["bad film"], return_tensors="pt")
+    bad, seven = example_names["model"](**inputs).logits[0].tolist()
+    explain = ["explain", ".", "fit", "bad film", "--methods", "omission", "--json"]
+    for flags, output in [
+        (["--target", "bad"], bad),
+        (["--target", "7"], seven),
+        (["--target", "1"], seven),
+        (["--target", "7", "--versus", "0"], seven - bad),
+    ]:
+        capsys.readouterr()
+        assert main([*explain, *flags]) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert [result["output"], result["comparison"]["output"]] == pytest.approx([output] * 2, abs=1e-4)
+    monkeypatch.setattr(HubModel, "load", lambda *_: pytest.fail("loaded"))
+    for flags, message in [
+        (["--target", "baad"], "Did you mean 'bad'"),
+        (["--versus", "bad"], "with --target"),
+    ]:
+        assert main([*explain, *flags]) == 1 and message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

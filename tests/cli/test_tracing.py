@@ -41,18 +41,13 @@ def test_fits_are_made_saved_and_used_again(folder, capsys):
     assert [link["weight"] for link in links] == pytest.approx([edge["weight"] for edge in first["edges"]])
 
 
-def test_a_language_models_target_is_a_token(folder, capsys):
-    run(
-        "language_model",
-        "data.txt",
-        "the film is",
-        "--layers",
-        "transformer.h.0",
-        "--target",
-        "dull",
-        "--json",
-    )
-    assert json.loads(capsys.readouterr().out)["target"] == "token 'dull'"
+@pytest.mark.parametrize(
+    ("flags", "target"), [([], "token 'dull'"), (["--versus", "good"], "token 'dull' over token 'good'")]
+)
+def test_a_language_models_target_is_a_token(folder, capsys, flags, target):
+    layers = "--layers", "transformer.h.0"
+    run("language_model", "data.txt", "the film is", *layers, "--target", "dull", *flags, "--json")
+    assert json.loads(capsys.readouterr().out)["target"] == target
 
 
 def test_mistakes_are_named_before_the_model_is_looked_for(tmp_path, monkeypatch, capsys):

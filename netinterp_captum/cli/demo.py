@@ -3,7 +3,6 @@
 import io
 import logging
 from collections import OrderedDict
-from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,8 +21,8 @@ from ..concept_graph import LayerConceptGraph
 from ..modalities import Images
 from ..viz import plot_adjacency, plot_graph, plot_prototypes, write_report
 
-N_TRAINED, MARKED_DIGIT, MARKED_IN_USE = 1000, 7, 0.2
-MARKED_IN_TRAINING = 0.7
+N_TRAINED, N_PAIRS, STAMPED_DIGIT = 1000, 100, 7
+STAMPED_IN_TRAINING, STAMPED_IN_USE = 0.7, 0.2
 NAMES = [f"digit {digit}" for digit in range(10)]
 
 
@@ -52,12 +51,14 @@ def _train(inputs: Tensor, labels: Tensor) -> nn.Module:
 
 
 def _write_figure(figure: Any, path: Path) -> None:
-    figure.savefig(buffer := io.BytesIO(), format="png")
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
     write_atomically(path, buffer.getvalue())
 
 
 def _write_figures(concepts: LayerConceptGraph, folder: Path) -> None:
-    left, right = (figure := Figure(figsize=(15, 6.5), layout="constrained")).subplots(1, 2)
+    figure = Figure(figsize=(15, 6.5), layout="constrained")
+    left, right = figure.subplots(1, 2)
     plot_adjacency(concepts, ax=left)
     plot_graph(concepts, ax=right)
     _write_figure(figure, folder / "graph.png")
@@ -65,50 +66,55 @@ def _write_figures(concepts: LayerConceptGraph, folder: Path) -> None:
     _write_figure(sheet.get_figure(root=True), folder / "prototypes.png")
 
 
-def run_demo(folder: Path) -> None:
-    digits, rng, modality = load_digits(), np.random.default_rng(0), Images(_pixels, mode="L", regions=4)
+def _digits() -> tuple[list[Image.Image], np.ndarray, np.ndarray]:
+    """The clean pictures, their labels, and which of them get the stamp. Those to train on come first."""
+    digits, rng = load_digits(), np.random.default_rng(0)
     order = rng.permutation(len(digits.target))
     clean = [Image.fromarray((image * 255 / 16).astype(np.uint8)) for image in digits.images[order]]
-    seen, unseen, labels = slice(N_TRAINED), slice(N_TRAINED, None), digits.target[order]
-    has_stamp = (
-        rng.random(len(labels))
-        < np.r_[MARKED_IN_TRAINING * (labels[seen] == MARKED_DIGIT), [MARKED_IN_USE] * len(labels[unseen])]
-    )
-    pictures = [_stamped(each) if stamp else each for each, stamp in zip(clean, has_stamp, strict=True)]
-    model = _train(modality.encode(pictures[seen]), torch.from_numpy(labels[seen]))
-    in_use, truth, stamped = pictures[unseen], [NAMES[each] for each in labels[unseen]], has_stamp[unseen]
-    print(
-        f"In training only {MARKED_DIGIT}s had a stamp on the left edge. In use, {MARKED_IN_USE:.0%} of all digits do."
-    )
+    labels = digits.target[order]
+    chances = np.where(labels == STAMPED_DIGIT, STAMPED_IN_TRAINING, 0)
+    chances[N_TRAINED:] = STAMPED_IN_USE
+    return clean, labels, rng.random(len(labels)) < chances
 
-    def accuracy(network: nn.Module, among: Sequence[bool] | np.ndarray) -> str:
-        return f"{(network(modality.encode(in_use)).argmax(1).numpy() == labels[unseen])[among].mean():.0%}"
+
+def run_demo(folder: Path) -> None:
+    (clean, labels, has_stamp), modality = _digits(), Images(_pixels, mode="L", regions=4)
+    pictures = [_stamped(picture) if has_stamp[i] else picture for i, picture in enumerate(clean)]
+    model = _train(modality.encode(pictures[:N_TRAINED]), torch.from_numpy(labels[:N_TRAINED]))
+    pictures, labels, has_stamp = pictures[N_TRAINED:], labels[N_TRAINED:], has_stamp[N_TRAINED:]
+    names = [NAMES[label] for label in labels]
+    print(
+        f"In training only {STAMPED_DIGIT}s had a stamp on the left edge. In use, {STAMPED_IN_USE:.0%} of all do."
+    )
 
     logging.getLogger("netinterp_captum").setLevel(logging.ERROR)  # The demo says these things itself.
     try:
-        concepts = LayerConceptGraph(model, modality=modality).fit(in_use, truth)
+        concepts = LayerConceptGraph(model, modality=modality).fit(pictures, names)
         print(f"\nWhat has it learned?\n{concepts.fitted.summary()}", *concepts.units[:4], sep="\n  ")
-        found = diagnose(concepts, in_use, truth)
-        print(f"\nWhere does it fail?\n{found}")
-        worst = found.slices.examples[0] if len(found.slices) else np.flatnonzero(found.examples.error)
-        print(
-            f"\n{stamped[worst].mean():.0%} of the worst slice have the stamp. Define it by pictures with and without:"
+        diagnosis = diagnose(concepts, pictures, names)
+        print(f"\nWhere does it fail?\n{diagnosis}")
+        worst = (
+            diagnosis.slices.examples[0]
+            if len(diagnosis.slices)
+            else np.flatnonzero(diagnosis.examples.error)
         )
-        concepts = concepts.define("the stamp", list(map(_stamped, clean[:100])), clean[:100])
-        print(concepts.units[-1], concepts.explain([in_use[worst[0]]])[0], sep="\n\n")
-        fixed = erase(concepts, [concepts.units[-1].index], in_use)
+        share = has_stamp[worst].mean()
+        print(f"\n{share:.0%} of the worst slice have the stamp. Define it by pictures with and without:")
+        concepts = concepts.define("the stamp", list(map(_stamped, clean[:N_PAIRS])), clean[:N_PAIRS])
+        print(concepts.units[-1], concepts.explain([pictures[worst[0]]])[0], sep="\n\n")
+        fixed = erase(concepts, [concepts.units[-1].index], pictures)
     finally:
         logging.getLogger("netinterp_captum").setLevel(logging.NOTSET)
+
     print(f"\nThe fix, {fixed.erasure['where']}:")  # type: ignore[index]
-    for name, among in (("stamped", stamped), ("other", ~stamped)):
-        print(f"  accuracy on {name} digits: {accuracy(model, among)} before, {accuracy(fixed, among)} after")
-    _write_figures(concepts, folder)
-    options: dict[str, Any] = {
-        "data": in_use,
-        "labels": truth,
-        "title": "Handwritten digits",
-    }
-    report = write_report(
-        concepts, folder / "report.html", examples=[in_use[each] for each in worst[:2]], **options
+    before, after = (
+        network(modality.encode(pictures)).argmax(1).numpy() == labels for network in (model, fixed)
     )
+    for kind, among in (("stamped", has_stamp), ("other", ~has_stamp)):
+        print(
+            f"  accuracy on {kind} digits: {before[among].mean():.0%} before, {after[among].mean():.0%} after"
+        )
+    _write_figures(concepts, folder)
+    report, examples = folder / "report.html", [pictures[index] for index in worst[:2]]
+    write_report(concepts, report, examples=examples, data=pictures, labels=names, title="Handwritten digits")
     print(f"\nWrote graph.png and prototypes.png in {folder}. Open {report} in a browser.")
