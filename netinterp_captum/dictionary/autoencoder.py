@@ -163,5 +163,3 @@ class Autoencoder(Coder):
             offset = offset.where(is_ordinary, self.offsets.origin_of(rows))
             values = values.where(is_ordinary, 0)
         return Codes(indices, values, offset, scale)
-
-    as_codes = codes_from

@@ -1,6 +1,6 @@
 """Sparse codes, and what every way of computing them has in common."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -30,9 +30,6 @@ class Codes:
 
     def __getitem__(self, rows: int | Tensor) -> "Codes":
         return Codes(self.indices[rows], self.values[rows], self.offset[rows], self.scale[rows])
-
-    def weighted(self, factors: Tensor) -> "Codes":
-        return replace(self, values=self.values * factors)
 
     def sparse(self, n_latents: int) -> Tensor:
         """The values as a sparse COO tensor ``(..., latents)``."""

@@ -5,6 +5,7 @@ Shares, ablations, interventions and games are written against :class:`Dictionar
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -205,7 +206,7 @@ class Dictionary(TensorModule):
         weights = functional.pad(weights, (0, 1))  # For the latents without a unit.
         shape = torch.broadcast_shapes(weights.shape[:-1], codes.values.shape[:-1])
         factors = weights.expand(*shape, -1).gather(-1, self._slot_units(codes).expand(*shape, -1))
-        return self._combine(codes.weighted(factors))
+        return self._combine(replace(codes, values=codes.values * factors))
 
     def without(self, rows: Tensor, removed: Tensor, baseline: Tensor | None = None) -> Tensor:
         """The rows less the parts of the ``removed`` units, or with the baseline's parts in their place.

@@ -47,8 +47,14 @@ def pursuit_in_torch(gram: Tensor, projections: Tensor, n_active: int, min_gain:
 def _choose(gram: Tensor, projections: Tensor, n_active: int) -> Tensor:
     min_gain = max(MIN_GAIN, GAIN_AMONG_FEW / len(gram))
     if projections.is_cpu:
-        options = {"min_gain": min_gain, "damping": DAMPING, "n_threads": torch.get_num_threads()}
-        chosen = _solver.pursue(gram.numpy(), projections.numpy(), max_active=n_active, **options)
+        chosen = _solver.pursue(
+            gram.numpy(),
+            projections.numpy(),
+            max_active=n_active,
+            min_gain=min_gain,
+            damping=DAMPING,
+            n_threads=torch.get_num_threads(),
+        )
         return torch.from_numpy(chosen)
     step = max(1, 16 * BLOCK_CELLS // (n_active * len(gram)))
     return torch.cat([pursuit_in_torch(gram, block, n_active, min_gain) for block in projections.split(step)])

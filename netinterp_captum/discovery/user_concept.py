@@ -192,6 +192,8 @@ def learn_definition(
         n_rejected += int((peaks[1] <= trained.threshold).sum())
         high.append(peaks[0])
         low.append(peaks[1])
-    accuracy = (n_found / len(positives) + n_rejected / len(negatives)) / 2
+    accuracy = (n_found * len(negatives) + n_rejected * len(positives)) / (
+        2 * len(positives) * len(negatives)
+    )
     definition = replace(learn(*sides), threshold=_best_threshold(torch.cat(high), torch.cat(low)))
     return replace(definition, traces=_traces(definition, *sides)), accuracy

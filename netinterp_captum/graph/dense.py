@@ -2,7 +2,6 @@
 
 import mmap
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,13 +19,6 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
         return left @ right.T
     image = left.contiguous()[None, :, None].permute(0, 3, 1, 2)
     return functional.conv2d(image, right.contiguous()[:, :, None, None])[0, :, :, 0].T
-
-
-def buffer(n_rows: int, n_columns: int, like: Tensor) -> Tensor:
-    """``like.new_empty``. On a CPU NumPy allocates it, in huge pages, which are far quicker to fill at first."""
-    if not like.is_cpu:
-        return like.new_empty((n_rows, n_columns))
-    return torch.from_numpy(np.empty((n_rows, n_columns * like.itemsize), np.uint8)).view(like.dtype)
 
 
 def returnable_zeros(n_rows: int, n_columns: int, like: Tensor) -> Tensor:

@@ -227,8 +227,10 @@ class ConceptUnits(Sequence[ConceptUnit]):
         definition = self.definition(unit)
         if definition is not None:
             return unit_length(definition.direction)
-        directions = self.scorer.weights if self.directions is None else self.directions
-        return unit_length(directions[unit].float())
+        if self.directions is not None:
+            return unit_length(self.directions[unit].float())
+        assert isinstance(self.scorer, Scorer)
+        return unit_length(self.scorer.weights[unit])
 
     @property
     def membership(self) -> np.ndarray:

@@ -37,7 +37,7 @@ def latent_graph(
         return shared_graph(solve, np.flatnonzero(is_wanted), processes)
 
     counts = np.bincount(firings.indices, minlength=firings.shape[1])
-    if min_penalty is not None or paper_penalty(*firings.shape, alpha) >= PENALTY_FLOOR:
+    if min_penalty is not None or paper_penalty(firings.shape[0], len(counts), alpha) >= PENALTY_FLOOR:
         return learn(counts > 0, min_penalty or 0)
     floored = learn(counts >= FEW_FIRINGS, PENALTY_FLOOR)
     is_redone = (counts > 0) & ((floored.coefficients > 0).sum(axis=1) < FEW_EDGES)
