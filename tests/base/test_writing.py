@@ -21,14 +21,16 @@ WRITERS = {
 def test_permissions_pipes_and_failures(concepts, tmp_path, monkeypatch, name):
     write, path, pipe = WRITERS[name], tmp_path / "file", tmp_path / "pipe"
     path.touch(0o640)
-    (link := tmp_path / "link").symlink_to(path)
+    link = tmp_path / "link"
+    link.symlink_to(path)
     write(concepts, link)
     assert stat.S_IMODE(path.stat().st_mode) == 0o640 and link.is_symlink()
     os.mkfifo(pipe)
     with ThreadPoolExecutor(1) as pool:
         received = pool.submit(pipe.read_bytes)
         write(concepts, pipe)
-    assert pipe.is_fifo() and len(received.result()) == len(whole := path.read_bytes()) > 0
+    whole = path.read_bytes()
+    assert pipe.is_fifo() and len(received.result()) == len(whole) > 0
     monkeypatch.setattr(os, "fsync", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         write(concepts, path)

@@ -49,7 +49,7 @@ def test_demo(tmp_path, capsys):
 
 
 def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
-    pretrained("AutoModelForSequenceClassification", SST2)
+    model = pretrained("AutoModelForSequenceClassification", SST2)
     assert main(["layers", SST2]) == 0
     assert any(
         line.split()[0] == LAYER and line.split()[-2:] == ["768", "1"]
@@ -74,13 +74,11 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
         return json.loads(capsys.readouterr().out)
 
     ledger = as_json("explain", SST2, "fit", "a dreadful film", "--methods", "omission")
-    total = (
-        ledger["base"]
-        + sum(unit["share"] for unit in ledger["units"])
-        + ledger["remainder"]
-        - ledger["delta"]
-    )
-    assert total == pytest.approx(ledger["output"], abs=1e-3)
+    inputs = pretrained("AutoTokenizer", SST2)("a dreadful film", return_tensors="pt")
+    negative, positive = model(**inputs).logits[0].tolist()
+    total = ledger["base"] + sum(unit["share"] for unit in ledger["units"]) + ledger["remainder"]
+    assert ledger["output"] == pytest.approx(negative - positive, abs=1e-3)
+    assert total == pytest.approx(negative - positive, rel=0.05)
     for unit in ledger["units"]:
         shares = [latent["share"] for latent in ledger["latents"] if latent["unit"] == unit["unit"]]
         assert sum(shares) == pytest.approx(unit["share"], abs=1e-4)

@@ -25,7 +25,8 @@ def corrupted(whole, draw):
 
 def test_a_thousand_corruptions_are_refused_or_change_nothing(tmp_path):
     problem, path, draw = PROBLEMS["text"](), tmp_path / "fit", random.Random(0)
-    (concepts := problem.fit()).save(path)
+    concepts = problem.fit()
+    concepts.save(path)
     whole = path.read_bytes()
     older = [whole.replace(b'version":"4', b'version":"%d' % number) for number in (1, 2, 3)]
     for content in [*older, *(corrupted(whole, draw) for _ in range(1000))]:
@@ -90,7 +91,7 @@ def test_a_fit_survives_a_moved_folder(tmp_path):
     concepts.save(tmp_path / "fit")
     folder.rename(tmp_path / "moved")
     loaded = nc.LayerConceptGraph.load(tmp_path / "fit", problem.model, modality=modality)
-    old, new = (each.units[0].prototypes[0] for each in (concepts, loaded))
+    old, new = (fit.units[0].prototypes[0] for fit in (concepts, loaded))
     assert torch.equal(
         modality.encode([new.example]), modality.encode([tmp_path / "moved" / old.example.name])
     )

@@ -86,7 +86,8 @@ def test_a_save_killed_midway_leaves_the_earlier_file(concepts, saved):
     import signal
 
     before = saved.read_bytes()
-    if (child := os.fork()) == 0:  # The kernel kills it when it has written half of the file.
+    child = os.fork()
+    if child == 0:  # The kernel kills it when it has written half of the file.
         try:
             torch.set_num_threads(1)
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

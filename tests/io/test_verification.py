@@ -43,7 +43,8 @@ def with_a_tuned_head(model, step=0.01):
 @pytest.mark.parametrize("fitted_in", DTYPES)
 def test_precision_makes_no_other_model_and_training_does(model, fitted_in, examples, tmp_path):
     concepts = nc.LayerConceptGraph(in_dtype(model, fitted_in), "1").fit(torch.randn(100, 4))
-    concepts.save(path := tmp_path / "fit", examples=examples)
+    path = tmp_path / "fit"
+    concepts.save(path, examples=examples)
     for dtypes in [*([dtype] for dtype in DTYPES), [torch.bfloat16, torch.float32]]:
         assert load(path, in_dtype(model, *dtypes)).recovery == concepts.recovery
         with pytest.raises(ValueError, match=r"other weights.*strict=False"):
@@ -51,7 +52,8 @@ def test_precision_makes_no_other_model_and_training_does(model, fitted_in, exam
 
 
 def test_strict_false_takes_other_weights_and_forgets_the_recovery(model, tmp_path):
-    nc.fit_layers(model, ["0", "1"], torch.randn(100, 4)).save(path := tmp_path / "fits")
+    path = tmp_path / "fits"
+    nc.fit_layers(model, ["0", "1"], torch.randn(100, 4)).save(path)
     tuned = with_a_tuned_head(model, 1e-6)
     with pytest.raises(ValueError, match=r"fit 0.*other weights"):
         nc.load_layers(path, tuned)
@@ -66,7 +68,8 @@ def test_strict_false_takes_other_weights_and_forgets_the_recovery(model, tmp_pa
 def test_training_between_fit_and_save_is_noticed(model, tmp_path):
     original, concepts = copy.deepcopy(model), nc.LayerConceptGraph(model, "1").fit(torch.randn(100, 4))
     model.load_state_dict(with_a_tuned_head(model).state_dict())
-    concepts.save(path := tmp_path / "fit")
+    path = tmp_path / "fit"
+    concepts.save(path)
     assert load(path, original).recovery == concepts.recovery
     with pytest.raises(ValueError, match="other weights"):
         load(path, model)
@@ -75,7 +78,8 @@ def test_training_between_fit_and_save_is_noticed(model, tmp_path):
 @with_and_without_examples
 def test_a_model_behind_a_function_is_known_by_its_values(model, examples, tmp_path):
     concepts = nc.LayerConceptGraph(lambda x: model(x), model[1]).fit(torch.randn(100, 4))
-    concepts.save(path := tmp_path / "fit", examples=examples)
+    path = tmp_path / "fit"
+    concepts.save(path, examples=examples)
     half, tuned = in_dtype(model, torch.bfloat16), with_a_tuned_head(model)
     assert load(path, lambda x: half(x.bfloat16()), layer=half[1]).recovery == concepts.recovery
     with pytest.raises(ValueError, match="computes other values"):

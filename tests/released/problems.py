@@ -100,7 +100,7 @@ def bag_of_words():
 
 def images():
     model = weighted(nn.Sequential(nn.Conv2d(1, 12, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(48, 3)))
-    pictures = [Image.fromarray(each) for each in (127 * (draws(30, 4, 4) + 1)).byte().numpy()]
+    pictures = [Image.fromarray(levels) for levels in (127 * (draws(30, 4, 4) + 1)).byte().numpy()]
     modality = nc.Images(lambda picture: torch.tensor(np.array(picture))[None] / 127 - 1, mode="L", regions=2)
     return Problem(model, "1", pictures, modality)
 
@@ -125,9 +125,9 @@ PROBLEMS = {
 def description(concepts):
     """What a fit says about itself, without running its model."""
 
-    def prototype(each):
-        excerpt = each.excerpt
-        profile = None if each.profile is None else np.nan_to_num(each.profile, nan=-99).tolist()
+    def prototype(best):
+        excerpt = best.excerpt
+        profile = None if best.profile is None else np.nan_to_num(best.profile, nan=-99).tolist()
         shown = [
             excerpt.text,
             excerpt.word,
@@ -136,8 +136,8 @@ def description(concepts):
             excerpt.token_spans,
             excerpt.box,
         ]
-        example = each.example if isinstance(each.example, str) else np.asarray(each.example).tolist()
-        return [each.index, each.score, each.position, each.label, shown, profile, example]
+        example = best.example if isinstance(best.example, str) else np.asarray(best.example).tolist()
+        return [best.index, best.score, best.position, best.label, shown, profile, example]
 
     graph = concepts.graph
     return {
@@ -147,7 +147,7 @@ def description(concepts):
                 "about": [unit.name, unit.neurons.tolist(), unit.top_words, list(unit.label_counts.items())],
                 "neighbors": list(unit.neighbors.items()),
                 "histogram": [unit.histogram[0].tolist(), unit.histogram[1][[0, -1]].tolist()],
-                "ranked": [each.index for each in sum(unit.quantiles.values(), unit.prototypes)],
+                "ranked": [best.index for best in sum(unit.quantiles.values(), unit.prototypes)],
                 "best": prototype(unit.prototypes[0]),
             }
             for unit in concepts.units

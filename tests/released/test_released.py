@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import netinterp_captum as nc
 from netinterp_captum.cli.arguments import parser
+from netinterp_captum.fitting.checkpoint import Checkpoint
 from tests.parts import unit_parts
 from tests.released.problems import PROBLEMS, description, results
 
@@ -26,17 +27,17 @@ def recorded(release, name):
     return json.loads((release / f"{name}.json").read_text())
 
 
-def assert_close(found, expected, where):
+def assert_close(actual, expected, where):
     if isinstance(expected, dict):
         for key, value in expected.items():
-            assert_close(found[key], value, f"{where}, {key}")
+            assert_close(actual[key], value, f"{where}, {key}")
     elif isinstance(expected, list):
-        assert len(found) == len(expected), where
-        for one, other in zip(found, expected, strict=True):
+        assert len(actual) == len(expected), where
+        for one, other in zip(actual, expected, strict=True):
             assert_close(one, other, where)
     else:
         wanted = pytest.approx(expected, rel=1e-3, abs=1e-4) if isinstance(expected, float) else expected
-        assert found == wanted, where
+        assert actual == wanted, where
 
 
 def assert_directions_are_the_file_s(concepts, path):
@@ -137,14 +138,17 @@ def test_a_saved_fit_gives_what_it_gave(release, name, tmp_path):
             assert_directions_are_the_file_s(concepts, release / f"{name}.safetensors")
             assert_ledgers_fit_the_model(concepts, problem)
         assert_close(actual, expected, name)
-        concepts.save(path := tmp_path / "again")
+        path = tmp_path / "again"
+        concepts.save(path)
     assert "<html" in nc.write_report(concepts, tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @each_release
-def test_a_checkpoint_resumes(release, tmp_path):
-    problem, batch_sizes = PROBLEMS["default"](), []
-    problem.model.register_forward_pre_hook(lambda _, args: batch_sizes.append(len(args[0])))
-    resumed = problem.fit(batch_size=30, checkpoint=shutil.copy(release / "checkpoint", tmp_path))
-    assert batch_sizes.count(30) >= 1 and all(unit.prototypes for unit in resumed.units)
-    assert resumed.fitted.n_rows == len(problem.data)
+def test_a_checkpoint_resumes(release, tmp_path, monkeypatch):
+    problem, noted = PROBLEMS["default"](), []
+    path = shutil.copy(release / "checkpoint", tmp_path)
+    done = load_file(path)["done"].tolist()
+    monkeypatch.setattr(Checkpoint, "note", lambda _, examples, __: noted.extend(examples.tolist()))
+    resumed = problem.fit(batch_size=30, checkpoint=path)
+    assert done and sorted(done + noted) == list(range(len(problem.data)))
+    assert resumed.fitted.n_rows == len(problem.data) and all(unit.prototypes for unit in resumed.units)
