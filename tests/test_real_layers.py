@@ -35,4 +35,4 @@ def test_the_sentiment_model_has_a_negative_and_a_positive_unit(data_dir):
             unit = max(concepts.units, key=lambda unit: unit.label_counts.get(label, 0))
             assert sum(unit.label_counts.values()) == 100 and unit.label_counts[label] >= 90
             assert expected & set(unit.top_words[:5])
-            assert len(expected & {each.example for each in top_words[unit.index]}) >= 3
+            assert len(expected & {prototype.example for prototype in top_words[unit.index]}) >= 3

@@ -29,8 +29,8 @@ def test_calls_at_the_same_time(concepts, network, training):
     expected = [job() for job in jobs]
     model.train(training)[0].register_forward_hook(lambda *_: time.sleep(0.001))
     with ThreadPoolExecutor(len(jobs)) as pool:
-        found = list(pool.map(lambda job: [job() for _ in range(25)], jobs))
-    for results, wanted in zip(found, expected, strict=True):
+        by_job = list(pool.map(lambda job: [job() for _ in range(25)], jobs))
+    for results, wanted in zip(by_job, expected, strict=True):
         torch.testing.assert_close(results, [wanted] * 25)
     assert model[1].training == training and torch.backends.mha.get_fastpath_enabled()
     assert not model[1]._forward_hooks

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import sys
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -240,12 +239,3 @@ class Model:
         with Attempt():
             return output_tensor(self(batch))
         return None
-
-
-def checksum(module: nn.Module) -> int:
-    """A CRC-32 of the module's weights."""
-    total = 0
-    for weight in module.state_dict().values():
-        if isinstance(weight, Tensor) and not (weight.is_meta or weight.is_quantized or weight.is_sparse):
-            total = zlib.crc32(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
-    return total

@@ -112,6 +112,3 @@ def outputs_agree(one: Tensor, other: Tensor, rounding: float) -> bool:
     is_masked = other.abs() > 1e4
     error = torch.where(is_masked, 0, one - other).norm()
     return bool(error <= min(0.05, 1000 * rounding) * torch.where(is_masked, 0, other).norm())
-
-
-agree = outputs_agree  # forward

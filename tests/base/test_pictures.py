@@ -66,9 +66,8 @@ def test_twelve_bit_colours_are_refused(tmp_path):
 def test_a_photo_is_turned_upright_once(tmp_path, suffix, orientation, turn):
     stored, exif = RAMP[:8].astype("u1"), Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    Image.fromarray(stored).convert("RGB").save(
-        path := tmp_path / f"photo.{suffix}", exif=exif, lossless=True
-    )
+    path = tmp_path / f"photo.{suffix}"
+    Image.fromarray(stored).convert("RGB").save(path, exif=exif, lossless=True)
     with Image.open(path) as opened:
         forms = [
             path,
@@ -86,7 +85,8 @@ def test_a_photo_that_was_turned_by_hand_stays(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     exif[ExifTags.IFD.Exif] = {ExifTags.Base.ExifImageWidth: 16, ExifTags.Base.ExifImageHeight: 8}
-    Image.fromarray(RAMP[:8].astype("u1")).save(path := tmp_path / "photo.jpg", exif=exif)
+    path = tmp_path / "photo.jpg"
+    Image.fromarray(RAMP[:8].astype("u1")).save(path, exif=exif)
     with Image.open(path) as opened:
         np.testing.assert_array_equal(for_model(opened.rotate(-90, expand=True), "L"), for_model(path, "L"))
 
@@ -100,7 +100,8 @@ def test_ink_on_a_transparent_ground(mode, ink, ground):
 
 
 def test_a_damaged_file_is_named(tmp_path):
-    Image.effect_noise((64, 64), 60).save(path := tmp_path / "half.jpg")
+    path = tmp_path / "half.jpg"
+    Image.effect_noise((64, 64), 60).save(path)
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(ValueError, match=r"half\.jpg"):
         open_picture(path)
@@ -109,7 +110,8 @@ def test_a_damaged_file_is_named(tmp_path):
 @pytest.mark.parametrize("suffix", ["tif", "gif", "png"])
 def test_several_frames_are_refused_until_one_is_chosen(tmp_path, suffix):
     first, second = (Image.new("L", (4, 4), level) for level in (10, 200))
-    first.save(path := tmp_path / f"two.{suffix}", save_all=True, append_images=[second])
+    path = tmp_path / f"two.{suffix}"
+    first.save(path, save_all=True, append_images=[second])
     with Image.open(path) as opened:
         for form in (path, opened):
             with pytest.raises(ValueError, match=rf"two\.{suffix} holds 2 frames"):

@@ -97,7 +97,7 @@ def test_a_text_is_cut_to_the_positions_that_the_model_really_has():
 def test_the_next_token_follows_the_text_and_not_its_padding():
     concepts = text_fit("next_token", "gpt2")
     padded = {"input_ids": [0, 5, 6, 1, 1], "attention_mask": [1, 1, 1, 0, 0]}
-    plain, with_padding = (compare(concepts, [each], methods="omission")[0] for each in ("a b", padded))
+    plain, with_padding = (compare(concepts, [example], methods="omission")[0] for example in ("a b", padded))
     assert (with_padding.target, with_padding.output) == (plain.target, pytest.approx(plain.output, abs=1e-5))
 
 
@@ -123,7 +123,7 @@ def test_labels_are_no_rivals():
     model, inputs = mlp(lambda m, x: m.head(m.first(3 * x)).sigmoid()), torch.randn(300, 4)
     concepts, on = LayerConceptGraph(model, "first").fit(inputs), model(inputs) > 0.5
     assert (concepts.facts.task, concepts.facts.threshold) == ("labels", 0.5)
-    assert [each.direction for each in compare(concepts, inputs[:20], 1, methods="random")] == (
+    assert [result.direction for result in compare(concepts, inputs[:20], 1, methods="random")] == (
         2 * on[:20, 1] - 1
     ).tolist()
     expected = concepts.attribute(inputs[on[:, 1]], target=1).mean(0)
@@ -135,18 +135,19 @@ def test_an_amount_flips_halfway_to_the_blank():
     concepts = LayerConceptGraph(model, "first", facts={"task": "regression"}).fit(inputs)
     for row, result in zip(inputs, compare(concepts, inputs[:8], methods="omission"), strict=False):
         terms = (model.head.weight @ model.first.weight * row).detach()
-        own = terms[terms.sum(1).abs().argmax()]
+        explained = terms[terms.sum(1).abs().argmax()]
         needed = (
-            (own * own.sum().sign()).sort(descending=True).values.cumsum(0) < own.sum().abs() / 2
+            (explained * explained.sum().sign()).sort(descending=True).values.cumsum(0)
+            < explained.sum().abs() / 2
         ).sum() + 1
-        assert (result.direction, result.switching_points["omission"]) == (own.sum().sign(), needed / 8)
+        assert (result.direction, result.switching_points["omission"]) == (explained.sum().sign(), needed / 8)
 
 
 def test_an_output_that_is_squeezed_keeps_its_batch_axis():
     plain, inputs = mlp(lambda m, x: m.head(m.first(x).relu())), torch.randn(300, 4)
     squeezed = mlp(lambda m, x: m.head(m.first(x).relu()).squeeze())
     one, other = (
-        LayerConceptGraph(each, "first").fit(inputs).explain(inputs[:1])[0] for each in (plain, squeezed)
+        LayerConceptGraph(model, "first").fit(inputs).explain(inputs[:1])[0] for model in (plain, squeezed)
     )
     assert one.target == other.target and np.allclose(one.shares, other.shares)
 
@@ -186,7 +187,7 @@ def test_a_gradient_that_misses_a_branch_after_the_layer_is_refused():
 def test_kinks_and_rounding_raise_no_false_alarm(dtype):
     for seed in range(10):
         torch.manual_seed(seed)
-        layers = [each for _ in range(4) for each in (nn.Linear(16, 16), nn.LayerNorm(16), nn.ReLU())]
+        layers = [layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.LayerNorm(16), nn.ReLU())]
         concepts = LayerConceptGraph(nn.Sequential(*layers).to(dtype), "2", discovery=SVD(2)).fit(
             torch.randn(20, 16)
         )

@@ -45,12 +45,12 @@ def test_prototypes_are_located_in_the_original_image(tmp_path, as_paths):
     concepts = LayerConceptGraph(model, "0", modality=Images(preprocess), discovery=SVD(1)).fit(pictures[:30])
     concepts.save(tmp_path / "fit")
     loaded = LayerConceptGraph.load(tmp_path / "fit", model, modality=Images(preprocess))
-    for each, saved in zip(concepts.units[0].prototypes, loaded.units[0].prototypes, strict=True):
+    for prototype, saved in zip(concepts.units[0].prototypes, loaded.units[0].prototypes, strict=True):
         assert np.mean(saved.example.crop(saved.excerpt.box)) > 150
-        x, y = centres[each.index]
-        assert each.excerpt.box == pytest.approx((x - 8, y - 8, x + 8, y + 8), abs=2)
-        assert each.position == (y // 16, (x - 64) // 16) and each.profile.shape == (8, 8)
-        assert min(concepts.modality.picture(each.example).getpixel(((x - 64) // 4, y // 4))) > 200
+        x, y = centres[prototype.index]
+        assert prototype.excerpt.box == pytest.approx((x - 8, y - 8, x + 8, y + 8), abs=2)
+        assert prototype.position == (y // 16, (x - 64) // 16) and prototype.profile.shape == (8, 8)
+        assert min(concepts.modality.picture(prototype.example).getpixel(((x - 64) // 4, y // 4))) > 200
 
     twice = concepts.fit([pictures[0], pictures[30], pictures[1], pictures[2]]).units[0].prototypes
     assert len(twice) == 3

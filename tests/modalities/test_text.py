@@ -54,13 +54,20 @@ def test_scores_are_those_of_the_models_own_hidden_states(pretrained, name, tmp_
                 tokenizer(example, return_tensors="pt").input_ids, output_hidden_states=True
             ).hidden_states[2][0]
             rows.append(hidden[1:-1] if name == "distilbert" else hidden)
-    expected = torch.stack([concepts.units.transform(each.detach()).amax(0) for each in rows])
+    expected = torch.stack([concepts.units.transform(hidden.detach()).amax(0) for hidden in rows])
     torch.testing.assert_close(concepts.transform(examples)[:3], expected, rtol=1e-3, atol=1e-2)
 
-    for each in concepts.units[0].prototypes:
-        shown = examples[each.index][name == "t5-decoder"] if name.startswith("t5") else examples[each.index]
-        assert each.excerpt.text == shown and each.excerpt.word == shown[slice(*each.excerpt.span)]
-        assert each.excerpt.word.strip() == each.excerpt.word
+    for prototype in concepts.units[0].prototypes:
+        shown = (
+            examples[prototype.index][name == "t5-decoder"]
+            if name.startswith("t5")
+            else examples[prototype.index]
+        )
+        assert (
+            prototype.excerpt.text == shown
+            and prototype.excerpt.word == shown[slice(*prototype.excerpt.span)]
+        )
+        assert prototype.excerpt.word.strip() == prototype.excerpt.word
 
     target = 1 if name == "distilbert" else (1, 100)
     for method in ("gradient", "ablation", "conductance"):
@@ -152,7 +159,7 @@ def test_pairs_tags_empty_texts_and_truncation(pretrained):
         ["", "a cat", "two dogs"]
     )
     assert concepts.modality.features(("A cat", "sleeps")).index.tolist() == [-1, 0, 1, -1, 2, -1]
-    assert {each.index for unit in concepts.units for each in unit.prototypes} == {1, 2}
+    assert {prototype.index for unit in concepts.units for prototype in unit.prototypes} == {1, 2}
     assert not concepts.transform([""]).any()
     with pytest.warns(UserWarning, match="longer than 12 tokens"):
         assert concepts.transform(["word " * 20], per="position").shape == (1, 12, 4)
@@ -162,7 +169,7 @@ def test_pairs_tags_empty_texts_and_truncation(pretrained):
     sentences = [text.split() for text in TEXTS]
     tagged = attach(pretrained, "distilbert", "distilbert.embeddings", split_into_words=True)
     tagged.fit(sentences, [[word.upper() for word in words] for words in sentences])
-    assert all(each.label == each.excerpt.word.upper() for each in tagged.units[0].prototypes)
+    assert all(prototype.label == prototype.excerpt.word.upper() for prototype in tagged.units[0].prototypes)
 
 
 def test_tokenised_labels_are_a_translations_target(pretrained):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import netinterp_captum as nc
-from netinterp_captum.explain.decisions import Decision
+from netinterp_captum.fitting.reference_output import ReferenceOutput
 from netinterp_captum.model.facts import ModelFacts
 from tests.zoo import Net
 
@@ -94,7 +94,7 @@ def test_a_mask_of_probabilities_is_explained_on_its_own_cells():
 
 def test_probabilities_at_each_position_get_their_true_divergence():
     first, second = torch.randn(2, 1, 5, 3, generator=torch.Generator().manual_seed(0)).softmax(-1)
-    error = Decision.of(first, torch.ones(5, dtype=torch.bool), ModelFacts(task="tags")).error(second)
+    error, _ = ReferenceOutput(first, torch.ones(5, dtype=torch.bool), ModelFacts(task="tags")).errors(second)
     np.testing.assert_allclose(error, (first * (first / second).log()).sum(), rtol=1e-5)
 
 

@@ -50,7 +50,9 @@ def test_graph_scores_and_prototypes(fitted):
     close(concepts.transform(case.inputs), peaks, case)
     for unit in concepts.units:
         close(
-            torch.tensor([each.score for each in unit.prototypes]), peaks[:, unit.index].topk(10).values, case
+            torch.tensor([prototype.score for prototype in unit.prototypes]),
+            peaks[:, unit.index].topk(10).values,
+            case,
         )
         best = unit.prototypes[0]
         cell = () if best.position is None else np.atleast_1d(best.position)

@@ -69,7 +69,7 @@ def test_repeated_attributions_keep_only_their_results(concepts, network, method
     inputs = network[1][:2].clone().requires_grad_()
 
     def live_tensors():
-        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+        return sum(type(value) is torch.Tensor for value in gc.get_objects())
 
     concepts.attribute(inputs, target=0, method=method, n_steps=2)
     gc.collect()
