@@ -68,3 +68,11 @@ def test_a_toy_discovery_has_codes_ledgers_prototypes_and_files(discovery, tmp_p
 def test_impossible_directions_and_groups_are_refused(discovery, message):
     with pytest.raises(ValueError, match=message):
         find_units(np.random.default_rng(0).normal(size=(50, 8)), discovery)
+
+
+def test_groups_have_a_direction_and_controls_of_their_sizes_among_their_neurons():
+    units = find_units(np.random.default_rng(0).normal(size=(50, 8)), Groups(GROUPS))
+    np.testing.assert_allclose(units.direction(0), np.where(np.arange(8) == 5, 7, -1) / 56**0.5, rtol=1e-5)
+    controls = units.random_groups(np.random.default_rng(0), among_members=True).codes(torch.eye(8))
+    assert controls.sum(0).tolist() == [1, 3, 2] and controls.sum(1).tolist() == [1] * 6 + [0] * 2
+    assert controls[:6].argmax(1).tolist() != [1, 1, 1, 2, 2, 0]

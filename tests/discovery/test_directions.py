@@ -92,6 +92,14 @@ def test_an_opened_unit_is_made_of_the_parts_that_it_joined():
     assert likeness.max(1).min() > 0.8 and len(set(likeness.argmax(1))) == 2
 
 
+def test_a_unit_that_is_opened_twice_keeps_all_the_units_around_it_as_rivals():
+    rows = planted(8, 48)[0]
+    coarse = LayerConceptGraph(nn.Sequential(nn.Identity()), "0", discovery=GraphCommunities(2)).fit(rows)
+    innermost = coarse.open(0, 2).open(0, 2)
+    assert sum(latent.unit is None for latent in innermost.latents) == 2
+    assert [len(unit.latents) for unit in innermost.units] == [1, 1]
+
+
 class WithMarker(Modality):
     """Position 0 is a special one."""
 
