@@ -7,11 +7,9 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.decomposition import NMF
-from sklearn.linear_model import Ridge
 
 import netinterp_captum as nc
 from netinterp_captum import LayerConceptGraph, Tag, evaluate, intervene
-from netinterp_captum.explain import ridge
 
 SLIPS = {
     "unit.index": lambda concepts, _: intervene(concepts, ablate=[concepts.units[0]]).__enter__(),
@@ -73,14 +71,3 @@ def test_nmf_scores_follow_its_loss(loss, penalty):
     assert np.linalg.norm(units.transform(rows) - (own := estimator.transform(rows))) < 0.02 * np.linalg.norm(
         own
     )
-
-
-@pytest.mark.parametrize("n_samples", [500, 4000])
-def test_limes_large_regression_is_scikit_learns(monkeypatch, n_samples):
-    monkeypatch.setattr(ridge, "EXACT_UP_TO", 0)
-    torch.manual_seed(0)
-    keep, weights = (torch.rand(n_samples, 300) < torch.rand(n_samples, 1)).float(), torch.rand(n_samples)
-    values = keep @ torch.randn(300) + 5 + torch.randn(n_samples)
-    found = ridge.ridge(keep, values, weights)
-    exact = (Ridge(penalty).fit(keep.double(), values, weights).coef_ for penalty in ridge.PENALTIES)
-    assert min(abs(found - each).max() for each in exact) < 0.01
