@@ -41,13 +41,13 @@ def as_digraph(nodes: pd.DataFrame, edges: pd.DataFrame, **about: Any) -> nx.DiG
     return graph
 
 
-def _columns(circuit: Any, nodes: dict[str, dict[str, Any]]) -> tuple[list[str], dict[str, int]]:
+def _token_places(context: Any, nodes: dict[str, dict[str, Any]]) -> tuple[list[str], dict[str, int]]:
     """The viewer's row of tokens, and each node's place in it.
 
     For a text those are the layer's positions. Otherwise each region or column that a node names has a place.
     """
-    setting, index = circuit.setting, circuit.setting.feature_index.ravel().tolist()
-    tokens = list(setting.tokens) if len(setting.tokens) == len(index) else []
+    index = context.feature_index.ravel().tolist()
+    tokens = list(context.tokens) if len(context.tokens) == len(index) else []
     follows_tokens, places = bool(tokens), {}
     for label, node in nodes.items():
         position, where = node["position"], node["where"]
@@ -56,7 +56,8 @@ def _columns(circuit: Any, nodes: dict[str, dict[str, Any]]) -> tuple[list[str],
         elif follows_tokens and isinstance(position, int) and tokens[position : position + 1] == [where]:
             places[label] = position
         elif where:
-            tokens += [where] * (where not in tokens)
+            if where not in tokens:
+                tokens.append(where)
             places[label] = tokens.index(where)
     tokens = tokens or [""]
     return tokens, {label: places.get(label, len(tokens) - 1) for label in nodes}
@@ -64,7 +65,7 @@ def _columns(circuit: Any, nodes: dict[str, dict[str, Any]]) -> tuple[list[str],
 
 def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
     records = dict(zip(circuit.nodes.index, plain_records(circuit.nodes), strict=True))
-    tokens, places = _columns(circuit, records)
+    tokens, places = _token_places(circuit.context, records)
     nodes: dict[str, dict[str, Any]] = {}
     for number, (label, node) in enumerate(records.items()):
         kind, name = node["kind"], node["name"]
@@ -79,7 +80,8 @@ def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
         else:
             feature = {"input": node["position"], "remainder": -1, "output": 0}[kind]
         node_id = f"{layer}_{feature}_{places[label]}"
-        node_id += f"_{number}" * any(each["node_id"] == node_id for each in nodes.values())
+        if any(other["node_id"] == node_id for other in nodes.values()):
+            node_id += f"_{number}"
         nodes[label] = {
             "node_id": node_id,
             "jsNodeId": node_id,
@@ -90,15 +92,16 @@ def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
             "ctx_idx": places[label],
             "feature_type": FEATURE_TYPES[kind],
             # The viewer cuts the probability out of the output's name, and fails without one.
-            "clerp": f"{name} (p={circuit.setting.probability:.3f})" if kind == "output" else name,
+            "clerp": f"{name} (p={circuit.context.probability:.3f})" if kind == "output" else name,
             "activation": node["code"],
             "effect": node["effect"],
         }
+    ids = {label: node["node_id"] for label, node in nodes.items()}
     return {
         "metadata": {
             "slug": slug,
             "scan": scan,
-            "prompt": circuit.setting.excerpt.text,
+            "prompt": circuit.context.excerpt.text,
             "prompt_tokens": tokens,
             "info": {
                 "description": "Concept units. A link weighs the drop in its target when its source is removed.",
@@ -108,11 +111,7 @@ def neuronpedia_graph(circuit: Any, slug: str, scan: str) -> dict[str, Any]:
         "qParams": {"pinnedIds": [], "supernodes": [], "linkType": "both", "clickedId": "", "sg_pos": ""},
         "nodes": list(nodes.values()),
         "links": [
-            {
-                "source": nodes[e.source]["node_id"],
-                "target": nodes[e.target]["node_id"],
-                "weight": float(e.weight),
-            }
-            for e in circuit.edges.itertuples()
+            {"source": ids[edge.source], "target": ids[edge.target], "weight": float(edge.weight)}
+            for edge in circuit.edges.itertuples()
         ],
     }

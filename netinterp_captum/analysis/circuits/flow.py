@@ -1,7 +1,7 @@
 """``unit_flow``: which units feed which over a data set, by the neighbourhood lasso on all the layers' codes."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,31 +13,29 @@ from torch import Tensor
 
 from ...base.errors import require_choice
 from ...base.rows import Rows
-from ...base.tensors import at_least_float32
 from ...concept_graph import LayerConceptGraph
-from ...data.batch import Batch
 from ...data.feed import Feed
 from ...fitting.fit import Fit
 from ...graph import Moments, learn_graph, require_width
 from ...model.reader import stream
-from ...model.tap import run_edited
+from ...model.tap import editing
 from .exports import as_digraph
-from .stages import fits_of, layer_name, running_order
+from .nodes import fits_of, layer_name, running_order
 
 N_PRINTED = 10
 
 
-def _coded(fits: Sequence[Fit], feed: Feed) -> Iterator[tuple[Batch, list[Rows]]]:
-    """Each batch, and every layer's codes at all its positions but padding."""
-    readers = [replace(fit.reader, pool=None, special=True) for fit in fits]
-    for step in feed.batches():
-        for layers, _ in stream(readers, [step]):
-            yield step[1], [rows.map(fit.units.codes) for fit, rows in zip(fits, layers, strict=True)]
+def _codes(fits: Sequence[Fit], step: Any) -> list[Rows]:
+    """Every layer's codes at all its positions but padding, for one step of ``Feed.batches``."""
+    ((layers, _),) = stream([fit.reader.for_codes for fit in fits], [step])
+    return [rows.map(fit.units.codes) for fit, rows in zip(fits, layers, strict=True)]
 
 
-def _peaks(codes: Tensor) -> Tensor:
-    """``(examples, units)`` from ``(examples, *positions, units)``."""
-    return codes.flatten(1, -2).amax(1) if codes.ndim > 2 else codes
+def _lasso_rows(codes: Rows, per: str) -> Tensor:
+    """``(positions, units)``, or each example's largest codes ``(examples, units)``."""
+    if per == "position":
+        return codes.values
+    return codes.padded(0.0)[:, None].flatten(1, -2).amax(1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,23 +59,10 @@ class Flow:
     order: Sequence[int]
     _fits: Sequence[Fit] = field(kw_only=True)
 
-    def _read_without(
-        self, source: Any, layers: set[int], batch: Batch, intact: list[Rows]
-    ) -> dict[int, Tensor]:
-        """The later layers' padded codes, with the source's part taken from every position."""
-        found, dictionary = {}, self._fits[source.layer].units.dictionary
-
-        def remove(values: Tensor) -> Tensor:
-            return dictionary.without(values, torch.arange(len(dictionary)) == source.unit)
-
-        def read(layer: int, values: Tensor) -> Tensor:
-            rows = Rows.gather(intact[layer].examples, at_least_float32(values), intact[layer].mask)
-            found[layer] = rows.map(self._fits[layer].units.codes).padded(0.0)
-            return values
-
-        edits = {self._fits[layer].tap: partial(read, layer) for layer in layers}
-        run_edited({**edits, self._fits[source.layer].tap: remove}, batch)
-        return found
+    def _read(self, layers: Iterable[int], step: Any) -> dict[int, Tensor]:
+        layers = sorted(set(layers))
+        codes = _codes([self._fits[layer] for layer in layers], step)
+        return {layer: _lasso_rows(rows, self.per) for layer, rows in zip(layers, codes, strict=True)}
 
     @torch.no_grad()
     def check(
@@ -105,17 +90,19 @@ class Flow:
         chosen = (edges if isinstance(edges, pd.DataFrame) else self.edges[:edges]).copy()
         targets, sums = self.nodes.loc[chosen.target], np.zeros((len(chosen), 3))
         feed = self._fits[0].feed(data, None, batch_size, additional_forward_args, show_progress)
-        reduce = _peaks if self.per == "example" else lambda codes: codes
-        for batch, intact in _coded(self._fits, feed):
-            codes = [rows.padded(0.0) for rows in intact]
-            for label, own in chosen.groupby("source").indices.items():
+        for step in feed.batches():
+            intact = self._read(range(len(self._fits)), step)
+            for label, rows in chosen.groupby("source").indices.items():
                 source = self.nodes.loc[label]
-                if not (fires := reduce(codes[source.layer])[..., source.unit] > 0).any():
+                fit, fires = self._fits[source.layer], intact[source.layer][:, source.unit] > 0
+                if not fires.any():
                     continue
-                changed = self._read_without(source, set(targets.layer.iloc[own]), batch, intact)
-                for row, target in zip(own, targets.iloc[own].itertuples(), strict=True):
-                    pair = (reduce(each[target.layer])[..., target.unit][fires] for each in (codes, changed))
-                    sums[row] += [*(float(each.sum()) for each in pair), int(fires.sum())]
+                removed = torch.arange(len(fit.units)) == source.unit
+                with editing({fit.tap: partial(fit.units.dictionary.without, removed=removed)}):
+                    changed = self._read(targets.layer.iloc[rows], step)
+                for row, target in zip(rows, targets.iloc[rows].itertuples(), strict=True):
+                    totals = [float(codes[target.layer][fires, target.unit].sum()) for codes in (intact, changed)]
+                    sums[row] += [*totals, int(fires.sum())]
         before, after, count = (pd.Series(column, chosen.index) for column in sums.T)
         share = ((before - after) / np.maximum(before, after)).fillna(0).where(count > 0)
         return chosen.assign(weight=(before - after) / count, share=share, count=count.astype(int))
@@ -136,18 +123,18 @@ class Flow:
 
 def _moments(fits: Sequence[Fit], feed: Feed, per: str | None) -> tuple[Moments, str]:
     """By position if all the layers have the same positions, which only the last batch can settle."""
-    found = {each: Moments() for each in ("position", "example") if per in (None, each)}
-    for _, layers in _coded(fits, feed):
-        if not (layers[0].grid and all(np.array_equal(layers[0].mask, each.mask) for each in layers)):
+    moments = {grain: Moments() for grain in ("position", "example") if per in (None, grain)}
+    for step in feed.batches():
+        layers = _codes(fits, step)
+        if not (layers[0].grid and all(np.array_equal(layers[0].mask, codes.mask) for codes in layers)):
             if per == "position":
-                shapes = ", ".join(str(each.grid) for each in layers)
+                shapes = ", ".join(str(codes.grid) for codes in layers)
                 raise ValueError(f'The layers do not share their positions: {shapes}. Pass per="example".')
-            found.pop("position", None)
-        if "position" in found:
-            found["position"].update(torch.cat([each.values for each in layers], 1))
-        if "example" in found:
-            found["example"].update(torch.cat([_peaks(each.padded(0.0)) for each in layers], 1))
-    return found[per := next(iter(found))], per
+            moments.pop("position", None)
+        for grain, running in moments.items():
+            running.update(torch.cat([_lasso_rows(codes, grain) for codes in layers], 1))
+    per = next(iter(moments))
+    return moments[per], per
 
 
 def unit_flow(

@@ -1,6 +1,6 @@
-"""Measured nodes as the tables of a circuit, with their labels and the names of their places."""
+"""The table of a circuit's nodes, with their labels and the names of their places, and what drawings need beside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,116 +9,77 @@ import pandas as pd
 
 from ...base.classes import configured_names
 from ...explain.case import Case
-from ...explain.goals import Token
-from ...explain.tasks import Margin
+from ...fitting.fit import Fit
 from ...io.redaction import Redactor
 from ...model.outputs import output_tensor
 from ...units.collection import ConceptUnits
-from ..latents import LatentSummary, summarize
-from .estimates import Estimates
-from .result import N_DRAWN, OUTPUT, Setting
-from .stages import Node, Stage
+from ..reporting.latents import LatentSummary, summarize
+from .circuit import N_DRAWN, OUTPUT, CircuitContext
+from .nodes import ALL, TracedLayer
 
 MAX_TOKENS = 512  # Naming a position reads the example again.
+COLUMNS = {"kind": object, "layer": "Int64", "unit": "Int64", "position": object, "name": object, "where": object}
+COLUMNS |= {"code": float, "effect": float, "estimate": float, "latent": "Int64", "latent_name": object}
 
 
-def label_of(node: Node, stages: Sequence[Stage]) -> str:
+def _label_and_names(node: Any, case: Case, layers: Sequence[TracedLayer]) -> tuple[str, dict[str, Any]]:
     if node.kind == "input":
-        return f"input {node.cell}"
-    stage = stages[node.depth]
-    if node.kind == "remainder":
-        return f"layer {stage.layer} remainder"
-    position = stage.position(node.cell)
-    return f"layer {stage.layer} unit {node.unit}" + ("" if position is None else f" at {position}")
-
-
-def _record(node: Node, case: Case, stages: Sequence[Stage]) -> dict[str, Any]:
-    if node.kind == "input":
-        assert node.cell is not None
         name = str(case.features.names[node.cell])
-        return {"position": node.cell, "name": name, "where": name}
-    stage = stages[node.depth]
-    if node.unit is None:
-        return {"layer": stage.layer, "name": "remainder"}
-    is_placed, latent = node.cell is not None and stage.grid, stage.leading_latent(node)
-    return {
-        "layer": stage.layer,
-        "unit": node.unit,
-        "position": stage.position(node.cell),
-        "name": stage.fit.units[node.unit].name,
-        "where": stage.fit.modality.place(case.example, node.cell or 0, stage.grid) if is_placed else "",
-        "code": stage.code(node),
-        "latent": latent,
-        "latent_name": "" if latent is None else stage.fit.latents[latent].name,
-    }
+        return f"input {node.cell}", {"position": node.cell, "name": name, "where": name}
+    layer = layers[node.depth]
+    if node.kind == "remainder":
+        return f"layer {layer.index} remainder", {"layer": layer.index, "name": "remainder"}
+    label, latent = f"layer {layer.index} unit {node.unit}", layer.leading_latent(node.unit, node.cell)
+    names = {"layer": layer.index, "unit": node.unit, "name": layer.fit.units[node.unit].name}
+    if latent is not None:
+        names |= {"latent": latent, "latent_name": layer.fit.latents[latent].name}
+    if node.cell == ALL or not layer.grid:
+        return label, names
+    position = node.cell if len(layer.grid) == 1 else tuple(map(int, np.unravel_index(node.cell, layer.grid)))
+    where = layer.fit.modality.place(case.example, node.cell, layer.grid)
+    return f"{label} at {position}", names | {"position": position, "where": where}
 
 
-def node_table(
-    effects: Mapping[Node, float], estimates: Estimates, case: Case, stages: Sequence[Stage]
-) -> pd.DataFrame:
-    blank = {
-        "kind": OUTPUT,
-        "layer": None,
-        "unit": None,
-        "position": None,
-        "name": "",
-        "where": "",
-        "code": None,
-        "effect": None,
-        "estimate": None,
-        "latent": None,
-        "latent_name": "",
-    }
-    records = {}
-    for node in sorted(
-        effects, key=lambda node: (node.depth, node.kind != "unit", node.cell or 0, node.unit or 0)
-    ):
-        figures = {"kind": node.kind, "effect": effects[node], "estimate": estimates[node]}
-        records[label_of(node, stages)] = blank | _record(node, case, stages) | figures
-    records[OUTPUT] = blank | {"name": case.target_in_words, "effect": case.output}
-    table = pd.DataFrame(list(records.values()), pd.Index(list(records), name="node"), dtype=object)
-    return table.astype(
-        dict.fromkeys(("layer", "unit", "latent"), "Int64")
-        | dict.fromkeys(("code", "effect", "estimate"), float)
-    )
+def node_table(nodes: pd.DataFrame, case: Case, layers: Sequence[TracedLayer]) -> pd.DataFrame:
+    """``Circuit.nodes`` from measured nodes, in their order, and then the output."""
+    blank, records = dict.fromkeys(COLUMNS) | {"where": "", "latent_name": ""}, {}
+    for node in nodes.itertuples():
+        label, names = _label_and_names(node, case, layers)
+        figures = {"kind": node.kind, "code": node.code, "effect": node.effect, "estimate": node.estimate}
+        records[label] = blank | names | figures
+    records[OUTPUT] = blank | {"kind": OUTPUT, "name": case.target.description, "effect": case.output}
+    return pd.DataFrame(list(records.values()), pd.Index(list(records), name="node"), dtype=object).astype(COLUMNS)
 
 
-def _probability(case: Case, target: Any) -> float:
-    task, label = case.tap.model.facts.task, case.goal.label
-    if isinstance(target, Token):
-        return float(np.exp(case.output))
-    if task not in ("classes", "next_token") or not (isinstance(target, Margin) or isinstance(label, int)):
-        return np.nan
-    logits = output_tensor(case.tap.model(case.batch))
-    chances = logits.reshape(-1, logits.shape[-1])[-1].float().softmax(0)
-    return float(chances[label] if isinstance(label, int) else chances.max())
+def _probability(case: Case) -> float:
+    return 0
 
 
-def _to_show(stage: Stage, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int, LatentSummary]]:
+def _shown_units(fit: Fit, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int, LatentSummary]]:
     """The layer's units, and its nodes' latents. What a drawing shows of them is cut to what the model was given."""
-    fit, nodes = stage.fit, nodes[(nodes.kind == "unit") & (nodes.layer == stage.layer)]
     redactor, units = Redactor.of(fit.modality, for_page=True), list(fit.units)
     latents = {latent: summarize(fit, latent, redactor) for latent in set(nodes.latent.dropna().tolist())}
     illustrated = [latent for latent, summary in latents.items() if summary.prototypes]
-    for unit in set(nodes.unit[~nodes.latent.isin(illustrated)].tolist()):
+    for unit in set(nodes.unit[~nodes.latent.isin(illustrated)].dropna().tolist()):
         drawn, others = units[unit].prototypes[:N_DRAWN], units[unit].prototypes[N_DRAWN:]
         units[unit] = replace(units[unit], prototypes=(*map(redactor.prototype, drawn), *others))
     return replace(fit.units, units=tuple(units)), latents
 
 
-def setting_of(case: Case, stages: Sequence[Stage], target: Any, nodes: pd.DataFrame) -> Setting:
-    first, model = stages[0], case.tap.model
-    shown = [_to_show(stage, nodes) for stage in sorted(stages, key=lambda stage: stage.layer)]
-    excerpt, grid = case.fit.modality.outline(case.example, case.features), first.grid
-    count = grid[0] if len(grid) == 1 and grid[0] <= MAX_TOKENS and excerpt.kind == "text" else 0
-    return Setting(
+def circuit_context(case: Case, fits: Sequence[Fit], grid: tuple[int, ...], nodes: pd.DataFrame) -> CircuitContext:
+    """``grid`` has the first layer's positions."""
+    shown = [_shown_units(fit, nodes[nodes.layer == index]) for index, fit in enumerate(fits)]
+    model, modality = case.tap.model, case.fit.modality
+    excerpt = modality.outline(case.example, case.features)
+    n_tokens = grid[0] if len(grid) == 1 and grid[0] <= MAX_TOKENS and excerpt.kind == "text" else 0
+    return CircuitContext(
         units=[units for units, _ in shown],
         latents=[latents for _, latents in shown],
         features=case.features.names,
         feature_index=case.features.index.cpu().numpy(),
         excerpt=excerpt,
-        tokens=[first.fit.modality.place(case.example, cell, grid) for cell in range(count)],
+        tokens=[modality.place(case.example, cell, grid) for cell in range(n_tokens)],
         model_name=getattr(model.config, "name_or_path", "") or type(model.root or model.function).__name__,
         class_names=configured_names(model.config),
-        probability=_probability(case, target),
+        probability=_probability(case),
     )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -14,17 +14,16 @@ from tqdm.auto import tqdm
 from ...base.errors import require_choice
 from ...concept_graph import LayerConceptGraph
 from ...data.columns import is_array
-from ...data.feed import Feed
-from ...explain.case import cases
-from ...explain.tasks import Margin
+from ...explain.case import Case, cases
+from ...explain.feature_maps import feature_scores
+from ...explain.gradients import NoGradient
+from ...explain.shares import estimate_shares
 from ...fitting.fit import Fit
-from .estimates import Estimates, estimate
-from .faithfulness import faithfulness
-from .removals import Bench
-from .result import OUTPUT, Circuit
-from .selection import NEGLIGIBLE, candidate_inputs, candidate_units, shown_units, strong_edges
-from .stages import Node, fits_of, layer_name, stages_of
-from .tables import label_of, node_table, setting_of
+from . import pruning
+from .ablation import NodeAblation, faithfulness
+from .circuit import OUTPUT, Circuit
+from .nodes import TracedLayer, all_nodes, fits_of, layer_name, read_layers
+from .tables import circuit_context, node_table
 
 ROUNDINGS = 8  # An effect of fewer roundings of the output than this may come from batching alone.
 
@@ -40,87 +39,79 @@ def _is_batch(fit: Fit, given: Any) -> bool:
     first: Any = next(iter(parts), None)
     if not is_array(first):
         return False
-    one: Any = next((each.example for unit in fit.units for each in unit.prototypes), None)
+    one: Any = next((prototype.example for unit in fit.units for prototype in unit.prototypes), None)
     if is_array(one) and first is given:
         return bool(first.ndim > one.ndim)
     fitted = fit.trial_batch and next(iter(fit.trial_batch.inputs.values()))
     return bool(first.ndim >= fitted.ndim if isinstance(fitted, torch.Tensor) else first.shape[:1] == (1,))
 
 
-def _one_example(fit: Fit, example: Any, batch_size: int, extra: Any) -> Feed:
-    feed = fit.feed(example if _is_batch(fit, example) else [example], None, batch_size, extra)
-    if len(feed.examples) != 1:
+def estimated_effects(case: Case, layers: Sequence[TracedLayer], nodes: pd.DataFrame, gradient: str) -> pd.Series:
+    """Each node's part times the gradient at it, or NaN where there is none. They only choose what is measured."""
+    estimates = pd.Series(np.nan, nodes.index)
+    with suppress(NoGradient):
+        if case.has_gradient():
+            estimates[nodes.kind == "input"] = feature_scores(case, gradient=gradient)
+    for depth, layer in enumerate(layers):
+        with suppress(NoGradient):
+            shares = estimate_shares(
+                layer.fit.reader, layer.dictionary, case.batch, case.target.value, gradient=gradient, path="point"
+            )
+            by_cell = shares.units.reshape(len(layer.rows), len(layer.dictionary))
+            by_cell = torch.cat([by_cell, shares.totals]).cpu().numpy()  # The last row is that of ALL cells.
+            units = nodes[nodes.depth == depth][:-1]
+            estimates[nodes.depth == depth] = [*by_cell[units.cell, units.unit], float(shares.remainder.sum())]
+    return estimates
+
+
+def _circuit(game: NodeAblation, fits: Sequence[Fit], max_nodes: int, seed: int) -> Circuit:
+    case, layers = game.case, game.layers
+    noise = min(ROUNDINGS * case.tap.model.rounding, pruning.NEGLIGIBLE) * abs(case.output)
+    nodes = game.nodes.assign(
+        estimate=estimated_effects(case, layers, game.nodes, "balanced"),
+        plain_estimate=estimated_effects(case, layers, game.nodes, "plain"),
+    )
+    inputs, measured = pruning.candidates(game, nodes, max_nodes)
+    total = game.drops([*inputs, *measured, *game.remainders], measured)
+    nodes["effect"] = total[OUTPUT]
+    broken = total.index[~np.isfinite(total).all(axis=1)]
+    if len(broken):
         raise ValueError(
-            f"trace follows one example, not {len(feed.examples)}. Call it for each, or use unit_flow for a data set."
+            f"The model gives NaN or infinity without {node_table(nodes.loc[broken[:1]], case, layers).index[0]}. "
+            "Explain a finite target, such as a logit; if the model runs in float16, try bfloat16 or float32."
         )
-    return feed
+    units = pruning.circuit_units(game, nodes.loc[measured], max_nodes, noise)
 
+    total = total.loc[sorted([*inputs, *units, *game.remainders]), [*units, OUTPUT]]
+    direct = total.copy()
+    may_be_indirect = total.index[total.any(axis=1) & (nodes.depth[total.index] < len(layers) - 1)]
+    direct.loc[may_be_indirect] = game.drops(may_be_indirect, units, hold=True)
+    is_edge = pruning.strong_edges(total.to_numpy(), direct.to_numpy(), nodes.loc[units], max_nodes, noise)
 
-def _completed(
-    bench: Bench, firing: Sequence[Node], balanced: Estimates, plain: Estimates
-) -> tuple[Estimates, Estimates]:
-    """The two estimates, with the effect of a removal for each node that no gradient reaches."""
-    unreached = [node for node in firing if np.isnan(balanced[node]) or np.isnan(plain[node])]
-    effects = bench.drops(unreached, [])[:, -1]
-
-    def complete(estimates: Estimates) -> Estimates:
-        units = [np.nan_to_num(stage) for stage in estimates.units]
-        for node, effect in zip(unreached, effects, strict=True):
-            units[node.depth][node.cell or 0, node.unit] = effect
-        return replace(estimates, units=units)
-
-    return complete(balanced), complete(plain)
-
-
-def circuit_on(bench: Bench, target: Any, max_nodes: int, per: str, seed: int) -> Circuit:
-    case, stages = bench.case, bench.stages
-    balanced, plain = estimate(case, stages)
-    noise = min(ROUNDINGS * case.tap.model.rounding, NEGLIGIBLE) * abs(case.output)
-    firing = [node for depth, stage in enumerate(stages) for node in stage.firing(depth, per)]
-    measured = candidate_units(firing, *_completed(bench, firing, balanced, plain), max_nodes)
-    inputs = candidate_inputs(balanced, plain, max_nodes)
-    remainders = [Node("remainder", depth) for depth in range(len(stages))]
-    total = bench.drops(sources := [*inputs, *measured, *remainders], measured)
-    if not np.isfinite(total).all():
-        node = sources[int(np.isfinite(total).all(1).argmin())]
-        raise ValueError(
-            f"The model gives NaN or infinity without {label_of(node, stages)}. Explain a finite target, such as a "
-            "logit; if the model runs in float16, try bfloat16 or float32."
-        )
-    effects = dict(zip(sources, total[:, -1].tolist(), strict=True))
-    units = shown_units(bench, {node: effects[node] for node in measured}, balanced, max_nodes, noise)
-
-    shown = [*inputs, *units, *remainders]
-    total = total[np.ix_([sources.index(node) for node in shown], [*map(measured.index, units), -1])]
-    direct, below = total.copy(), [row for row, node in enumerate(shown) if node.depth < len(stages) - 1]
-    below = [row for row in below if total[row].any()]
-    direct[below] = bench.drops([shown[row] for row in below], units, hold=True)
-    codes = np.array([stages[node.depth].code(node) for node in units])
-    pairs = strong_edges(total, direct, codes, np.array([effects[node] for node in units]), max_nodes, noise)
-
-    targets = [*(label_of(node, stages) for node in units), OUTPUT]
-    edges = pd.DataFrame(
-        [(label_of(shown[i], stages), targets[j], total[i, j], direct[i, j]) for i, j in pairs],
-        columns=["source", "target", "weight", "direct"],
-    ).astype({"weight": float, "direct": float})
-    joined = {shown[row] for row, _ in pairs}
-    kept = {node: effects[node] for node in shown if node.kind != "input" or node in joined}
-    tested, base = faithfulness(bench, units, firing, seed, noise)
-    nodes = node_table(kept, balanced, case, stages)
+    shown = total.index[is_edge.any(1) | ~total.index.isin(inputs)]
+    table = node_table(nodes.loc[shown], case, layers)
+    labels, (sources, targets) = pd.Series(table.index, [*shown, OUTPUT]), is_edge.nonzero()
+    edges = {
+        "source": labels.loc[total.index[sources]].tolist(),
+        "target": labels.loc[total.columns[targets]].tolist(),
+        "weight": total.to_numpy()[is_edge],
+        "direct": direct.to_numpy()[is_edge],
+    }
+    tested, base = faithfulness(game, units, seed, noise)
     return Circuit(
         example=case.example,
-        target=case.target_in_words,
+        target=case.target.description,
         output=case.output,
         base=base,
-        nodes=nodes,
-        edges=edges,
+        nodes=table,
+        edges=pd.DataFrame(edges),
         faithfulness=tested,
-        layers=[layer_name(stage.fit) for stage in sorted(stages, key=lambda stage: stage.layer)],
-        order=[stage.layer for stage in stages],
-        n_firing=len(firing),
+        layers=list(map(layer_name, fits)),
+        order=[layer.index for layer in layers],
+        n_firing=int((nodes.kind == "unit").sum()),
         n_measured=len(measured),
         calls=case.meter.forward,
-        setting=setting_of(case, stages, target, nodes),
+        context=circuit_context(case, fits, layers[0].grid, table),
     )
 
 
@@ -144,7 +135,7 @@ def trace(
     Args:
         fits: What :func:`fit_layers` returns, or a list of fits of one model, in any order.
         example: One example, bare or as a batch of one.
-        target: As in :func:`compare`. The default is the prediction's margin over the runner-up.
+        target: As in :func:`compare`.
         max_nodes: The most unit nodes in the circuit. The model runs on about five rows for each and, in a layer
             without a gradient, on one more for every node that fires.
         per: With ``"example"`` a node is a unit at all its positions, and its code is the largest over them.
@@ -153,7 +144,7 @@ def trace(
         batch_size: The most rows in one call of the model.
 
     Returns:
-        A :class:`~netinterp_captum.analysis.circuits.result.Circuit`, with the tables ``nodes``, ``edges`` and
+        A :class:`~netinterp_captum.analysis.circuits.circuit.Circuit`, with the tables ``nodes``, ``edges`` and
         ``faithfulness``.
 
     Example:
@@ -165,16 +156,23 @@ def trace(
     require_choice("per", per, ("position", "example"))
     if not isinstance(max_nodes, int | np.integer) or max_nodes < 1:
         raise ValueError(f"max_nodes must be a whole number of at least 1, not {max_nodes!r}.")
-    fitted, target = fits_of(fits), Margin() if target is None else target
+    fitted = fits_of(fits)
     if not fitted[0].tap.model.facts.repeatable:
         warnings.warn(
             "The model's output varies between calls, so small effects and weights are noise.", stacklevel=2
         )
-    (case,) = cases(fitted[0], _one_example(fitted[0], example, batch_size, additional_forward_args), target)
+    examples = example if _is_batch(fitted[0], example) else [example]
+    feed = fitted[0].feed(examples, None, batch_size, additional_forward_args)
+    if len(feed.examples) != 1:
+        raise ValueError(
+            f"trace follows one example, not {len(feed.examples)}. Call it for each, or use unit_flow for a data set."
+        )
+    (case,) = cases(fitted[0], feed, target)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         tqdm(desc="Removing nodes", unit=" rows", disable=not show_progress) as progress,
     ):
-        bench = Bench(case, stages_of(fitted, case.example, case.batch), progress)
-        return circuit_on(bench, target, int(max_nodes), per, seed)
+        layers = read_layers(fitted, case.example, case.batch)
+        game = NodeAblation(case, layers, all_nodes(case.n_features, layers, per), progress)
+        return _circuit(game, fitted, int(max_nodes), seed)
