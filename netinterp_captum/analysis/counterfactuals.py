@@ -5,8 +5,8 @@ from typing import Any
 from ..concept_graph import LayerConceptGraph
 from ..explain.case import cases
 from ..explain.flips import PROPOSALS, Flip, Flips, find_flip
-from ..explain.goals import one_each
 from ..explain.substitutes import Substitutes, with_removal
+from ..explain.targets import per_example
 from ..explain.tasks import Margin, require_known_threshold
 
 __all__ = ["Flip", "Flips", "minimal_flip"]
@@ -30,11 +30,11 @@ def minimal_flip(
     A smaller set may still exist.
 
     Args:
-        target, removal, threshold: As in :func:`compare`. The default target is the prediction's margin.
+        target, removal, threshold: As in :func:`compare`.
         max_calls: The most rows to run forward through the model for one example.
 
     Returns:
-        One result an example, with ``features``, the indices ``removed``, ``flipped``, ``calls`` and the
+        One result for each example, with ``features``, the indices ``removed``, ``flipped``, ``calls`` and the
         ``changed`` example.
 
     Example:
@@ -45,10 +45,9 @@ def minimal_flip(
         raise ValueError(f"max_calls must be at least {PROPOSALS + 1}, not {max_calls}.")
     fit = concepts.fitted
     feed = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-    each = cases(
-        fit, feed, Margin(over_any=True) if target is None and threshold is None else target, threshold
-    )
-    flips = Flips(find_flip(case, max_calls) for case in with_removal(each, removal))
+    objective = Margin(over_any=True) if target is None and threshold is None else target
+    examples = with_removal(cases(fit, feed, objective, threshold), removal)
+    flips = Flips(find_flip(case, max_calls) for case in examples)
     if threshold is None and all(not flip.flipped and 0 <= flip.output <= 1 for flip in flips):
-        require_known_threshold(fit.tap.model, feed.first(1), one_each(target, len(flips))[0])
+        require_known_threshold(fit.tap.model, feed.first(1), per_example(target, len(flips))[0])
     return flips

@@ -21,10 +21,8 @@ def checked(units: ConceptUnits, item: Any) -> UnitOrLatent:
     """A unit's index, counted from the start, or a latent of these units."""
     if not isinstance(item, Latent):
         return units[item].index
-    dictionary = units.dictionary
-    if item.index >= dictionary.n_latents or not torch.equal(
-        item.direction, dictionary.directions([item.index])[0]
-    ):
+    exists = item.index < units.dictionary.n_latents
+    if not (exists and torch.equal(item.direction, units.dictionary.directions([item.index])[0])):
         raise ValueError(f"Latent {item.index} belongs to another fit. Take it from this fit's latents.")
     return item
 
@@ -38,7 +36,7 @@ class Selection:
 
     @classmethod
     def of(cls, units: ConceptUnits, chosen: Any) -> "Selection":
-        """From one unit's index or one latent, from several, or from one boolean a unit."""
+        """From one unit's index or one latent, from several, or from one boolean for each unit."""
         chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
         chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
         if any(isinstance(item, bool | np.bool_) for item in chosen):
@@ -56,16 +54,13 @@ class Selection:
         """Without the units whose latents are all named too, which leaves nothing of them."""
         filled = set(self.dictionary.latent_units.tolist())
         return Selection(
-            self.units, tuple(item for number, item in enumerate(self.items) if number in filled)
+            self.units, tuple(item for column, item in enumerate(self.items) if column in filled)
         )
 
     @property
     def labels(self) -> list[int | str]:
         """A unit goes by its number, and a latent as ``"latent 7"``."""
         return [f"latent {item.index}" if isinstance(item, Latent) else item for item in self.items]
-
-    def _latents(self, item: UnitOrLatent) -> list[int]:
-        return [item.index] if isinstance(item, Latent) else self.units[item].latents.tolist()
 
     @property
     def latent_mask(self) -> Tensor:
@@ -77,7 +72,9 @@ class Selection:
         """With each item as a unit. A latent that is named beside its unit counts only as itself."""
         latent_units = torch.full((self.units.dictionary.n_latents,), -1)
         for number, item in sorted(enumerate(self.items), key=lambda pair: isinstance(pair[1], Latent)):
-            latent_units[self._latents(item)] = number
+            latent_units[item.index if isinstance(item, Latent) else self.units[item].latents.tolist()] = (
+                number
+            )
         return self.units.dictionary.regrouped(latent_units, len(self))
 
     @property

@@ -38,7 +38,9 @@ class NodeAblation:
     @cached_property
     def _players(self) -> list[Tensor]:
         """For each layer, ``(cells, units)``: the player to which each unit's part at each cell belongs."""
-        players = [np.full((len(layer.rows), len(layer.dictionary)), len(self.nodes)) for layer in self.layers]
+        players = [
+            np.full((len(layer.rows), len(layer.dictionary)), len(self.nodes)) for layer in self.layers
+        ]
         for node in self.nodes[self.nodes.kind == "unit"].itertuples():
             players[node.depth][slice(None) if node.cell == ALL else node.cell, node.unit] = node.Index
         return list(map(torch.from_numpy, players))
@@ -111,7 +113,9 @@ class NodeAblation:
             for column, node in zip(columns, watched.iloc[columns].itertuples(), strict=True):
                 drops[below, column] = node.code - codes[:, players == node.Index].amax(1).numpy()
             if hold:
-                rows[:, cells] = layer.dictionary.without(rows[:, cells], is_watched[cells], layer.rows[cells])
+                rows[:, cells] = layer.dictionary.without(
+                    rows[:, cells], is_watched[cells], layer.rows[cells]
+                )
 
         keep = np.array([self.without([source]) for source in sources.index])
         drops[:, -1] = self.case.output - self._game(partial(self._run, watch=watch)).play(keep)[0]
@@ -132,7 +136,9 @@ class NodeAblation:
         return drops
 
 
-def faithfulness(game: NodeAblation, circuit: list[int], seed: int, noise: float) -> tuple[pd.DataFrame, float]:
+def faithfulness(
+    game: NodeAblation, circuit: list[int], seed: int, noise: float
+) -> tuple[pd.DataFrame, float]:
     """``Circuit.faithfulness``, and the output with every layer at its offset."""
     rng, firing = np.random.default_rng(game.case.seed(seed)), game.nodes[game.nodes.kind == "unit"]
 
@@ -143,7 +149,11 @@ def faithfulness(game: NodeAblation, circuit: list[int], seed: int, noise: float
             node for depth, n in counts for node in rng.choice(firing.index[firing.depth == depth], n, False)
         ]
 
-    circuits = [("circuit", circuit), *(("random", random_circuit()) for _ in range(N_RANDOM)), ("no units", [])]
+    circuits = [
+        ("circuit", circuit),
+        *(("random", random_circuit()) for _ in range(N_RANDOM)),
+        ("no units", []),
+    ]
     keys = [(name, has_remainders) for name, _ in circuits for has_remainders in (True, False)]
     parts = [units + remainders for _, units in circuits for remainders in (game.remainders, [])]
     values, flipped = game.play([*map(game.only, parts), *map(game.without, parts)])

@@ -101,7 +101,9 @@ class Flow:
                 with editing({fit.tap: partial(fit.units.dictionary.without, removed=removed)}):
                     changed = self._read(targets.layer.iloc[rows], step)
                 for row, target in zip(rows, targets.iloc[rows].itertuples(), strict=True):
-                    totals = [float(codes[target.layer][fires, target.unit].sum()) for codes in (intact, changed)]
+                    totals = [
+                        float(codes[target.layer][fires, target.unit].sum()) for codes in (intact, changed)
+                    ]
                     sums[row] += [*totals, int(fires.sum())]
         before, after, count = (pd.Series(column, chosen.index) for column in sums.T)
         share = ((before - after) / np.maximum(before, after)).fillna(0).where(count > 0)

@@ -42,7 +42,9 @@ class TracedLayer:
         if len(self.fit.units[unit].latents) < 2:
             return None
         latents, cells = self.latent_codes.indices, slice(None) if cell == ALL else cell
-        values = self.latent_codes.values.where(self.live & (self.dictionary.latent_units[latents] == unit), 0)
+        values = self.latent_codes.values.where(
+            self.live & (self.dictionary.latent_units[latents] == unit), 0
+        )
         return int(latents[cells].flatten()[values[cells].argmax()])
 
 

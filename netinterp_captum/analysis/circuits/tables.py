@@ -11,14 +11,20 @@ from ...base.classes import configured_names
 from ...explain.case import Case
 from ...fitting.fit import Fit
 from ...io.redaction import Redactor
-from ...model.outputs import output_tensor
 from ...units.collection import ConceptUnits
 from ..reporting.latents import LatentSummary, summarize
 from .circuit import N_DRAWN, OUTPUT, CircuitContext
 from .nodes import ALL, TracedLayer
 
 MAX_TOKENS = 512  # Naming a position reads the example again.
-COLUMNS = {"kind": object, "layer": "Int64", "unit": "Int64", "position": object, "name": object, "where": object}
+COLUMNS = {
+    "kind": object,
+    "layer": "Int64",
+    "unit": "Int64",
+    "position": object,
+    "name": object,
+    "where": object,
+}
 COLUMNS |= {"code": float, "effect": float, "estimate": float, "latent": "Int64", "latent_name": object}
 
 
@@ -48,7 +54,9 @@ def node_table(nodes: pd.DataFrame, case: Case, layers: Sequence[TracedLayer]) -
         figures = {"kind": node.kind, "code": node.code, "effect": node.effect, "estimate": node.estimate}
         records[label] = blank | names | figures
     records[OUTPUT] = blank | {"kind": OUTPUT, "name": case.target.description, "effect": case.output}
-    return pd.DataFrame(list(records.values()), pd.Index(list(records), name="node"), dtype=object).astype(COLUMNS)
+    return pd.DataFrame(list(records.values()), pd.Index(list(records), name="node"), dtype=object).astype(
+        COLUMNS
+    )
 
 
 def _probability(case: Case) -> float:
@@ -66,7 +74,9 @@ def _shown_units(fit: Fit, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int,
     return replace(fit.units, units=tuple(units)), latents
 
 
-def circuit_context(case: Case, fits: Sequence[Fit], grid: tuple[int, ...], nodes: pd.DataFrame) -> CircuitContext:
+def circuit_context(
+    case: Case, fits: Sequence[Fit], grid: tuple[int, ...], nodes: pd.DataFrame
+) -> CircuitContext:
     """``grid`` has the first layer's positions."""
     shown = [_shown_units(fit, nodes[nodes.layer == index]) for index, fit in enumerate(fits)]
     model, modality = case.tap.model, case.fit.modality

@@ -46,7 +46,9 @@ def _is_batch(fit: Fit, given: Any) -> bool:
     return bool(first.ndim >= fitted.ndim if isinstance(fitted, torch.Tensor) else first.shape[:1] == (1,))
 
 
-def estimated_effects(case: Case, layers: Sequence[TracedLayer], nodes: pd.DataFrame, gradient: str) -> pd.Series:
+def estimated_effects(
+    case: Case, layers: Sequence[TracedLayer], nodes: pd.DataFrame, gradient: str
+) -> pd.Series:
     """Each node's part times the gradient at it, or NaN where there is none. They only choose what is measured."""
     estimates = pd.Series(np.nan, nodes.index)
     with suppress(NoGradient):
@@ -55,12 +57,20 @@ def estimated_effects(case: Case, layers: Sequence[TracedLayer], nodes: pd.DataF
     for depth, layer in enumerate(layers):
         with suppress(NoGradient):
             shares = estimate_shares(
-                layer.fit.reader, layer.dictionary, case.batch, case.target.value, gradient=gradient, path="point"
+                layer.fit.reader,
+                layer.dictionary,
+                case.batch,
+                case.target.value,
+                gradient=gradient,
+                path="point",
             )
             by_cell = shares.units.reshape(len(layer.rows), len(layer.dictionary))
             by_cell = torch.cat([by_cell, shares.totals]).cpu().numpy()  # The last row is that of ALL cells.
             units = nodes[nodes.depth == depth][:-1]
-            estimates[nodes.depth == depth] = [*by_cell[units.cell, units.unit], float(shares.remainder.sum())]
+            estimates[nodes.depth == depth] = [
+                *by_cell[units.cell, units.unit],
+                float(shares.remainder.sum()),
+            ]
     return estimates
 
 

@@ -1,0 +1,78 @@
+"""Latents as pages show them: ranked within their units, with prototypes cut to what the model was given."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...fitting.fit import Fit
+from ...fitting.latents import Latent
+from ...io.redaction import Redactor
+from ...units.excerpts import Prototype
+
+__all__ = ["Latent", "LatentSummary", "latents_by_unit", "leading_latents", "summarize"]
+
+N_PROTOTYPES, N_LEADING = 3, 6
+MAX_LEADING, MAX_NAMED = 300, 8192  # in all the units together
+
+
+@dataclass(frozen=True, eq=False)
+class LatentSummary:
+    """A latent without its fit. ``prototypes`` is empty if only the name is shown."""
+
+    index: int
+    name: str
+    prototypes: Sequence[Prototype] = ()
+
+
+def summarize(fit: Fit, index: int, redactor: Redactor, k: int = N_PROTOTYPES) -> LatentSummary:
+    """The latent with up to ``k`` prototypes, which pass through the same redaction as a unit's."""
+    latent, grids, prototypes = fit.latents[index], fit.units.latent_examples.grids, []
+    for prototype in latent.prototypes[:k]:
+        if prototype.example is not None:
+            # From a profile's shape, the redactor finds the position again in what is left of the example.
+            shape = grids.get(prototype.index)
+            profile = np.zeros(shape) if shape else prototype.profile
+            prototypes.append(replace(redactor.prototype(replace(prototype, profile=profile)), profile=None))
+    return LatentSummary(index, latent.name, prototypes)
+
+
+def leading_latents(fit: Fit) -> list[list[int]]:
+    """Each unit's latents that fired on the fitted data, by the sum of their codes on their best examples.
+
+    A unit that has one latent is that latent, so its list is empty. All are where the latents are just the neurons.
+    """
+    if not fit.units.has_directions:
+        return [[] for _ in fit.units]
+    hits = fit.units.latent_examples.hits
+    strengths = np.bincount(hits["latent"], hits["code"], len(fit.latents))
+    ranked = []
+    for unit in fit.units:
+        fired = unit.latents[strengths[unit.latents] > 0]
+        order = np.argsort(-strengths[fired], kind="stable")
+        ranked.append(fired[order].tolist() if len(unit.latents) > 1 else [])
+    return ranked
+
+
+def _largest_share(sizes: Sequence[int], budget: int) -> int:
+    """The most items that each list may keep, if all the lists together may keep ``budget``."""
+    limits = range(1, max(sizes, default=0) + 1)
+    return bisect_right(limits, budget, key=lambda limit: np.minimum(sizes, limit).sum())
+
+
+def latents_by_unit(fit: Fit, mentioned: Collection[int]) -> list[list[LatentSummary]]:
+    """Each unit's latents. The leading ones have prototypes, as do those ``mentioned`` elsewhere on the page."""
+    ranked, redactor = leading_latents(fit), Redactor.of(fit.modality, for_page=True)
+    sizes = list(map(len, ranked))
+    n_leading, n_named = min(N_LEADING, _largest_share(sizes, MAX_LEADING)), _largest_share(sizes, MAX_NAMED)
+    return [
+        [
+            summarize(fit, latent, redactor)
+            if rank < n_leading or latent in mentioned
+            else LatentSummary(latent, fit.latents[latent].name)
+            for rank, latent in enumerate(latents)
+            if rank < n_named or latent in mentioned
+        ]
+        for latents in ranked
+    ]
