@@ -18,14 +18,13 @@ import transformers
 from tqdm import tqdm
 
 from netinterp_captum import Images, Text, fit_layers, load_layers, trace, unit_flow
-from netinterp_captum.analysis.circuits import selection
-from netinterp_captum.analysis.circuits.estimates import estimate
-from netinterp_captum.analysis.circuits.removals import Bench, Cut
-from netinterp_captum.analysis.circuits.stages import fits_of, stages_of
+from netinterp_captum.analysis.circuits import pruning
+from netinterp_captum.analysis.circuits.ablation import NodeAblation
+from netinterp_captum.analysis.circuits.nodes import all_nodes, fits_of, read_layers
+from netinterp_captum.analysis.circuits.tracing import estimated_effects
 from netinterp_captum.dictionary import Dictionary
 from netinterp_captum.dictionary.neurons import NeuronCoder
 from netinterp_captum.explain.case import cases
-from netinterp_captum.explain.tasks import Margin
 from tutorials.corpora import load_images, load_table
 
 MODELS = {
@@ -72,7 +71,7 @@ def by_plain_hooks(model, tokenizer, fits, text, circuit):
     def run(node=None):
         ids, codes = encoded["input_ids"].clone(), {}
         if node is not None and node.kind == "input":
-            ids[0, circuit.setting.feature_index == node.position] = fits[0].facts.blank_token
+            ids[0, circuit.context.feature_index == node.position] = fits[0].facts.blank_token
 
         def hook(layer, module, args, output):
             rows, units = (output[0] if isinstance(output, tuple) else output).clone(), fits[layer].units
@@ -115,23 +114,27 @@ class CentredNeurons(NeuronCoder):
         return replace(super().encode(rows - offset), offset=offset)
 
 
-def with_neurons_as_units(stage):
-    coder = CentredNeurons(stage.dictionary.coder)
-    return replace(stage, dictionary=Dictionary(coder, np.tile(np.arange(coder.width), 2), coder.width))
+def with_neurons_as_units(layer):
+    coder = CentredNeurons(layer.dictionary.coder)
+    return replace(layer, dictionary=Dictionary(coder, np.tile(np.arange(coder.width), 2), coder.width))
 
 
 @torch.no_grad()
 def top_neurons(fits, text, count, per):
     """The test of ``count`` neurons, which are estimated, measured and chosen just as units are."""
     fits = fits_of(fits)
-    (case,) = cases(fits[0], fits[0].feed([text], None, 16), Margin())
-    stages = [with_neurons_as_units(stage) for stage in stages_of(fits, text, case.batch)]
-    bench, (balanced, plain) = Bench(case, stages, tqdm(disable=True)), estimate(case, stages)
-    firing = [node for depth, stage in enumerate(stages) for node in stage.firing(depth, per)]
-    measured = selection.candidate_units(firing, balanced, plain, count)
-    effects = dict(zip(measured, bench.drops(measured, [])[:, -1], strict=True))
-    chosen = selection.shown_units(bench, effects, balanced, count, 0)
-    (alone, rest, base), (same, *_) = bench.outputs([Cut(chosen, True), Cut(chosen), Cut([], True)])
+    (case,) = cases(fits[0], fits[0].feed([text], None, 16), None)
+    layers = [with_neurons_as_units(layer) for layer in read_layers(fits, text, case.batch)]
+    game = NodeAblation(case, layers, all_nodes(case.n_features, layers, per), tqdm(disable=True))
+    nodes = game.nodes.assign(
+        estimate=estimated_effects(case, layers, game.nodes, "balanced"),
+        plain_estimate=estimated_effects(case, layers, game.nodes, "plain"),
+    )
+    measured = pruning.candidates(game, nodes, count)[1]
+    nodes["effect"] = game.drops(measured).output
+    chosen = pruning.circuit_units(game, nodes.loc[measured], count, 0)
+    keep = game.only(chosen + game.remainders), game.without(chosen), game.only(game.remainders)
+    (alone, rest, base), flipped = game.play(keep)
     shares = {
         "survives": (alone - base) / (case.output - base),
         "lost": (case.output - rest) / (case.output - base),
@@ -140,7 +143,7 @@ def top_neurons(fits, text, count, per):
         "nodes": f"neurons, per {per}",
         "remainders": False,
         "alone": alone,
-        "keeps_decision": same,
+        "keeps_decision": not flipped[0],
         **shares,
     }
 
@@ -156,14 +159,14 @@ def quality(cache):
     nodes, edges, tests = [], [], []
     for text in tqdm(held_out(20)):
         circuit = trace(fits, text, max_nodes=MAX_NODES)
-        own_nodes, own_edges = by_plain_hooks(model, modality.tokenizer, fits, text, circuit)
-        nodes.append(own_nodes)
-        edges.append(own_edges)
-        count = int((own_nodes.kind == "unit").sum())
+        checked_nodes, checked_edges = by_plain_hooks(model, modality.tokenizer, fits, text, circuit)
+        nodes.append(checked_nodes)
+        edges.append(checked_edges)
+        count = int((checked_nodes.kind == "unit").sum())
         rivals = pd.DataFrame([top_neurons(fits, text, count, per) for per in ("position", "example")])
         tests.append(pd.concat([circuit.faithfulness, rivals]).assign(output=circuit.output))
     for name, tables, column in (("effects", nodes, "effect"), ("weights", edges, "weight")):
-        table, worst = pd.concat(tables), min(each[column].corr(each.truth) for each in tables)
+        table, worst = pd.concat(tables), min(part[column].corr(part.truth) for part in tables)
         error = (table[column] - table.truth).abs().max()
         print(
             f"{len(table)} {name}: r = {table[column].corr(table.truth):.6f}, worst sentence {worst:.6f}",
@@ -196,30 +199,38 @@ def speed(cache):
 
 def flow(cache):
     fits = fitted("distilbert", cache)[2]
-    found = unit_flow(fits, load_table("sst", "train").text.sample(600, random_state=1).tolist())
-    print(found)
-    strongest, rng = found.edges[:20], np.random.default_rng(0)
-    layers = found.nodes.layer
+    graph = unit_flow(fits, load_table("sst", "train").text.sample(600, random_state=1).tolist())
+    print(graph)
+    strongest, rng = graph.edges[:20], np.random.default_rng(0)
+    layers = graph.nodes.layer
     others = [rng.choice(layers.index[layers == layers[label]].drop(label)) for label in strongest.target]
-    shares = found.check(held_out(32), pd.concat([strongest, strongest.assign(target=others)])).share
-    for name, own in (("strongest 20", shares[:20]), ("same sources, random targets", shares[20:])):
-        print(f"{name}: median share {own.median():.2f}; {(own > 0.1).sum()} of {own.count()} above 0.1")
+    shares = graph.check(held_out(32), pd.concat([strongest, strongest.assign(target=others)])).share
+    for name, part in (("strongest 20", shares[:20]), ("same sources, random targets", shares[20:])):
+        print(f"{name}: median share {part.median():.2f}; {(part > 0.1).sum()} of {part.count()} above 0.1")
 
 
 def others(cache):
     fits = fitted("distilgpt2", cache)[2]
     circuits = [trace(fits, " ".join(text.split()[:6])) for text in held_out(10)]
     print(
-        "DistilGPT-2", summary([each.faithfulness.assign(output=each.output) for each in circuits]), sep="\n"
+        "DistilGPT-2",
+        summary([circuit.faithfulness.assign(output=circuit.output) for circuit in circuits]),
+        sep="\n",
     )
     fits, seen, pictures = fitted("resnet50", cache)[2], set(load_images(150)[1].label), load_images()
-    pictures = [each for each, label in zip(pictures[0], pictures[1].label, strict=True) if label not in seen]
+    pictures = [
+        image for image, label in zip(pictures[0], pictures[1].label, strict=True) if label not in seen
+    ]
     circuits = [trace(fits, picture, per="example") for picture in pictures[100::200]]
-    print("ResNet-50", summary([each.faithfulness.assign(output=each.output) for each in circuits]), sep="\n")
+    print(
+        "ResNet-50",
+        summary([circuit.faithfulness.assign(output=circuit.output) for circuit in circuits]),
+        sep="\n",
+    )
 
 
 def main():
-    parts = {each.__name__: each for each in (quality, speed, flow, others)}
+    parts = {part.__name__: part for part in (quality, speed, flow, others)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the fits between runs")

@@ -57,11 +57,11 @@ def run():
         print(f"\n{topic}:", unit := concepts.search(query)[0])
         about = [text for text in texts if re.search(rf"\b({'|'.join(query)})\b", text, re.IGNORECASE)]
         rival = with_direction(concepts, unit.index, mean_row(concepts, about) - usual)
-        for name, each in (("unit", concepts), (f"difference of means, {len(about)} texts", rival)):
-            curve = nc.steering_curve(each, unit.index, prompts, words, strengths=STRENGTHS, batch_size=32)
+        for name, fit in (("unit", concepts), (f"difference of means, {len(about)} texts", rival)):
+            curve = nc.steering_curve(fit, unit.index, prompts, words, strengths=STRENGTHS, batch_size=32)
             best = curve.loc[strength := curve.attrs["best"]]
             torch.manual_seed(0)
-            with nc.intervene(each, steer={unit.index: strength}):
+            with nc.intervene(fit, steer={unit.index: strength}):
                 start = tokenizer("Yesterday I was thinking about", return_tensors="pt")
                 tokens = model.generate(**start, max_new_tokens=24, do_sample=True, top_k=20, pad_token_id=0)
             print(f"  {name}: {best.ratio:.1f} times, KL {best.kl:.2f}, strength {strength}", flush=True)

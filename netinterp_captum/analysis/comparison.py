@@ -94,7 +94,7 @@ class ExampleComparison:
         return pd.DataFrame(dict(self.scores), index=pd.Index(self.features, name="feature"))
 
     def by_unit(self) -> pd.DataFrame:
-        """The scores of ``"concepts"``: a row for each feature, and a column for each leading unit and the remainder."""
+        """The scores of ``"concepts"``, by feature: a column for each leading unit, and one for the remainder."""
         if not self.units and self.remainder is None:
             raise ValueError(
                 'This result has no units. Compare with "concepts" among the methods, on a fit with units.'

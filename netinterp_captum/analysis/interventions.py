@@ -1,1 +1,1 @@
-from .steering import intervene as intervene
+from .steering import intervene as intervene  # noqa: F401  forward
