@@ -65,7 +65,7 @@ def _probability(case: Case) -> float:
 
 def _shown_units(fit: Fit, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int, LatentSummary]]:
     """The layer's units, and its nodes' latents. What a drawing shows of them is cut to what the model was given."""
-    redactor, units = Redactor.of(fit.modality, for_page=True), list(fit.units)
+    redactor, units = Redactor(fit.modality, for_page=True), list(fit.units)
     latents = {latent: summarize(fit, latent, redactor) for latent in set(nodes.latent.dropna().tolist())}
     illustrated = [latent for latent, summary in latents.items() if summary.prototypes]
     for unit in set(nodes.unit[~nodes.latent.isin(illustrated)].dropna().tolist()):

@@ -63,7 +63,7 @@ def _largest_share(sizes: Sequence[int], budget: int) -> int:
 
 def latents_by_unit(fit: Fit, mentioned: Collection[int]) -> list[list[LatentSummary]]:
     """Each unit's latents. The leading ones have prototypes, as do those ``mentioned`` elsewhere on the page."""
-    ranked, redactor = leading_latents(fit), Redactor.of(fit.modality, for_page=True)
+    ranked, redactor = leading_latents(fit), Redactor(fit.modality, for_page=True)
     sizes = list(map(len, ranked))
     n_leading, n_named = min(N_LEADING, _largest_share(sizes, MAX_LEADING)), _largest_share(sizes, MAX_NAMED)
     return [
