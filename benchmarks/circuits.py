@@ -20,8 +20,8 @@ from tqdm import tqdm
 from netinterp_captum import Images, Text, fit_layers, load_layers, trace, unit_flow
 from netinterp_captum.analysis.circuits import pruning
 from netinterp_captum.analysis.circuits.ablation import NodeAblation
+from netinterp_captum.analysis.circuits.estimates import with_estimates
 from netinterp_captum.analysis.circuits.nodes import all_nodes, fits_of, read_layers
-from netinterp_captum.analysis.circuits.tracing import estimated_effects
 from netinterp_captum.dictionary import Dictionary
 from netinterp_captum.dictionary.neurons import NeuronCoder
 from netinterp_captum.explain.case import cases
@@ -126,10 +126,7 @@ def top_neurons(fits, text, count, per):
     (case,) = cases(fits[0], fits[0].feed([text], None, 16), None)
     layers = [with_neurons_as_units(layer) for layer in read_layers(fits, text, case.batch)]
     game = NodeAblation(case, layers, all_nodes(case.n_features, layers, per), tqdm(disable=True))
-    nodes = game.nodes.assign(
-        estimate=estimated_effects(case, layers, game.nodes, "balanced"),
-        plain_estimate=estimated_effects(case, layers, game.nodes, "plain"),
-    )
+    nodes = with_estimates(case, layers, game.nodes)
     measured = pruning.candidates(game, nodes, count)[1]
     nodes["effect"] = game.drops(measured).output
     chosen = pruning.circuit_units(game, nodes.loc[measured], count, 0)

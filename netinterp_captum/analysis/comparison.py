@@ -25,7 +25,7 @@ from ..explain.games import Game
 from ..explain.methods import Method, named_methods
 from ..explain.rankings import Finding, LeadingUnit
 from ..explain.substitutes import Substitutes, with_removal
-from ..explain.targets import Structured, per_example
+from ..explain.targets import Structured, Target, per_example
 from ..explain.tasks import require_known_threshold
 from ..units.excerpts import Excerpt
 
@@ -41,7 +41,7 @@ class ExampleComparison:
         excerpt: The example as a whole, on which the scores are drawn.
         target: What is explained: a class index, or a short description.
         target_name: The target in words, with the names that the model's ``config.id2label`` has.
-        given_target: The target as it was passed for this example. None if that was a function.
+        given_target: The target as it was passed for this example. None if it held functions.
         output: The target's value on the intact example.
         direction: 1 where a high value upholds the model's decision. -1 where a low one does, as for a class
             that was not predicted: signed methods then rank their lowest scores first.
@@ -254,7 +254,7 @@ def _compare(
         units=by_concepts.units,
         remainder=by_concepts.remainder,
         target_name=case.target.description,
-        given_target=None if callable(target) or isinstance(target, Structured) else target,
+        given_target=None if callable(target) or isinstance(target, Structured | Target) else target,
         excerpt=case.fit.modality.outline(case.example, case.features),
     )
 

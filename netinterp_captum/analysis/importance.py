@@ -17,10 +17,15 @@ from ..explain.class_shares import mean_class_shares
 from ..explain.feature_maps import into_units, through_units
 from ..explain.games import lime, shapley
 from ..explain.shares import Shares
+from ..explain.targets import Target
 from ..explain.tasks import require_known_threshold
 from ..fitting.latents import Latent
 from ..model.outputs import output_tensor
 from .selection import Selection, UnitOrLatent
+
+NO_TARGET = Target(
+    "nothing", lambda _, batch: torch.zeros(len(batch)), lambda _, batch: torch.zeros(len(batch))
+)
 
 
 def _parts(concepts: LayerConceptGraph, on: str) -> Dictionary:
@@ -74,7 +79,7 @@ def unit_features(
         return columns
 
     if to == "unit":  # The model need not have an output that could be a target.
-        target = lambda output, batch: torch.zeros(len(batch))  # noqa: E731
+        target = NO_TARGET
     feed, tables = fit.feed(inputs, None, batch_size, additional_forward_args, show_progress), []
     has_latents = any(isinstance(item, Latent) for item in chosen.items)
     for case in cases(fit, feed, target):

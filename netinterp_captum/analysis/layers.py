@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import pandas as pd
@@ -18,7 +19,9 @@ from ..data.feed import Feed
 from ..discovery.activations import Discovery
 from ..fitting.examination import examine
 from ..fitting.pipeline import Options, samples_of
-from ..io.bundle import save_fits, unpacked
+from ..io.container import read_fits
+from ..io.reader import load_fit
+from ..io.writer import save_fits
 from ..modalities import Modality
 from ..model.choice import Choice, choose_layers
 from ..model.facts import checked_overrides
@@ -42,7 +45,7 @@ def list_layers(
 
 
 class LayerFits(list[LayerConceptGraph]):
-    """A list with one fit a layer, which can be saved as one file."""
+    """A list with one fit for each layer, which can be saved as one file."""
 
     def save(self, path: PathLike, *, examples: bool = True) -> None:
         """Write all the fits to one safetensors file, each as :meth:`LayerConceptGraph.save` would."""
@@ -65,10 +68,10 @@ def _choices(model: Model, data: Any, modality: Modality, options: Options) -> l
     choices = choose_layers(model, samples(modality.bind(model))[0][1].repeat(2))
     if not choices:
         raise ValueError("No hidden layer was found. Name some; list_layers(model, inputs) shows them all.")
-    for each in choices:
-        side = "the input of " * each.site.use_input
+    for choice in choices:
+        side = "the input of layer" if choice.site.use_input else "layer"
         logging.getLogger("netinterp_captum").warning(
-            "Fitting %slayer %r: %s.", side, each.site.layer, each.reason
+            "Fitting %s %r: %s.", side, choice.site.layer, choice.reason
         )
     return choices
 
@@ -86,7 +89,7 @@ def fit_layers(
     facts: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> LayerFits:
-    """One fitted :class:`LayerConceptGraph` a layer, from one pass over the data.
+    """One fitted :class:`LayerConceptGraph` for each layer, from one pass over the data.
 
     With ``layers=None`` it chooses up to four for :func:`trace`, and says which. ``options`` are those of
     :meth:`LayerConceptGraph.fit`. The layers share the memory budget. The result is a list that has ``save``.
@@ -106,7 +109,7 @@ def fit_layers(
         kept = list(map(detached, data)) if isinstance(data, Iterator) else None  # It is read twice.
         model = Model(forward_func, checked_overrides(facts))
         choices = _choices(model, data if kept is None else iter(kept), modality or Modality(), settings)
-        layers, data = [each.site for each in choices], data if kept is None else iter(kept)
+        layers, data = [choice.site for choice in choices], data if kept is None else iter(kept)
     if isinstance(layers, str | Site) or len(layers) == 0:
         raise ValueError("layers must be a list of at least one module, name or Site.")
     graphs = [
@@ -140,14 +143,11 @@ def load_layers(
         >>> fit_layers(model, ["1", "2"], torch.randn(500, 4)).save("fits.safetensors")
         >>> first, second = load_layers("fits.safetensors", model)
     """
-    with unpacked(path) as members:
-        if layers is not None and (isinstance(layers, str | Site) or len(layers) != len(members)):
-            raise ValueError(f"{path} holds {len(members)} fits, so layers must be a list of as many.")
-        return LayerFits(
-            LayerConceptGraph.load(
-                member, forward_func, modality=modality, layer=layer, mask=mask, facts=facts, strict=strict
-            )
-            for member, layer in zip(
-                members, [None] * len(members) if layers is None else layers, strict=True
-            )
-        )
+    saved_fits = read_fits(path)
+    if layers is not None and (isinstance(layers, str | Site) or len(layers) != len(saved_fits)):
+        raise ValueError(f"{path} holds {len(saved_fits)} fits, so layers must be a list of as many.")
+    fits = [
+        load_fit(saved, forward_func, modality, layer, mask, facts, None, strict)
+        for saved, layer in zip_longest(saved_fits, layers or ())
+    ]
+    return LayerFits(LayerConceptGraph._from_fit(fit, modality) for fit in fits)

@@ -30,7 +30,9 @@ def unit_coherence(
     items = [*background, *(item for top in tops for item in top)]
     vectors = np.asarray(embed(items), dtype=np.float64)
     if vectors.ndim != 2 or len(vectors) != len(items):
-        raise ValueError(f"embed must return one vector for each item, ({len(items)}, width); got {vectors.shape}.")
+        raise ValueError(
+            f"embed must return one vector for each item, ({len(items)}, width); got {vectors.shape}."
+        )
     vectors = vectors[len(background) :] - vectors[: len(background)].mean(axis=0)
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.finfo(float).tiny)
     coherence = np.full(len(tops), np.nan)

@@ -44,15 +44,18 @@ def test_measures_match_deleting_by_hand():
     results = compare(concepts, inputs[:12], methods=["omission", "random"])
     expected = []
     for row, result in zip(inputs.numpy(), results, strict=False):
-        top, order = (weights @ row + bias).argmax(), np.argsort(-result.scores["random"])
+        (top, second, _), order = np.argsort(-(weights @ row + bias)), np.argsort(-result.scores["random"])
         deleted = np.array([weights[:, order[k:]] @ row[order[k:]] + bias for k in range(9)])
-        inserted = np.array([weights[top, order[:k]] @ row[order[:k]] + bias[top] for k in range(9)])
+        inserted = np.array([weights[:, order[:k]] @ row[order[:k]] + bias for k in range(9)])
         expected.append(np.append(np.flatnonzero(deleted.argmax(1) != top), np.nan)[0] / 8)
         assert result.target == top
-        np.testing.assert_allclose(result.deletion["random"], deleted[:, top], atol=1e-5)
-        np.testing.assert_allclose(result.insertion["random"], inserted, atol=1e-5)
+        margins = deleted[:, top] - deleted[:, second]
+        np.testing.assert_allclose(result.deletion["random"], margins, atol=1e-5)
+        np.testing.assert_allclose(
+            result.insertion["random"], inserted[:, top] - inserted[:, second], atol=1e-5
+        )
         assert result.summary().deletion_area["random"] == pytest.approx(
-            (deleted[1:, top] + deleted[:-1, top]).mean() / 2, abs=1e-5
+            (margins[1:] + margins[:-1]).mean() / 2, abs=1e-5
         )
     np.testing.assert_array_equal([each.switching_points["random"] for each in results], expected)
     summary = results.summary().loc["random"]
@@ -167,10 +170,10 @@ def test_sparse_lime_keeps_the_strongest_features():
     np.testing.assert_allclose(scores[[1, 3, 6]], [3, -2, 1], atol=0.05)
 
 
-def test_degenerate_explanations_are_flagged(concepts):
+def test_degenerate_explanations_are_flagged(concepts, network):
     methods = {"omission": "omission", "lime": "lime", "saliency": "saliency"}
     methods |= {"flat": lambda *_: np.ones(4), "broken": lambda *_: np.full(4, np.nan)}
-    results = compare(concepts, torch.zeros(1, 4), methods=methods)
+    results = compare(concepts, torch.zeros(1, 4), network[0](torch.zeros(1, 4)).argmax(1), methods=methods)
     assert results[0].flags == {
         "omission": "all zeros",
         "lime": "all zeros",
@@ -227,7 +230,7 @@ def test_concepts_recover_a_linear_convolutions_regions(maps):
     concepts = fit(model, "0", images, modality=Images(lambda picture: picture, regions=2))
     result = compare(concepts, images[:1], methods=[("concepts", {"maps": maps}), "omission"])[0]
     np.testing.assert_allclose(result.scores["concepts"], result.scores["omission"], atol=1e-5)
-    assert (result.backward_passes["concepts"] == 2) == (maps == "auto")
+    assert (result.backward_passes["concepts"] == 1) == (maps == "auto")
 
 
 def test_the_model_is_left_alone_whatever_the_mode(concepts, network):
@@ -248,7 +251,7 @@ def test_the_model_is_left_alone_whatever_the_mode(concepts, network):
         ({"methods": ("lime", {"n_samples": 1})}, "at least 2 samples"),
         ({"methods": ("lime", {"samples": 9})}, "n_samples, n_features"),
         ({"methods": ("concepts", {"n_units": 11})}, "from 1 to 10"),
-        ({"methods": lambda *_: [1.0]}, "one score a feature"),
+        ({"methods": lambda *_: [1.0]}, "one score for each feature"),
         ({"target": 3}, "outside the output"),
         ({"target": [0, 1, 2]}, "each of the 2 examples"),
         ({"curve_steps": 0}, "curve_steps"),

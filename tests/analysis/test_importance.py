@@ -87,7 +87,8 @@ def test_shapley_values_match_the_definition(concepts, network):
 @pytest.mark.parametrize("method", ["lime", "shapley"])
 def test_units_before_a_linear_head_get_their_own_terms(method):
     concepts, inputs = planted()
-    expected = 4 * inputs[:5].relu() * torch.eye(3)[Planted()(inputs[:5]).argmax(1)]
+    first, second = torch.eye(3)[Planted()(inputs[:5]).topk(2).indices.T]
+    expected = 4 * inputs[:5].relu() * (first - second)
     torch.testing.assert_close(
         unit_importance(concepts, inputs[:5], method=method), expected, atol=1e-4, rtol=0
     )
@@ -96,7 +97,7 @@ def test_units_before_a_linear_head_get_their_own_terms(method):
 def test_deleting_units_beats_random_groups_where_units_are_real():
     concepts, inputs = planted()
     inputs = inputs[:20].abs()
-    table = unit_deletion(concepts, inputs, n_random=3)
+    table = unit_deletion(concepts, inputs, Planted()(inputs).argmax(1), n_random=3)
     curves = table.pivot_table("drop", "deleted", "grouping")
     whole = 4 * inputs.gather(1, Planted()(inputs).argmax(1, keepdim=True)).mean().item()
     np.testing.assert_allclose(curves.units, [0, whole, whole, whole], rtol=1e-5)

@@ -16,7 +16,9 @@ CALLS = {
     "unit_features": lambda fit, target: nc.unit_features(fit, TEXTS, range(3), target, to="output")[0],
     "unit_importance": lambda fit, target: nc.unit_importance(fit, TEXTS, target, n_samples=2),
     "unit_deletion": lambda fit, target: nc.unit_deletion(fit, TEXTS, target, n_random=0)["drop"].abs().max(),
-    "evaluate": lambda fit, target: nc.evaluate(fit, ablate=TEXTS, target=target, n_random=1, resamples=0).ablation_effect,
+    "evaluate": lambda fit, target: (
+        nc.evaluate(fit, ablate=TEXTS, target=target, n_random=1, resamples=0).ablation_effect
+    ),
     "trace": lambda fit, target: nc.trace(fit, TEXTS[0], target, max_nodes=2).output,
     "report": lambda fit, target: measure_effects(fit.fitted, TEXTS, target, None, False).means[0],
 }
@@ -44,14 +46,18 @@ def test_a_name_is_its_class_and_versus_is_the_difference(named, call):
 def test_a_reports_ledger_explains_what_was_compared(named, target):
     results = nc.compare(named, TEXTS, target, methods="omission")
     ledgers = ledgers_for(named, results, None)
-    assert [ledger.output for ledger in ledgers] == pytest.approx([result.output for result in results], abs=1e-5)
+    assert [ledger.output for ledger in ledgers] == pytest.approx(
+        [result.output for result in results], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("target", [None, "pan", nc.Versus("rave", "pan")])
 def test_a_circuit_knows_the_probability_of_its_class(named, target):
     chances = named.forward_func(**named.encode(TEXTS[:1]).kwargs).logits[0].softmax(0).tolist()
     expected = max(chances) if target is None else chances[target != "pan"]
-    assert nc.trace(named, TEXTS[0], target, max_nodes=2).context.probability == pytest.approx(expected, abs=1e-5)
+    assert nc.trace(named, TEXTS[0], target, max_nodes=2).context.probability == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 @torch.no_grad()

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...base.classes import configured_names
+from ...base.classes import class_index, configured_names
 from ...explain.case import Case
+from ...explain.targets import Token, Versus, token_id
 from ...fitting.fit import Fit
 from ...io.redaction import Redactor
+from ...model.outputs import output_tensor
 from ...units.collection import ConceptUnits
 from ..reporting.latents import LatentSummary, summarize
 from .circuit import N_DRAWN, OUTPUT, CircuitContext
@@ -59,8 +61,24 @@ def node_table(nodes: pd.DataFrame, case: Case, layers: Sequence[TracedLayer]) -
     )
 
 
-def _probability(case: Case) -> float:
-    return 0
+def _probability(case: Case, target: Any) -> float:
+    """That of the explained class or token or, for a margin, of its first. NaN for any other target."""
+    model = case.tap.model
+    if isinstance(target, Token) or (isinstance(target, str) and model.facts.generates_tokens):
+        return float(np.exp(case.output))
+    if model.facts.task not in ("classes", "next_token"):
+        return np.nan
+    logits = output_tensor(model(case.batch))
+    chances = logits.reshape(-1, logits.shape[-1])[-1].float().softmax(0)
+    index = target.first if isinstance(target, Versus) else case.target.index
+    if isinstance(index, str):
+        tokenizer = getattr(case.fit.modality, "tokenizer", None)
+        index = (
+            token_id(tokenizer, index) if model.facts.generates_tokens else class_index(model.config, index)
+        )
+    if isinstance(index, int):
+        return float(chances[index])
+    return float(chances.max()) if target is None else np.nan
 
 
 def _shown_units(fit: Fit, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int, LatentSummary]]:
@@ -75,7 +93,7 @@ def _shown_units(fit: Fit, nodes: pd.DataFrame) -> tuple[ConceptUnits, dict[int,
 
 
 def circuit_context(
-    case: Case, fits: Sequence[Fit], grid: tuple[int, ...], nodes: pd.DataFrame
+    case: Case, target: Any, fits: Sequence[Fit], grid: tuple[int, ...], nodes: pd.DataFrame
 ) -> CircuitContext:
     """``grid`` has the first layer's positions."""
     shown = [_shown_units(fit, nodes[nodes.layer == index]) for index, fit in enumerate(fits)]
@@ -91,5 +109,5 @@ def circuit_context(
         tokens=[modality.place(case.example, cell, grid) for cell in range(n_tokens)],
         model_name=getattr(model.config, "name_or_path", "") or type(model.root or model.function).__name__,
         class_names=configured_names(model.config),
-        probability=_probability(case),
+        probability=_probability(case, target),
     )

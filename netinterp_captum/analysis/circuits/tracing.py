@@ -2,27 +2,25 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...base.errors import require_choice
 from ...concept_graph import LayerConceptGraph
 from ...data.columns import is_array
-from ...explain.case import Case, cases
-from ...explain.feature_maps import feature_scores
-from ...explain.gradients import NoGradient
-from ...explain.shares import estimate_shares
+from ...explain.case import cases
 from ...fitting.fit import Fit
 from . import pruning
 from .ablation import NodeAblation, faithfulness
 from .circuit import OUTPUT, Circuit
-from .nodes import TracedLayer, all_nodes, fits_of, layer_name, read_layers
+from .estimates import with_estimates
+from .nodes import all_nodes, fits_of, layer_name, read_layers
 from .tables import circuit_context, node_table
 
 ROUNDINGS = 8  # An effect of fewer roundings of the output than this may come from batching alone.
@@ -43,44 +41,13 @@ def _is_batch(fit: Fit, given: Any) -> bool:
     if is_array(one) and first is given:
         return bool(first.ndim > one.ndim)
     fitted = fit.trial_batch and next(iter(fit.trial_batch.inputs.values()))
-    return bool(first.ndim >= fitted.ndim if isinstance(fitted, torch.Tensor) else first.shape[:1] == (1,))
+    return bool(first.ndim >= fitted.ndim if isinstance(fitted, Tensor) else first.shape[:1] == (1,))
 
 
-def estimated_effects(
-    case: Case, layers: Sequence[TracedLayer], nodes: pd.DataFrame, gradient: str
-) -> pd.Series:
-    """Each node's part times the gradient at it, or NaN where there is none. They only choose what is measured."""
-    estimates = pd.Series(np.nan, nodes.index)
-    with suppress(NoGradient):
-        if case.has_gradient():
-            estimates[nodes.kind == "input"] = feature_scores(case, gradient=gradient)
-    for depth, layer in enumerate(layers):
-        with suppress(NoGradient):
-            shares = estimate_shares(
-                layer.fit.reader,
-                layer.dictionary,
-                case.batch,
-                case.target.value,
-                gradient=gradient,
-                path="point",
-            )
-            by_cell = shares.units.reshape(len(layer.rows), len(layer.dictionary))
-            by_cell = torch.cat([by_cell, shares.totals]).cpu().numpy()  # The last row is that of ALL cells.
-            units = nodes[nodes.depth == depth][:-1]
-            estimates[nodes.depth == depth] = [
-                *by_cell[units.cell, units.unit],
-                float(shares.remainder.sum()),
-            ]
-    return estimates
-
-
-def _circuit(game: NodeAblation, fits: Sequence[Fit], max_nodes: int, seed: int) -> Circuit:
+def _circuit(game: NodeAblation, fits: Sequence[Fit], target: Any, max_nodes: int, seed: int) -> Circuit:
     case, layers = game.case, game.layers
     noise = min(ROUNDINGS * case.tap.model.rounding, pruning.NEGLIGIBLE) * abs(case.output)
-    nodes = game.nodes.assign(
-        estimate=estimated_effects(case, layers, game.nodes, "balanced"),
-        plain_estimate=estimated_effects(case, layers, game.nodes, "plain"),
-    )
+    nodes = with_estimates(case, layers, game.nodes)
     inputs, measured = pruning.candidates(game, nodes, max_nodes)
     total = game.drops([*inputs, *measured, *game.remainders], measured)
     nodes["effect"] = total[OUTPUT]
@@ -121,7 +88,7 @@ def _circuit(game: NodeAblation, fits: Sequence[Fit], max_nodes: int, seed: int)
         n_firing=int((nodes.kind == "unit").sum()),
         n_measured=len(measured),
         calls=case.meter.forward,
-        context=circuit_context(case, fits, layers[0].grid, table),
+        context=circuit_context(case, target, fits, layers[0].grid, table),
     )
 
 
@@ -185,4 +152,4 @@ def trace(
     ):
         layers = read_layers(fitted, case.example, case.batch)
         game = NodeAblation(case, layers, all_nodes(case.n_features, layers, per), progress)
-        return _circuit(game, fitted, int(max_nodes), seed)
+        return _circuit(game, fitted, target, int(max_nodes), seed)

@@ -17,7 +17,7 @@ from ...base.sampling import shuffled
 from ...concept_graph import LayerConceptGraph
 from ...data.batch import Batch
 from ...data.feed import Feed
-from ...explain.case import batch_targets
+from ...explain.batches import batch_targets
 from ...explain.class_shares import NO_CLASSES, mean_class_shares, require_numbers
 from ...explain.ledgers import Ledger
 from ...explain.shares import estimate_shares
