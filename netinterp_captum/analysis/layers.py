@@ -1,9 +1,7 @@
 """Working with several layers: listing them, fitting many in one pass, and keeping their fits together."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -11,19 +9,15 @@ import pandas as pd
 from torch import nn
 
 from ..base.files import PathLike
-from ..base.processes import ALONE, all_processes
-from ..concept_graph import LayerConceptGraph, fit_together
-from ..data.columns import detached
+from ..concept_graph import LayerConceptGraph
 from ..data.examples import Examples
 from ..data.feed import Feed
 from ..discovery.activations import Discovery
-from ..fitting.examination import examine
-from ..fitting.pipeline import Options, samples_of
+from ..fitting.pipeline import fit_model
 from ..io.container import read_fits
 from ..io.reader import load_fit
 from ..io.writer import save_fits
 from ..modalities import Modality
-from ..model.choice import Choice, choose_layers
 from ..model.facts import checked_overrides
 from ..model.model import Model
 from ..model.site import Site
@@ -54,28 +48,6 @@ class LayerFits(list[LayerConceptGraph]):
         save_fits(path, [concepts.fitted for concepts in self], examples)
 
 
-def _choices(model: Model, data: Any, modality: Modality, options: Options) -> list[Choice]:
-    if model.root is None:
-        raise ValueError(
-            "Layers can be chosen only in an nn.Module, not in a function. Pass layers=[module, ...]."
-        )
-    with all_processes(options.timeout) if options.distributed else nullcontext(ALONE) as processes:
-        examples = Examples.shard(
-            data, None, processes, options.last_is_label, options.batched, modality.lists_are_examples()
-        )
-        samples = samples_of(Feed(examples, modality, extra=options.additional_forward_args), processes)
-    model, _ = examine(model, modality, samples)
-    choices = choose_layers(model, samples(modality.bind(model))[0][1].repeat(2))
-    if not choices:
-        raise ValueError("No hidden layer was found. Name some; list_layers(model, inputs) shows them all.")
-    for choice in choices:
-        side = "the input of layer" if choice.site.use_input else "layer"
-        logging.getLogger("netinterp_captum").warning(
-            "Fitting %s %r: %s.", side, choice.site.layer, choice.reason
-        )
-    return choices
-
-
 def fit_layers(
     forward_func: Callable[..., Any],
     layers: Sequence[nn.Module | str | Site] | None = None,
@@ -104,24 +76,22 @@ def fit_layers(
         raise TypeError(
             "fit_layers needs data. To have the layers chosen, call fit_layers(model, None, data)."
         )
-    settings, choices = Options(**options), []
-    if layers is None:
-        kept = list(map(detached, data)) if isinstance(data, Iterator) else None  # It is read twice.
-        model = Model(forward_func, checked_overrides(facts))
-        choices = _choices(model, data if kept is None else iter(kept), modality or Modality(), settings)
-        layers, data = [choice.site for choice in choices], data if kept is None else iter(kept)
-    if isinstance(layers, str | Site) or len(layers) == 0:
+    if layers is not None and (isinstance(layers, str | Site) or len(layers) == 0):
         raise ValueError("layers must be a list of at least one module, name or Site.")
-    graphs = [
-        LayerConceptGraph(
-            forward_func, layer, modality=modality, discovery=discovery, mask=mask, pool=pool, facts=facts
-        )
-        for layer in layers
-    ]
-    fit_together(graphs, data, labels, settings)
-    for number, choice in enumerate(choices):
-        graphs[number] = graphs[number]._holding(replace(graphs[number].fitted, reason=choice.reason))
-    return LayerFits(graphs)
+    unfitted = partial(
+        LayerConceptGraph,
+        forward_func,
+        modality=modality,
+        discovery=discovery,
+        mask=mask,
+        pool=pool,
+        facts=facts,
+    )
+    graphs = [unfitted(layer) for layer in ([None] if layers is None else layers)]
+    named = None if layers is None else [graph._named for graph in graphs]
+    model, settings = Model(forward_func, checked_overrides(facts)), graphs[0]._settings(**options)
+    fits = fit_model(model, named, data, labels, settings)
+    return LayerFits(unfitted(fit.tap.layer.site)._hold(fit) for fit in fits)
 
 
 def load_layers(
@@ -148,6 +118,6 @@ def load_layers(
         raise ValueError(f"{path} holds {len(saved_fits)} fits, so layers must be a list of as many.")
     fits = [
         load_fit(saved, forward_func, modality, layer, mask, facts, None, strict)
-        for saved, layer in zip_longest(saved_fits, layers or ())
+        for saved, layer in zip_longest(saved_fits, () if layers is None else layers)
     ]
     return LayerFits(LayerConceptGraph._from_fit(fit, modality) for fit in fits)

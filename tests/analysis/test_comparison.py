@@ -283,7 +283,7 @@ def test_distilbert_with_no_other_argument(pretrained):
     layer = "distilbert.transformer.layer.3.ffn.activation"
     concepts = LayerConceptGraph(model, layer, modality=Text(tokenizer)).fit(texts)
     result, empty = compare(concepts, ["an unwatchable film", ""])
-    assert (result.features, result.target_name) == (["an", "unwatchable", "film"], "NEGATIVE")
+    assert (result.features, result.target_name) == (["an", "unwatchable", "film"], "NEGATIVE over POSITIVE")
     assert [result.rankings[name][0] for name in ("lime", "omission", "integrated_gradients")] == [1, 1, 1]
     assert result.calls["lime"] == 8 and not result.flags and empty.features == []
     change = result.output - result.deletion["lime"][-1]

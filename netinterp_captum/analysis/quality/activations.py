@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...fitting.catalog import ExampleCatalog
 from ...fitting.fit import Fit
-from ...fitting.pipeline import MEMORY_BUDGET
+from ...fitting.settings import MEMORY_BUDGET
 from ...model.recording import Recording
 from ..repeats import repeat_groups
 

@@ -94,7 +94,7 @@ def _has_classes(fit: Fit, feed: Feed) -> bool:
         raise NoClasses(f"the model's task is {task!r}, which has no classes")
     if len(shape) > 2 or (len(shape) == 2 and shape[1] > MAX_TAGS):
         raise NoClasses(
-            f"each example's output has shape {tuple(shape)}, which is not one score for each class"
+            f"the output has shape {tuple(shape)} for each example, which is no row of class scores"
         )
     return True
 
