@@ -3,8 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -147,27 +146,30 @@ def _spellings(counts: Counter[Any], expects_amounts: bool) -> tuple[dict[Any, A
         return {label: float(numbers[label]) if label in numbers else None for label in counts}, True
     commonest = {numbers[label]: label for label, _ in counts.most_common()[::-1] if label in numbers}
     if not has_fractions:  # A missing value makes floats of a whole pandas column.
-        commonest = {level: level if isinstance(x, float) else x for level, x in commonest.items()}
+        commonest = {
+            level: level if isinstance(label, float) else label for level, label in commonest.items()
+        }
     if are_numbers and all(level >= 0 for level in levels - {NO_TAG}) and not expects_amounts:
         commonest[NO_TAG] = None
-    return {x: commonest[numbers[x]] if x in numbers else None if are_numbers else x for x in counts}, False
+    others = {label: None if are_numbers else label for label in counts}
+    return others | {label: commonest[level] for label, level in numbers.items()}, False
 
 
 def as_parts(label: Any) -> tuple[Any, ...]:
     return label if isinstance(label, tuple) else (label,)
 
 
-@dataclass(frozen=True, eq=False)
-class Labels(Mapping[int, Hashable]):
+class Labels(dict[int, Hashable]):
     """Each labelled example's label, by its index.
 
     Attributes:
-        kind: ``"classes"``: one each. ``"labels"``: a tuple of names, or of 0 and 1. ``"tags"``: a tuple with one
+        kind: ``"classes"``: one label. ``"labels"``: a tuple of names, or of 0 and 1. ``"tags"``: a tuple with one
             for each word or position. ``"values"``: a float, or a tuple of them.
     """
 
-    kind: str
-    by_example: Mapping[int, Hashable]
+    def __init__(self, kind: str, by_example: Mapping[int, Hashable]) -> None:
+        super().__init__(by_example)
+        self.kind = kind
 
     @classmethod
     def of(
@@ -193,12 +195,3 @@ class Labels(Mapping[int, Hashable]):
         if not are_amounts and len(set(map(len, rows.values()))) > 1:  # Names, whose order means nothing.
             rows = {index: tuple(sorted(row, key=str)) for index, row in rows.items()}
         return cls("values" if are_amounts else "labels", rows)
-
-    def __getitem__(self, example: int) -> Hashable:
-        return self.by_example[example]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.by_example)
-
-    def __len__(self) -> int:
-        return len(self.by_example)

@@ -27,8 +27,8 @@ MIN_EXAMPLES, N_TRIALS = 3, 128
 MAX_BYTES = 2**30
 
 
-def _bags(reader: Reader, feed: Feed, what: str) -> list[ExampleRows]:
-    bags, size = {}, 0
+def _rows_by_example(reader: Reader, feed: Feed, what: str) -> list[ExampleRows]:
+    by_example, size = {}, 0
     for (rows,), _ in stream([replace(reader, predicts=False)], feed.batches(), recorded=True):
         others = rows.others
         assert others is not None
@@ -41,15 +41,15 @@ def _bags(reader: Reader, feed: Feed, what: str) -> list[ExampleRows]:
             parts = [part.only(np.array([example])) for part in (rows, others)][: 1 if reader.pool else 2]
             roles = [np.zeros(len(part.values), int) if part.roles is None else part.roles for part in parts]
             values = torch.cat([part.values for part in parts]).cpu()
-            bags[example] = ExampleRows(
+            by_example[example] = ExampleRows(
                 values, np.concatenate(roles), np.arange(len(values)) < len(parts[0].values)
             )
-    if len(bags) < MIN_EXAMPLES:
+    if len(by_example) < MIN_EXAMPLES:
         raise ValueError(
-            f"A concept needs at least {MIN_EXAMPLES} {what} that are not empty, and there are {len(bags)}. Pass a "
+            f"A concept needs at least {MIN_EXAMPLES} {what} that are not empty, and there are {len(by_example)}. Pass a "
             "list of them; 50 or more make its accuracy worth reading."
         )
-    return [bags[example] for example in sorted(bags)]
+    return [by_example[example] for example in sorted(by_example)]
 
 
 def _at_input(fit: Fit, feeds: tuple[Feed, Feed], accuracy: float) -> Definition | None:
@@ -58,8 +58,8 @@ def _at_input(fit: Fit, feeds: tuple[Feed, Feed], accuracy: float) -> Definition
         return None
     count = MAX_BYTES // (8 * tap.width)
     some = (replace(x, examples=replace(x.examples, indices=x.examples.indices[:count])) for x in feeds)
-    yes, no = (_bags(Reader(tap, fit.modality), feed, "examples") for feed in some)
-    found, own = learn_definition(yes, no, few_columns=True)
+    positives, negatives = (_rows_by_example(Reader(tap, fit.modality), feed, "examples") for feed in some)
+    found, own = learn_definition(positives, negatives, few_columns=True)
     return found if own >= accuracy - 0.01 else None
 
 
@@ -90,20 +90,20 @@ def _trials(feed: Feed) -> list[Any]:
     return [detached(feed.examples[index]) for index in indices[subsample(range(len(indices)), N_TRIALS)]]
 
 
-def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
+def with_defined_unit(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
     if not isinstance(name, str) or not name.strip():
         raise TypeError(f"The first argument is the concept's name, not {name!r:.40}.")
-    if any(unit.name == name for unit in fit.units):  # The user's name wins, and the other says whose it is.
-        fit = replace(
-            fit, units=fit.units.renamed(lambda x: f"{name} (unit {x.index})" if x.name == name else x.name)
-        )
-    yes, no = _bags(fit.reader, examples, "examples"), _bags(fit.reader, counterexamples, "counterexamples")
+    # The user's name wins, and a unit that had it says whose it is.
+    namesakes = {unit.index: f"{name} (unit {unit.index})" for unit in fit.units if unit.name == name}
+    fit = replace(fit, units=fit.units.renamed(namesakes))
+    positives = _rows_by_example(fit.reader, examples, "examples")
+    negatives = _rows_by_example(fit.reader, counterexamples, "counterexamples")
     with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
-        definition, accuracy = learn_definition(yes, no)
+        definition, accuracy = learn_definition(positives, negatives)
         definition = replace(definition, at_input=_at_input(fit, (examples, counterexamples), accuracy))
     if examples.extra is None:
         definition = replace(definition, trials=(_trials(examples), _trials(counterexamples)))
-    if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(yes) + 1 / len(no)) / 2):
+    if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(positives) + 1 / len(negatives)) / 2):
         warnings.warn(
             f"The concept {name!r} has a held-out accuracy of {accuracy:.2f}, where chance gives 0.50. The layer may "
             "not hold it. Pass more examples, counterexamples that differ only in the concept, or another layer.",
@@ -119,3 +119,6 @@ def defined(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
     return replace(
         fit, units=with_promotions(units, fit.reader, fit.modality, recording.feed, first=unit.index)
     )
+
+
+defined = with_defined_unit  # forward

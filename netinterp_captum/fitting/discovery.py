@@ -55,12 +55,12 @@ def discover(activations: Activations, recording: Recording) -> tuple[ConceptUni
 
 def _gradients(activations: Activations, recording: Recording) -> list[Tensor]:
     """The prediction's gradients at the layer, on a few examples that are not held out."""
-    tap, feed, processes = recording.reader.tap, recording.feed, activations.processes
-    if tap.model.facts.generates_tokens:  # The output then listens to nearly every axis.
+    hook_point, feed, processes = recording.reader.tap, recording.feed, activations.processes
+    if hook_point.model.facts.generates_tokens:  # The output then listens to nearly every axis.
         return []
 
     def strength(output: Any, _: Batch) -> Tensor:
-        return ReferenceOutput(output, torch.tensor(True), tap.model.facts).strength(output)
+        return ReferenceOutput(output, torch.tensor(True), hook_point.model.facts).strength(output)
 
     n_held_out = len(activations.held_out_examples)
     examples = activations.examples.draw(n_held_out + N_GRADIENTS)[0][n_held_out:].tolist()
@@ -68,7 +68,7 @@ def _gradients(activations: Activations, recording: Recording) -> list[Tensor]:
     for index in processes.paced(np.intersect1d(np.array(examples, int), feed.examples.indices).tolist()):
         batch = feed.one(index)
         with Attempt():  # Some operations have no backward pass.
-            gradients[index] = strongest_rows(layer_gradients(tap, batch, strength)[1])
+            gradients[index] = strongest_rows(layer_gradients(hook_point, batch, strength)[1])
     gradients = processes.union(gradients)
     return [gradients[index] for index in examples if index in gradients]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..base.failures import is_model_failure
 from ..base.processes import Processes
 from ..data.batch import Batch
-from ..discovery.activations import Discovery, reads_latents
+from ..discovery.activations import Discovery
 from ..discovery.autoencoders.latents import Latents
 from ..discovery.opening import outermost
 from ..modalities import Modality
@@ -40,22 +40,21 @@ def place(
     layers: Sequence[Layer | None] | None, prepared: Prepared, settings: FitSettings, processes: Processes
 ) -> list[Placement]:
     batch, placements = prepared.trial_batch, []
-    for tap, reason in _taps(layers, prepared.model, batch, settings.discovery):
-        require_place(tap, settings.discovery, batch)
+    for hook_point, reason in _hook_points(layers, prepared.model, batch, settings.discovery):
+        require_place(hook_point, settings.discovery, batch)
         example = prepared.short_example or batch.split(2)[0]
-        reader, modality = attach(tap, prepared.modality, example, settings.mask, settings.pool)
-        if reader.tap.model.facts.task == "classes":
-            reader = replace(
-                reader, predicts=is_named_by_classes(reader, modality, batch.inputs[batch.main][0])
-            )
-        placements.append(Placement(reader, modality, checksums(tap.layer), reason))
+        reader, modality = attach(hook_point, prepared.modality, example, settings.mask, settings.pool)
+        is_classifier = reader.tap.model.facts.task == "classes"
+        if is_classifier and is_named_by_classes(reader, modality, batch.inputs[batch.main][0]):
+            reader = replace(reader, predicts=True)
+        placements.append(Placement(reader, modality, checksums(hook_point.layer), reason))
     weights = [placement.checksums for placement in placements]
     if any(other != weights for other in processes.exchange(weights)):
         raise ValueError("The ranks' models have different weights. Load the same weights on every rank.")
     return placements
 
 
-def _taps(
+def _hook_points(
     layers: Sequence[Layer | None] | None, model: Model, batch: Batch, discovery: Discovery
 ) -> list[tuple[HookPoint, str | None]]:
     """This is the first call of the model that must succeed, so here a failure is explained."""
@@ -86,12 +85,10 @@ def _layers(
             )
         return [_announced(Layer.find(model, choice.site), choice.reason) for choice in choices]
 
-    def chosen() -> tuple[Layer, str]:
-        return (
-            _autoencoder_layer(model, discovery) if reads_latents(discovery) else choose_layer(model, batch)
-        )
-
-    return [(replace(layer, model=model), None) if layer else _announced(*chosen()) for layer in layers]
+    return [
+        (replace(layer, model=model), None) if layer else _announced(*_default_layer(model, batch, discovery))
+        for layer in layers
+    ]
 
 
 def _announced(layer: Layer, reason: str) -> tuple[Layer, str]:
@@ -119,9 +116,12 @@ def _as_arguments(sites: list[Site]) -> str:
     )
 
 
-def _autoencoder_layer(model: Model, discovery: Discovery) -> tuple[Layer, str]:
+def _default_layer(model: Model, batch: Batch, discovery: Discovery) -> tuple[Layer, str]:
     """The layer for a fit that names none, and why it was chosen."""
-    place = getattr(outermost(discovery), "place", None)
+    latents = outermost(discovery)
+    if not isinstance(latents, Latents):
+        return choose_layer(model, batch)
+    place = latents.place
     if place is None or model.root is None:
         raise ValueError(
             "An autoencoder belongs to one layer, and this one does not say which. Name it, as in "
@@ -136,13 +136,13 @@ def _autoencoder_layer(model: Model, discovery: Discovery) -> tuple[Layer, str]:
     return Layer.find(model, site), f"the place where the autoencoder was trained, {place}"
 
 
-def require_place(tap: HookPoint, discovery: Discovery, batch: Batch | None) -> None:
+def require_place(hook_point: HookPoint, discovery: Discovery, batch: Batch | None) -> None:
     """Refuse a layer other than the one that an autoencoder was trained on."""
     latents = outermost(discovery)
     if isinstance(latents, Latents):
         if latents.strict and latents.place and batch is not None:
-            _require_trained_here(tap.layer, latents, latents.place, batch)
-        latents.autoencoder.require_width(tap.width)
+            _require_trained_here(hook_point.layer, latents, latents.place, batch)
+        latents.autoencoder.require_width(hook_point.width)
 
 
 def _require_trained_here(layer: Layer, latents: Latents, place: str, batch: Batch) -> None:
