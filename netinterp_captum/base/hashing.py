@@ -3,7 +3,7 @@
 import hashlib
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,32 +11,32 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+NUMBERS = {int, float}
 
-def _leaves(value: Any) -> Iterator[Any]:
+
+def _leaves(value: Any) -> list[Any]:
     """What is inside mappings, lists, tuples and arrays of objects. A list of plain numbers is one leaf."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
-        value = list(value)
-    if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
-        for part in value:
-            yield from _leaves(part)
+    if isinstance(value, np.ndarray):
+        is_nested = value.dtype.hasobject and value.ndim > 0
+    elif isinstance(value, (list, tuple)):
+        is_nested = not NUMBERS.issuperset(map(type, value))
     else:
-        yield value
+        return _leaves(list(value.values())) if isinstance(value, Mapping) else [value]
+    return [leaf for part in value for leaf in _leaves(part)] if is_nested else [value]
 
 
-def _bytes(leaf: Any) -> bytes | memoryview:
+def _bytes(leaf: Any) -> Any:
+    """Bytes, or a flat array that stands for its own."""
+    if isinstance(leaf, np.ndarray):
+        return np.asarray(leaf).ravel() if leaf.dtype.kind in "biufU" else b""
+    if isinstance(leaf, Tensor):
+        is_dense = leaf.layout == torch.strided and not (leaf.is_meta or leaf.is_quantized)
+        return leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() if is_dense else b""
     if isinstance(leaf, str):
         return leaf.encode(errors="replace")
-    if isinstance(leaf, int | float):
-        return repr(leaf).encode()
     if isinstance(leaf, list | tuple):
         return "".join(map(repr, leaf)).encode()
-    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not (leaf.is_meta or leaf.is_quantized):
-        leaf = leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufU":
-        return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data
-    return b""
+    return repr(leaf).encode() if isinstance(leaf, int | float) else b""
 
 
 def checksum(value: Any, total: int = 0) -> int:
