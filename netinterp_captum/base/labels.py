@@ -23,6 +23,8 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?")  # 
 
 def plain(label: Any) -> Hashable:
     """One label as a Python value, with None for a missing one. What could not be shown or saved is refused."""
+    if label is None:
+        return None
     if isinstance(label, np.datetime64 | np.timedelta64):
         label = pd.Series([label])[0]
     label = label.tolist() if hasattr(label, "tolist") else label

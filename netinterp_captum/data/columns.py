@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def is_array(value: Any) -> bool:
-    return sparse.issparse(value) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
+    return value.ndim > 0 if isinstance(value, (Tensor, np.ndarray)) else bool(sparse.issparse(value))
 
 
 def with_arrays(item: Any) -> Any:

@@ -100,10 +100,3 @@ class ExampleCatalog:
         if miscounted and (mostly_fit or (self._facts.task == "tags" and is_ragged)):
             raise _miscounted(miscounted[0], sizes[miscounted[0]])
         return mostly_fit
-
-
-# TEMPORARY
-def best_examples(*args):  # type: ignore
-    from .prototypes import best_examples
-
-    return best_examples(*args)

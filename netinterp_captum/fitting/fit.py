@@ -155,17 +155,3 @@ def checksums(layer: Layer) -> dict[str, int]:
         for part, module in modules.items()
         if module is not None
     }
-
-
-# TEMPORARY
-def opened(*args):  # type: ignore
-    from .refitting import opened
-
-    return opened(*args)
-
-
-# TEMPORARY
-def rediscover(*args):  # type: ignore
-    from .refitting import rediscover
-
-    return rediscover(*args)
