@@ -18,7 +18,8 @@ def kept(name, compute):
     known = dict(map(json.loads, path.read_text().splitlines())) if path.exists() else {}
 
     def get(key):
-        if (text := repr(key)) not in known:
+        text = repr(key)
+        if text not in known:
             known[text] = compute(key)
             with path.open("a") as file:
                 file.write(json.dumps([text, known[text]]) + "\n")

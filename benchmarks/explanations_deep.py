@@ -88,10 +88,10 @@ def resnet_ablation():
         batch = pictures[start : start + 16]
         shares = concepts.attribute(batch, target=top_logit, method="gradient", per="neuron")
         for cells in shares.sum((2, 3)).numpy():
-            own = by_group(cells, membership)
-            size = np.isin(membership, np.argsort(own)[-3:]).sum()
+            by_units = by_group(cells, membership)
+            size = np.isin(membership, np.argsort(by_units)[-3:]).sum()
             random = [np.sort(by_group(cells, rng.permutation(membership)))[-3:].sum() for _ in range(3)]
-            rows.append((np.sort(own)[-3:].sum(), np.mean(random), cells.mean() * size))
+            rows.append((np.sort(by_units)[-3:].sum(), np.mean(random), cells.mean() * size))
     report(concepts, pd.DataFrame(rows, columns=["units", "random", "unranked"]))
 
 
@@ -138,7 +138,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
     parts = parser.parse_args().parts or list(PARTS)
-    if unknown := set(parts) - set(PARTS):
+    unknown = set(parts) - set(PARTS)
+    if unknown:
         parser.error(f"there is no part {unknown.pop()!r}")
     warnings.filterwarnings("ignore", "Some texts are longer")
     for part in parts:

@@ -96,16 +96,16 @@ def report(name, concepts, examples):
     print(f"\n{concepts}\n{len(examples)} examples of {table.features.mean():.0f} features\n")
     print("| Method | Switching point | Over LIME's | Deletion | Insertion | Time over LIME's | Flagged |")
     print("|---|---|---|--:|--:|--:|--:|")
-    for method, own in table.groupby("method", sort=False):
+    for method, rows in table.groupby("method", sort=False):
         cells = [
-            interval(lambda each, method=method: each[method].mean(), points),
-            interval(lambda each, method=method: each[method].mean() / each[LIME].mean(), points),
-            *(f"{own[area].mean():.2f}".replace("nan", "") for area in ("deletion_area", "insertion_area")),
-            f"{own.seconds.sum() / table[table.method == LIME].seconds.sum():.2f}",
-            (own.flag != "").sum(),
+            interval(lambda sample, method=method: sample[method].mean(), points),
+            interval(lambda sample, method=method: sample[method].mean() / sample[LIME].mean(), points),
+            *(f"{rows[area].mean():.2f}".replace("nan", "") for area in ("deletion_area", "insertion_area")),
+            f"{rows.seconds.sum() / table[table.method == LIME].seconds.sum():.2f}",
+            (rows.flag != "").sum(),
         ]
         print(f"| {' | '.join(map(str, [method, *cells]))} |", flush=True)
-    ratio = interval(lambda each: each.balanced.mean() / each.omission.mean(), points)
+    ratio = interval(lambda sample: sample.balanced.mean() / sample.omission.mean(), points)
     words = points.mul(table.groupby("example").features.first(), axis=0)
     print(f"\nbalanced over omission: {ratio}")
     print(

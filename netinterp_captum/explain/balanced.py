@@ -48,11 +48,11 @@ def _is_attention(name: str) -> bool:
     return name.startswith("ScaledDotProduct")
 
 
-def _step(node: Any, known: dict[Any, _Step | None]) -> _Step | None:
-    children = {place: child for place, (child, _) in enumerate(node.next_functions) if known.get(child)}
+def _step(node: Any, steps: dict[Any, _Step]) -> _Step | None:
+    children = {place: child for place, (child, _) in enumerate(node.next_functions) if child in steps}
     if not children:
         return None
-    gates = {place: step.gate for place, child in children.items() if (step := known[child])}
+    gates = {place: steps[child].gate for place, child in children.items()}
     name, shares = _name(node), dict.fromkeys(children, 1.0)
     if _is_attention(name) and 2 in children:
         shares = {place: float(place == 2) for place in children}
@@ -73,19 +73,22 @@ def _step(node: Any, known: dict[Any, _Step | None]) -> _Step | None:
 
 def _steps(last: Any, source: Tensor) -> dict[Any, _Step]:
     """Each comes after its inputs. A loop, since graphs run deeper than Python's recursion."""
-    known: dict[Any, _Step | None] = {None: None}
-    stack = [last]
+    steps: dict[Any, _Step] = {}
+    seen, stack = {None}, [last]
     while stack:
-        node = stack[-1]
-        if node in known:
-            stack.pop()
-        elif getattr(node, "variable", None) is source:
-            known[node] = _Step("AccumulateGrad", {}, 0)
-        elif waiting := [child for child, _ in node.next_functions if child not in known]:
-            stack += waiting
-        else:
-            known[node] = _step(node, known)
-    return {node: step for node, step in known.items() if step}
+        node = stack.pop()
+        if node in seen:
+            continue
+        waiting = [child for child, _ in node.next_functions if child not in seen]
+        if waiting:
+            stack += [node, *waiting]
+            continue
+        seen.add(node)
+        is_source = getattr(node, "variable", None) is source
+        step = _Step("AccumulateGrad", {}, 0) if is_source else _step(node, steps)
+        if step is not None:
+            steps[node] = step
+    return steps
 
 
 def _shared(shares: dict[int, float], plain: Gradients, _: Gradients) -> Gradients:
@@ -152,6 +155,7 @@ def balanced(output: Tensor, source: Tensor) -> Iterator[list[str] | None]:
                     unknown.add(step.name)
             elif step.name in RULES:
                 hooks.enter_context(node.register_hook(partial(_ruled, RULES[step.name], node)))
-            elif shares := {place: share for place, (_, share) in step.inputs.items() if share != 1}:
+            elif any(share != 1 for _, share in step.inputs.values()):
+                shares = {place: share for place, (_, share) in step.inputs.items()}
                 hooks.enter_context(node.register_hook(partial(_shared, shares)))
         yield sorted(unknown) if steps else None
