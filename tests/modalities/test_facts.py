@@ -19,8 +19,7 @@ from netinterp_captum import (
     compare,
     unit_features,
 )
-from netinterp_captum.viz.pictures import Album
-from netinterp_captum.viz.specimens import specimens
+from netinterp_captum.viz.examples import unit_prototypes
 from tests.conformance.architectures import Architecture, tokenizer
 from tests.zoo import Net
 
@@ -232,7 +231,7 @@ def test_patches_are_found_by_where_the_layer_changes(grid):
     best = concepts.units[0].prototypes[0]
     row, column = divmod(best.position - (grid or [0] * 3)[2], 8)
     assert concepts.facts.patch_grid == grid
-    (shown,) = specimens(concepts.units[0], [best], Album())
+    ((_, shown),) = unit_prototypes(concepts.units[0], [best])
     assert shown.peak == (grid and (column / 8, row / 4, (column + 1) / 8, (row + 1) / 4))
     assert best.excerpt.box == (grid and (4 * column, 4 * row, 4 * column + 4, 4 * row + 4))
 
