@@ -159,6 +159,3 @@ def _migrated(state: Arrays, done: np.ndarray) -> Arrays:
             state[prefix + "contents"] = examples_of(keys)
             state.setdefault(prefix + "roles", np.full(len(keys), ORDINARY))
     return state
-
-
-evidence = _fingerprint  # forward

@@ -225,8 +225,6 @@ def read_fits(path: PathLike) -> list[SavedFit]:
 
 
 def read_fit(path: PathLike) -> SavedFit:
-    if isinstance(path, SavedFit):  # From bundle.py, and goes with it.
-        return path
     fits = read_fits(path)
     if len(fits) != 1:
         raise ValueError(f"{path} holds several fits. Read it with load_layers.")

@@ -37,10 +37,6 @@ class Redactor:
         self._trimmer = Trimmer(modality)
         self._examples: dict[int, tuple[Any, Any]] = {}
 
-    @classmethod
-    def of(cls, modality: Modality, for_page: bool = False) -> "Redactor":
-        return cls(modality, for_page)
-
     def units(self, units: ConceptUnits) -> ConceptUnits:
         units = units.map_prototypes(lambda _, prototype: self.prototype(prototype))
         if self.for_page:
