@@ -17,6 +17,8 @@ from .hook_point import Edit, HookPoint
 from .outputs import children_of, float_tensors, output_tensor, outputs_agree, replace_tensor
 from .threads import thread_local
 
+N_COMPARED = 10_007
+
 
 def _skippable(lineage: list[nn.Module], parent: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
     """The largest modules that do not hold the layer, and the layer itself, each with its parent."""
@@ -77,6 +79,12 @@ def _read_and_cache(
     return reading, {module: outputs[key] for module, key in cached_under.items() if n_calls[module] == 1}
 
 
+def _sample_of(output: Any) -> Tensor:
+    """Evenly spaced values from each row of the output."""
+    values = torch.atleast_1d(output_tensor(output))[..., None].flatten(1)
+    return values[:, :: 1 + values.shape[1] // N_COMPARED].clone()
+
+
 def _taken(batch: Batch, rows: Tensor | None) -> Batch:
     return batch if rows is None else batch.take(rows)
 
@@ -111,6 +119,9 @@ class Replayer:
         if self._may_skip is False:
             return *point.read_through(batch), lambda edit, rows=None: point.run(_taken(batch, rows), edit)
         reading, outputs = _read_and_cache(point, batch)
+        intact = None
+        with Attempt():  # Only a sample is kept, since a language model's whole output is large.
+            intact = _sample_of(reading[0])
 
         def shortcut(rows: Tensor | None) -> HookPoint:
             taken = outputs
@@ -121,9 +132,10 @@ class Replayer:
 
         @torch.no_grad()
         def is_faithful(rows: Tensor | None) -> bool:
+            if intact is None:
+                return False
             with Attempt():
-                intact = output_tensor(reading[0])
-                again = output_tensor(shortcut(rows).run(_taken(batch, rows), lambda values: values))
+                again = _sample_of(shortcut(rows).run(_taken(batch, rows), lambda values: values))
                 if rows is None:
                     return torch.equal(again, intact)
                 return outputs_agree(again, _take_rows(intact, rows, len(batch)), point.model.rounding)
@@ -131,15 +143,13 @@ class Replayer:
 
         # In this order, rows that were taken along another axis than the examples' change the output.
         may_take_rows = cache(lambda: is_faithful(torch.arange(len(batch) - 1, -2, -1).clamp(min=0)))
-        if self._may_skip is None:
-            self._may_skip = is_faithful(None)
-        whole_batch = shortcut(None) if self._may_skip else point
+        whole_batch = cache(lambda: shortcut(None))
 
         def run(edit: Edit, rows: Tensor | None = None) -> Any:
-            if rows is None:
-                return whole_batch.run(batch, edit)
-            return (shortcut(rows) if self._may_skip and may_take_rows() else point).run(
-                batch.take(rows), edit
-            )
+            if rows is not None:
+                return (shortcut(rows) if may_take_rows() else point).run(batch.take(rows), edit)
+            if self._may_skip is None:
+                self._may_skip = is_faithful(None)
+            return (whole_batch() if self._may_skip else point).run(batch, edit)
 
         return *reading, run
