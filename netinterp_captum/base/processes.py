@@ -117,8 +117,3 @@ def sharing_processes(distributed: bool, timeout: float) -> Iterator[Processes]:
         raise
     finally:
         dist.destroy_process_group(group)
-
-
-# TEMPORARY
-def all_processes(timeout):  # type: ignore
-    return sharing_processes(True, timeout)

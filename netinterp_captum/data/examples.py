@@ -104,7 +104,3 @@ class Examples:
             label = next((value for key, value in item.items() if str(key).lower() in LABEL_KEYS), None)
             item = {key: value for key, value in item.items() if str(key).lower() not in LABEL_KEYS}
         return item, plain(label) if self.labels is None else self.labels[place]
-
-
-# TEMPORARY
-Examples.shard = lambda d, y, p, last, b, lists: Examples.of(d, y, lists, last, b, p)  # type: ignore

@@ -54,15 +54,3 @@ def fit_model(
         if fit.recovery is not None:
             fit.recovery.warn_if_little(fit.tap.layer.label, stacklevel=3)
     return fits
-
-
-# TEMPORARY, until concept_graph.py and analysis/layers.py call fit_model.
-from .preparation import _first_examples as samples_of  # noqa: E402, F401
-from .settings import MEMORY_BUDGET  # noqa: E402, F401
-
-Options = FitSettings
-
-
-def fit_all(model, layers, data, labels, modality, discovery, mask, pool, options):  # type: ignore
-    settings = replace(options, modality=modality, discovery=discovery, mask=mask, pool=pool)
-    return fit_model(model, layers, data, labels, settings)

@@ -231,7 +231,7 @@ def test_evaluate(families, monkeypatch):
     assert table["size"].tolist() == [8] * 3 and table.stability.min() > 0.9 and table.attrs["probing"] > 0.5
     drops = families.attribute(SOME, target=0, method="ablation").abs().mean(0)
     np.testing.assert_allclose(table.ablation_effect, drops, atol=1e-5)
-    monkeypatch.setattr("netinterp_captum.analysis.quality.MAX_CELLS", 1500)
+    monkeypatch.setattr("netinterp_captum.analysis.quality.activations.MAX_CELLS", 1500)
     with pytest.warns(UserWarning, match=r"compared on \d+ of the 150 examples"):
         assert nc.evaluate(families, resamples=1).stability.min() > 0.9
 
