@@ -11,6 +11,10 @@ from scipy import sparse
 from torch import Tensor
 
 
+class DifferentShapes(ValueError):
+    """The examples cannot be stacked into one batch."""
+
+
 def is_array(value: Any) -> bool:
     return value.ndim > 0 if isinstance(value, (Tensor, np.ndarray)) else bool(sparse.issparse(value))
 
@@ -129,7 +133,9 @@ def collate(examples: Sequence[Any], dtype: torch.dtype | None = None) -> Any:
     tensors = [as_tensor(example, dtype) for example in examples]
     sizes = sorted({tuple(tensor.shape) for tensor in tensors})
     if len(sizes) > 1:
-        raise ValueError(f"The examples have different shapes, {sizes[:3]}. Pad them, or pass one at a time.")
+        raise DifferentShapes(
+            f"The examples have different shapes, {sizes[:3]}. Pad them, or pass one at a time."
+        )
     return torch.stack(tensors)
 
 

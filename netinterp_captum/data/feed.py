@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from ..base.hashing import content_hashes
 from ..base.sampling import shuffled, subsample
 from .batch import Batch
-from .columns import Columns, shapes
+from .columns import Columns, DifferentShapes, shapes
 from .examples import Examples
 from .intake import Encoder
 from .label_or_input import ends_in_a_label
@@ -126,10 +126,23 @@ class Feed:
         quiet = not (self.show_progress and title and groups)
         with tqdm(total=len(indices), desc=title, unit=" examples", disable=quiet) as progress:
             for rows in self._stackable(groups, exact_lengths):
-                numbers, examples, labels = zip(*rows, strict=True)
-                group = np.array(numbers)
-                yield group, self.encode(group, list(examples)), list(labels)
-                progress.update(len(group))
+                yield from self._encoded(rows)
+                progress.update(len(rows))
+
+    def _encoded(self, rows: list[tuple[Any, ...]]) -> list[tuple[np.ndarray, Batch, list[Any]]]:
+        """One batch, or several if the examples encode to several shapes, as pictures that keep their aspect do."""
+
+        def batch(rows: list[tuple[Any, ...]]) -> tuple[np.ndarray, Batch, list[Any]]:
+            indices, examples, labels = map(list, zip(*rows, strict=True))
+            return np.array(indices), self.encode(np.array(indices), examples), labels
+
+        try:
+            return [batch(rows)]
+        except DifferentShapes:
+            by_shape = defaultdict(list)
+            for row in rows:
+                by_shape[shapes(self.encoder.encode([row[1]]))].append(row)
+            return list(map(batch, by_shape.values()))
 
     def _groups(self, indices: np.ndarray) -> list[np.ndarray]:
         return [indices[start : start + self.batch_size] for start in range(0, len(indices), self.batch_size)]

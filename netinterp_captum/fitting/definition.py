@@ -46,8 +46,8 @@ def _rows_by_example(reader: Reader, feed: Feed, what: str) -> list[ExampleRows]
             )
     if len(by_example) < MIN_EXAMPLES:
         raise ValueError(
-            f"A concept needs at least {MIN_EXAMPLES} {what} that are not empty, and there are {len(by_example)}. Pass a "
-            "list of them; 50 or more make its accuracy worth reading."
+            f"A concept needs at least {MIN_EXAMPLES} {what} that are not empty, and there are {len(by_example)}. "
+            "Pass a list of them; 50 or more make its accuracy worth reading."
         )
     return [by_example[example] for example in sorted(by_example)]
 

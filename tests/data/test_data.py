@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from netinterp_captum import SVD, GraphCommunities, LayerConceptGraph, find_units
+from netinterp_captum import SVD, GraphCommunities, LayerConceptGraph, Modality, find_units
 from tests.zoo import Net
 
 PAPER = GraphCommunities.paper()
@@ -197,6 +197,19 @@ def test_a_collate_function_that_sorts_keeps_prototypes_with_their_examples(tagg
         assert prototype.score == pytest.approx(
             float(concepts.transform([sequences[prototype.index]])[0, 0]), abs=1e-5
         )
+
+
+def test_examples_that_encode_to_several_shapes_get_the_scores_that_they_have_alone(tagger):
+    model, sequences = tagger
+
+    class Lookup(Modality):
+        def encode(self, examples):
+            return super().encode([sequences[index] for index in examples])
+
+    concepts = LayerConceptGraph(model, "2", modality=Lookup(), discovery=PAPER).fit(list(range(120)))
+    alone = [concepts.units.transform(model(ids).detach()).amax(0) for ids in sequences]
+    torch.testing.assert_close(concepts.transform(list(range(120))), torch.stack(alone))
+    assert concepts.fitted.n_rows == sum(map(len, sequences))
 
 
 def test_a_refilled_buffer_and_a_batch_sampler(concepts, network):
