@@ -57,11 +57,11 @@ def test_measures_match_deleting_by_hand():
         assert result.summary().deletion_area["random"] == pytest.approx(
             (margins[1:] + margins[:-1]).mean() / 2, abs=1e-5
         )
-    np.testing.assert_array_equal([each.switching_points["random"] for each in results], expected)
+    np.testing.assert_array_equal([result.switching_points["random"] for result in results], expected)
     summary = results.summary().loc["random"]
     assert 0 < summary.never_flipped == np.isnan(expected).sum() < 12
     assert summary.switching_point == pytest.approx(np.nan_to_num(expected, nan=1).mean())
-    correlations = [spearmanr(each.scores["omission"], each.scores["random"])[0] for each in results]
+    correlations = [spearmanr(result.scores["omission"], result.scores["random"])[0] for result in results]
     assert results.agreement().loc["omission", "random"] == pytest.approx(np.mean(correlations))
     assert len(results.to_dataframe()) == 24 and len(results[2:5]) == 3
 
@@ -79,7 +79,7 @@ def test_the_first_flip_counts_even_if_the_decision_returns():
 def test_one_output_flips_from_either_side(threshold):
     concepts, inputs, weights, bias = linear(1)
     results = compare(concepts, inputs[:10], methods=["omission", "saliency"], threshold=threshold)
-    assert {each.direction for each in results} == {1, -1}
+    assert {result.direction for result in results} == {1, -1}
     for row, result in zip(inputs.numpy(), results, strict=False):
         terms, margin = weights[0] * row, weights[0] @ row + bias[0] - (threshold or 0)
         flips = np.flatnonzero(np.sort(np.sign(margin) * terms)[::-1].cumsum() > abs(margin))

@@ -37,7 +37,7 @@ def test_on_a_linear_model_it_finds_the_smallest_set(has_gradient):
 def test_the_flip_is_real_and_needs_every_feature():
     concepts, model, inputs = linear(60, lambda m, x: m.head(m.first(3 * x).tanh()))
     flips = minimal_flip(concepts, inputs[:15])
-    assert max(len(each.removed) for each in flips) > 3
+    assert max(len(flip.removed) for flip in flips) > 3
     for row, flip in zip(inputs, flips, strict=False):
         intact = model(row[None]).argmax()
         assert (model(flip.changed[None]).argmax() != intact) == flip.flipped == (flip.changed_output < 0)
@@ -58,16 +58,16 @@ def test_calls_are_counted_and_limited(max_calls):
 
 def test_one_output_flips_from_either_side_of_its_threshold():
     concepts, model, inputs = linear(9, lambda m, x: m.head(m.first(x))[:, 0].sigmoid())
-    flips = [each for each in minimal_flip(concepts, inputs[:20], threshold=0.5) if each.flipped]
-    assert {each.output > 0.5 for each in flips} == {True, False}
-    assert all((model(each.changed[None]) > 0.5) != (each.output > 0.5) for each in flips)
+    flips = [flip for flip in minimal_flip(concepts, inputs[:20], threshold=0.5) if flip.flipped]
+    assert {flip.output > 0.5 for flip in flips} == {True, False}
+    assert all((model(flip.changed[None]) > 0.5) != (flip.output > 0.5) for flip in flips)
 
 
 @pytest.mark.parametrize("name", ["concepts", "tagger_concepts", "language_concepts"])
 def test_the_changed_text_gives_the_changed_input(name, example_names):
     concepts, texts = example_names[name], example_names["texts"][::9]
     flips = [
-        each for each in minimal_flip(concepts, [*texts, ("the film", "was never good"), ""]) if each.flipped
+        flip for flip in minimal_flip(concepts, [*texts, ("the film", "was never good"), ""]) if flip.flipped
     ]
     assert flips
     for flip in flips:
@@ -83,9 +83,9 @@ def test_the_changed_text_gives_the_changed_input(name, example_names):
 def test_substitutes_stand_in_the_changed_text(example_names):
     removal = Substitutes(example_names["masked_language_model"])
     flips = minimal_flip(example_names["language_concepts"], example_names["texts"][:4], removal=removal)
-    assert any(each.flipped for each in flips)
+    assert any(flip.flipped for flip in flips)
     assert all(
-        "[MASK]" not in each.changed and (each.changed != each.example) == each.flipped for each in flips
+        "[MASK]" not in flip.changed and (flip.changed != flip.example) == flip.flipped for flip in flips
     )
 
 
@@ -112,7 +112,7 @@ def test_a_planted_word_and_a_planted_region_are_all_that_must_go(example_names)
 
 
 def test_the_margin_is_over_whichever_class_wins(concepts, network):
-    flips = [each for each in minimal_flip(concepts, 5 * network[1][:40]) if each.flipped]
+    flips = [flip for flip in minimal_flip(concepts, 5 * network[1][:40]) if flip.flipped]
     for flip in flips:
         logits, top = network[0](flip.changed[None])[0], network[0](flip.example[None]).argmax()
         assert flip.changed_output == pytest.approx((logits[top] - logits.max()).item(), abs=1e-5)

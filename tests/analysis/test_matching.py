@@ -27,7 +27,7 @@ def test_renumbered_neurons_give_the_same_units(network):
     model, inputs, _ = network
     twin, order = copy.deepcopy(model), torch.randperm(24)
     twin[0].load_state_dict({name: value[order] for name, value in model[0].state_dict().items()})
-    first, second = (LayerConceptGraph(each, "1", discovery=SVD(4)).fit(inputs) for each in (model, twin))
+    first, second = (LayerConceptGraph(module, "1", discovery=SVD(4)).fit(inputs) for module in (model, twin))
     np.testing.assert_allclose(match_units(first, second, (row for row in inputs)).correlation, 1, 1e-4)
 
 

@@ -33,7 +33,7 @@ def test_the_table_on_the_fits_own_data(concepts):
     assert table.attrs["adjusted_rand_index"] == 1
     assert table.f1.notna().tolist() == [False, False, True, False]
     assert table.attrs["probes"]["yes"]["unit"] == 2 and table.attrs["probing"] > 0.9
-    shown = [each.index for unit in concepts.units for each in unit.prototypes]
+    shown = [prototype.index for unit in concepts.units for prototype in unit.prototypes]
     assert table.attrs["distinctness"] == pytest.approx(len(set(shown)) / len(shown))
 
 

@@ -79,7 +79,7 @@ def test_a_removed_unit_is_gone_from_its_prototypes(network):
     concepts = LayerConceptGraph(network[0], "1").fit(network[1])
     left = []
     for unit in concepts.units:
-        examples = [each.example for each in unit.prototypes]
+        examples = [prototype.example for prototype in unit.prototypes]
         before = concepts.codes(examples)[:, unit.index].sum()
         with intervene(concepts, remove=unit.index):
             left.append(float(concepts.codes(examples)[:, unit.index].sum() / before))

@@ -63,8 +63,8 @@ def test_the_circuit_is_found_among_learned_directions():
 
     data = (torch.rand(3000, 12) < 0.15) * (1 + torch.rand(3000, 12))
     fits = fit_layers(Net(run, first=nn.Identity(), second=nn.Identity()), ["first", "second"], data)
-    for fit, own in zip(fits, (directions, directions[1:]), strict=True):
-        nearest = (fit.units.directions @ own.T).argmax(1).tolist()
+    for fit, planted_directions in zip(fits, (directions, directions[1:]), strict=True):
+        nearest = (fit.units.directions @ planted_directions.T).argmax(1).tolist()
         fit.rename({unit: f"{'ab'[fit is fits[1]]}{concept}" for unit, concept in enumerate(nearest)})
     edges = named_edges(trace(fits, 1.5 * (torch.arange(12) < 5)))
     assert set(edges) == {("0", "a0"), ("1", "a1"), ("a0", "b0"), ("a1", "b0"), ("b0", "output")}

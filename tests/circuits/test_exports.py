@@ -36,7 +36,8 @@ def assert_fits_neuronpedia(graph, circuit):
 
 def test_exports(example_names, tmp_path):
     planted = planted_fits(BY_NEURONS)
-    chance = assert_fits_neuronpedia((circuit := trace(planted, EXAMPLE)).to_neuronpedia(), circuit)
+    circuit = trace(planted, EXAMPLE)
+    chance = assert_fits_neuronpedia(circuit.to_neuronpedia(), circuit)
     assert chance == pytest.approx(1 / (1 + np.exp(-7)), abs=1e-3)
     circuit = trace([example_names["concepts"]], "the plot was never good", max_nodes=8)
     assert_fits_neuronpedia(circuit.to_neuronpedia(), circuit)

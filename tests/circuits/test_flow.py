@@ -58,7 +58,8 @@ def test_layers_with_other_positions_are_tied_by_example():
     model = nn.Sequential(
         nn.Conv1d(2, 12, 1), nn.ReLU(), nn.Conv1d(12, 12, 2, 2), nn.Flatten(), nn.Linear(24, 2)
     )
-    fits = fit_layers(model, ["1", "2"], signals := torch.randn(200, 2, 4))
+    signals = torch.randn(200, 2, 4)
+    fits = fit_layers(model, ["1", "2"], signals)
     assert unit_flow(fits, signals).per == "example"
     with pytest.raises(ValueError, match="do not share their positions"):
         unit_flow(fits, signals, per="position")

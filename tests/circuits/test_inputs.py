@@ -66,7 +66,7 @@ def test_any_grad_mode_and_half_precision_serve_and_the_model_is_untouched(plant
     model = copy.deepcopy(planted[0].forward_func).bfloat16().train()
     circuit = trace(fit_layers(model, list(CONCEPTS), planted_data(), discovery=BY_NEURONS), EXAMPLE)
     assert circuit.nodes.index.tolist() == trace(planted, EXAMPLE).nodes.index.tolist()
-    assert model.training and not any(each._forward_hooks for each in model.modules())
+    assert model.training and not any(module._forward_hooks for module in model.modules())
 
 
 def test_mistakes_are_named(planted, bert):

@@ -15,7 +15,9 @@ from tests.zoo import Net
 
 
 def chosen(model, inputs):
-    return [(each.site.layer, each.site.use_input) for each in choose_layers(Model(model), Batch.of(inputs))]
+    return [
+        (choice.site.layer, choice.site.use_input) for choice in choose_layers(Model(model), Batch.of(inputs))
+    ]
 
 
 @pytest.mark.parametrize("single", HUB)
@@ -72,7 +74,8 @@ def test_fits_save_and_load_together(network, tmp_path):
 
 def test_a_damaged_or_newer_file_is_named(network, tmp_path):
     model, inputs, _ = network
-    fit_layers(model, ["1", "3"], inputs).save(path := tmp_path / "fits")
+    path = tmp_path / "fits"
+    fit_layers(model, ["1", "3"], inputs).save(path)
     content = path.read_bytes()
     save_file(load_file(path), tmp_path / "new", {"format": "netinterp_captum.layers", "format_version": "2"})
     with pytest.raises(ValueError, match="Upgrade"):

@@ -64,8 +64,8 @@ def test_the_circuits_test_is_that_of_plain_hooks(bert):
         rows[:] = offset + kept + remainder * (rows - offset - parts.sum(-2))
 
     for row in circuit.faithfulness.query("nodes == 'circuit'").itertuples():
-        for found, kept in ((row.alone, (1, 0, row.remainders)), (row.without, (0, 1, not row.remainders))):
-            assert found == pytest.approx(
+        for value, kept in ((row.alone, (1, 0, row.remainders)), (row.without, (0, 1, not row.remainders))):
+            assert value == pytest.approx(
                 by_hooks(bert, ids, lambda x: x[1], partial(keep, *kept))[0], abs=1e-3
             )
 

@@ -39,8 +39,8 @@ def test_probing_is_held_out_and_keeps_groups_together(rng):
 
 def test_the_linear_probe_beats_its_control_only_with_signal(rng):
     features = rng.normal(size=(1000, 6))
-    found = linear_probe(features, features[:, :3].argmax(axis=1))
-    assert found.accuracy > 0.9 and found.control < 0.42 and found.majority < 0.42
+    result = linear_probe(features, features[:, :3].argmax(axis=1))
+    assert result.accuracy > 0.9 and result.control < 0.42 and result.majority < 0.42
     assert abs(linear_probe(features, rng.integers(3, size=1000)).selectivity) < 0.08
 
 
@@ -76,10 +76,10 @@ def test_coherence_is_measured_from_the_background_mean():
     vectors = {"a": [11, 10], "b": [11, 10], "c": [9, 10], "d": [9, 10], "e": [10, 11], "f": [10, 9]}
     tops = top_items([[5, 0], [9, 0], [1, 0], [0, 3], [0, 2]], ["a", "a", "b", "c", "e"], k=2)
     assert tops == [["a", "b"], ["c", "e"]]
-    found = unit_coherence([*tops, ["a"]], lambda items: [vectors[item] for item in items], list(vectors))
-    assert found == pytest.approx([1, 0, np.nan], nan_ok=True)
+    result = unit_coherence([*tops, ["a"]], lambda items: [vectors[item] for item in items], list(vectors))
+    assert result == pytest.approx([1, 0, np.nan], nan_ok=True)
 
 
 def test_mean_distinctness_is_the_share_of_distinct_items():
-    found = unit_distinctness([[1, 2], [2, 3], [4, 5]])
-    assert found.tolist() == [0.75, 0.75, 1] and found.mean() == pytest.approx(5 / 6)
+    result = unit_distinctness([[1, 2], [2, 3], [4, 5]])
+    assert result.tolist() == [0.75, 0.75, 1] and result.mean() == pytest.approx(5 / 6)
