@@ -523,13 +523,3 @@ class LayerConceptGraph(LayerAttribution):
         if self._fit is None:
             return f"<LayerConceptGraph of {self._named.label if self._named else 'a layer to be chosen'}, not fitted>"
         return f"<LayerConceptGraph of {self._layer.label}: {self._fit.summary()}>"
-
-
-def fit_together(graphs, data, labels, options):  # temporary
-    first = graphs[0]
-    settings = replace(
-        options, modality=first.modality, discovery=first.discovery, mask=first.mask, pool=first.pool
-    )
-    model, layers = Model(first.forward_func, first._overrides), [graph._named for graph in graphs]
-    for graph, fit in zip(graphs, fit_model(model, layers, data, labels, settings), strict=True):
-        graph._hold(fit)

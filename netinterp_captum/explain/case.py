@@ -69,9 +69,6 @@ class Case:
         has_cells = not self.n_features or bool((self.features.index >= 0).any())
         return facts.layer_gradient if at_layer else facts.input_gradient and has_cells
 
-    goal = property(lambda self: self.target)  # temporary
-    target_in_words = property(lambda self: self.target.description)  # temporary
-
     def metered(self) -> "Case":
         return replace(self, meter=Meter())
 

@@ -1,6 +1,4 @@
 from .forward_pass import ForwardPass
-from .targets import Token as Token  # noqa: F401  forward
-from .targets import per_example as one_each  # noqa: F401  forward
 
 
 def Intact(example, batch, output, modality, _, extra):  # temporary

@@ -315,9 +315,3 @@ def ledger_shares(fit: Fitted, feed: Feed, target: Any, by_position: bool, n_ste
         return shares.units if by_position else shares.totals, shares.delta
 
     return measure_batches(batch_targets(fit, feed, target), measure)
-
-
-def case_account(case):  # temporary
-    from types import SimpleNamespace
-
-    return SimpleNamespace(shares=case.shares(case.fit.units.dictionary).units[0])

@@ -182,30 +182,3 @@ def estimate_shares(
     latents, whole = (torch.stack([rule.integral(part) for rule in paths]) for part in ("latents", "whole"))
     output, base = (rows.new_tensor([rule.points[end].value for rule in paths]) for end in (1, 0))
     return Shares(dictionary, codes, latents, whole, output, base)
-
-
-@dataclass(frozen=True, eq=False)
-class Attribution:  # temporary
-    reader: Reader
-    dictionary: Dictionary
-    readout: ValueFunction
-    max_rows: int = 32
-    counts: object = None
-    tap = property(lambda self: self.reader.tap)
-
-    def code(self, batch, **options):
-        return estimate_shares(self.reader, self.dictionary, batch, self.readout, **options).totals
-
-    def glance(self, batch):
-        return self.code(batch, n_steps=5)
-
-    def gradient(self, batch):
-        shares = estimate_shares(self.reader, self.dictionary, batch, self.readout, path="point")
-        if self.counts is None:
-            return shares.totals
-        return shares.units.where(self.counts(self.tap.read(batch)[0]), 0)[:, None].flatten(1, -2).sum(1)
-
-    def ablation(self, batch):
-        from ..neurons.attribution import _ablation
-
-        return _ablation(self.tap, self.dictionary, batch, self.readout, self.max_rows)

@@ -58,9 +58,6 @@ class Target:
     def label(self) -> int | tuple[int, ...] | str:
         return self.description if self.index is None else self.index
 
-    readout = property(lambda self: self.value)  # temporary
-    decide = property(lambda self: self.decision)  # temporary
-
     def resolve(self, forward_pass: ForwardPass) -> "Target":
         return self
 
@@ -317,7 +314,3 @@ class Structured:
             return torch.as_tensor(self.decode(output, batch)) == structure[batch.origin]
 
         return Target(f"structure {structure[0].tolist()}", one_value_a_row(score, self), is_unchanged)
-
-
-def as_readout(target, n_examples):  # temporary
-    return target if callable(target) else output_at(() if target is None else target, n_examples)

@@ -1,1 +1,0 @@
-from .feature_maps import pull as pull  # noqa: F401  forward
