@@ -81,3 +81,19 @@ def test_limes_large_regression_equals_the_exact_one(monkeypatch, n_samples):
     exact = (Ridge(penalty).fit(keep.double(), values, weights).coef_ for penalty in games.PENALTIES)
     coefficients = games.ridge(keep.numpy(), values.numpy(), weights.numpy())
     assert min(abs(coefficients - other).max() for other in exact) < 0.01
+
+
+def test_the_steps_of_a_ledger_leave_out_the_layers_below():
+    rows_seen = []
+
+    class Counted(nn.Linear):
+        def forward(self, x):
+            rows_seen.append(len(x))
+            return super().forward(x)
+
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(Counted(4, 16), nn.Tanh(), nn.Linear(16, 3)), torch.randn(200, 4)
+    concepts = LayerConceptGraph(model, "1").fit(inputs)
+    rows_seen.clear()
+    concepts.explain(inputs[:3])
+    assert rows_seen == [1, 1, 1, 3]  # Each alone, to resolve its target, and then all together.
