@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, is_dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -47,6 +47,7 @@ from .migrations import Record
 from .verification import Mismatch, check_modality_class, verify
 
 Function = Callable[..., Any]
+T = TypeVar("T")
 
 # A file names these by their class alone, so that they can move, and any other as "module:class".
 DISCOVERIES = {"GraphCommunities": GraphCommunities, "SVD": SVD, "Latents": Latents}
@@ -168,6 +169,10 @@ def _tap(saved: SavedFit, model: Model, layer: Any, batch: Batch | None) -> Tap:
     return tap
 
 
+def _build(kind: Callable[..., T], record: Record, **changes: Any) -> T:
+    return kind(**record | changes)
+
+
 def _batch(record: Record | None) -> Batch | None:
     return None if record is None else Batch.of(record["inputs"], record["extra"])
 
@@ -185,14 +190,12 @@ def _discovery(settings: Record, coder: Coder) -> Discovery:
         latents = Latents(coder.encoder, coder.decoder, coder.bias, normalize=coder.normalize, **fields)
         return OpenedFamily(latents, **inside) if inside else latents
     try:
-        whole: Any = kind(**fields)
+        whole: Discovery = kind(**fields)
     except TypeError:  # The user's class has changed since.
         return UnsavedDiscovery(record["description"])
-    return (
-        OpenedCommunity(whole, **dict(inside, scorer=Scorer(**inside["scorer"])), outer=None)
-        if inside
-        else whole
-    )
+    if not inside:
+        return whole
+    return _build(OpenedCommunity, inside, whole=whole, scorer=Scorer(**inside["scorer"]), outer=None)
 
 
 def _units(record: Record, examples: Mapping[int, Any], encoder: Function | None) -> ConceptUnits:
@@ -231,20 +234,20 @@ def _coder(record: Record, width: int, encoder: Function | None) -> Coder:
 
 
 def _definition(record: Record) -> Definition:
-    return Definition(**dict(record, at_input=record["at_input"] and _definition(record["at_input"])))
+    return _build(Definition, record, at_input=record["at_input"] and _definition(record["at_input"]))
 
 
 def _graph(record: Record) -> DependencyGraph:
     n_nodes = len(record["coefficients"][2]) - 1
     coefficients = csr_array(record["coefficients"], shape=(n_nodes, n_nodes))
-    return DependencyGraph(**dict(record, coefficients=coefficients))
+    return _build(DependencyGraph, record, coefficients=coefficients)
 
 
 def _prototype(record: Record, examples: Mapping[int, Any]) -> Prototype:
     example, excerpt = examples[record["index"]], Excerpt(**record["excerpt"])
     if example is not None or excerpt.text:
         excerpt = with_kind(excerpt, example, isinstance(record["position"], int))
-    return Prototype(**dict(record, excerpt=excerpt, example=example))
+    return _build(Prototype, record, excerpt=excerpt, example=example)
 
 
 def _unit(record: Record, examples: Mapping[int, Any], member_kind: str) -> ConceptUnit:
@@ -252,8 +255,8 @@ def _unit(record: Record, examples: Mapping[int, Any], member_kind: str) -> Conc
         return tuple(_prototype(prototype, examples) for prototype in records)
 
     quantiles = {level: prototypes(group) for level, group in record["quantiles"].items()}
-    fields = dict(record, prototypes=prototypes(record["prototypes"]), quantiles=quantiles)
-    return ConceptUnit(**fields, member_kind=member_kind)
+    best = prototypes(record["prototypes"])
+    return _build(ConceptUnit, record, prototypes=best, quantiles=quantiles, member_kind=member_kind)
 
 
 def _latent_examples(record: Record | None, examples: Mapping[int, Any]) -> LatentExamples:
@@ -263,4 +266,4 @@ def _latent_examples(record: Record | None, examples: Mapping[int, Any]) -> Late
     for name, column in record["hits"].items():
         hits[name] = column
     held = {index: examples[index] for index in record["examples"]}
-    return LatentExamples(**dict(record, hits=hits, examples=held))
+    return _build(LatentExamples, record, hits=hits, examples=held)
