@@ -152,7 +152,7 @@ def estimate_shares(
 
     def shares_at(examples: Tensor, alphas: list[float]) -> Shares:
         """With these examples' rows, each at its fraction of the way from the offset."""
-        fractions = rows.new_tensor(alphas).view(-1, *[1] * (rows.ndim - 1))
+        fractions = torch.tensor(alphas, dtype=rows.dtype).to(rows).view(-1, *[1] * (rows.ndim - 1))
         values, _, slopes = differentiate(
             reader.tap,
             lambda edit: value(replay(edit, examples), batch.take(examples)),
@@ -180,5 +180,5 @@ def estimate_shares(
         for rule in paths:
             rule.refine(n_steps)
     latents, whole = (torch.stack([rule.integral(part) for rule in paths]) for part in ("latents", "whole"))
-    output, base = (rows.new_tensor([rule.points[end].value for rule in paths]) for end in (1, 0))
-    return Shares(dictionary, codes, latents, whole, output, base)
+    ends = torch.tensor([[rule.points[end].value for rule in paths] for end in (1, 0)], dtype=rows.dtype)
+    return Shares(dictionary, codes, latents, whole, *ends.to(rows))
