@@ -25,6 +25,11 @@ def close(found, expected, what, tolerance=5e-3):
     )
 
 
+def margin(scores, intact):
+    """The lead of the intact winner over the intact runner-up, summed over any positions."""
+    return -scores.gather(-1, intact.topk(2).indices).diff().sum()
+
+
 class Oracle:
     """Runs one example as its tokenizer encodes it, with a plain hook on the layer."""
 
@@ -67,10 +72,9 @@ class Oracle:
         if self.task == "spans":
             ids = self.inputs["input_ids"][0].tolist()
             spans = [(i, j) for i in range(ids.index(2) + 1, len(ids) - 1) for j in range(i, len(ids) - 1)]
-            start, end = max(
-                spans, key=lambda x: self.intact.start_logits[0, x[0]] + self.intact.end_logits[0, x[1]]
-            )
-            return output.start_logits[0, start] + output.end_logits[0, end]
+            starts, ends = torch.tensor(spans).T
+            now, intact = (x.start_logits[0, starts] + x.end_logits[0, ends] for x in (output, self.intact))
+            return margin(now, intact)
         if self.task == "embedding":
             is_pooled = "pixel_values" in self.inputs and "pooler_output" in output
             now, own = (x.pooler_output[0] if is_pooled else x[0][0].mean(0) for x in (output, self.intact))
@@ -79,9 +83,9 @@ class Oracle:
             return output.predicted_depth.mean()
         now, own = output.logits[0], self.intact.logits[0].detach()
         if self.task == "tags":
-            return now.gather(1, own.argmax(1, keepdim=True))[1:-1].sum()
+            return margin(now[1:-1], own[1:-1])
         if self.task in ("next_token", "sequence_to_sequence"):
-            return now[-1].log_softmax(0)[own[-1].argmax()]
+            return margin(now[-1], own[-1])
         if self.task == "dense":
             commonest = own.argmax(0).flatten().bincount().argmax()
             return now[commonest][own.argmax(0) == commonest].mean()
@@ -91,7 +95,7 @@ class Oracle:
             ids = self.inputs["input_ids"]
             blank = self.run(input_ids=ids.masked_fill(ids > 4, self.concepts.facts.blank_token))[0].logits[0]
             return now[(own - blank).abs().argmax()]
-        return now[own.argmax()]
+        return now[own.argmax()] if self.task == "labels" or len(own) == 1 else margin(now, own)
 
     def without_first_feature(self):
         if "pixel_values" in self.inputs:
