@@ -191,15 +191,6 @@ class Dictionary(TensorModule):
 
     forward = codes
 
-    def shares(self, rows: Tensor, gradient: Tensor) -> Tensor:
-        """``(..., units)``: each unit's part of a row, dotted with the gradient at that row."""
-        codes = self.encode(rows)
-        return self.by_unit(codes, self.latent_shares(codes, gradient))
-
-    def total_shares(self, rows: Tensor, gradient: Tensor) -> np.ndarray:
-        """``(units,)``: the shares, summed over all the rows."""
-        return self.shares(rows, gradient).flatten(0, -2).sum(0).cpu().double().numpy()
-
     def part(self, codes: Codes, weights: Tensor) -> Tensor:
         """The sum of the units' parts, each times its weight. ``weights`` broadcast against ``(..., units)``."""
         weights = weights.to(codes.values).expand(*weights.shape[:-1], len(self))

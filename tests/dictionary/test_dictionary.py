@@ -11,6 +11,11 @@ from tests.parts import owners
 KINDS = ("default", "many latents", "one a unit", "paper", "svd", "autoencoder", "defined", "opened")
 
 
+def unit_shares(dictionary, rows, gradient):
+    codes = dictionary.encode(rows)
+    return dictionary.by_unit(codes, dictionary.latent_shares(codes, gradient))
+
+
 @pytest.fixture(scope="module")
 def problem():
     """The layer "1" feeds a linear head, so a share is exactly what a removal takes away."""
@@ -98,7 +103,7 @@ def test_a_silent_unit_has_no_part_and_no_share(concepts, rows):
     dictionary, rows = concepts.units.dictionary, rows.view(5, 7, 32)
     codes = dictionary.codes(rows)
     assert codes.shape == (5, 7, len(dictionary)) and codes.min() >= 0 and codes.max() > 0
-    assert not dictionary.shares(rows, torch.ones_like(rows))[codes == 0].any()
+    assert not unit_shares(dictionary, rows, torch.ones_like(rows))[codes == 0].any()
     assert not dictionary.part(dictionary.encode(rows), (codes == 0).float()).any()
 
 
@@ -131,5 +136,5 @@ def test_the_gradient_of_a_part_is_its_finite_difference(concepts, rows):
 def test_groups_of_neurons_may_overlap():
     dictionary = Dictionary.of_neurons([[0, 1], [1, 2], []], width=4)
     row = torch.tensor([1.0, -2.0, 3.0, 4.0])
-    assert dictionary.shares(row, torch.tensor([1.0, 10.0, 100.0, 1000.0])).tolist() == [-19, 280, 0]
+    assert unit_shares(dictionary, row, torch.tensor([1.0, 10.0, 100.0, 1000.0])).tolist() == [-19, 280, 0]
     assert dictionary.without(row, torch.tensor([False, True, False])).tolist() == [1, 0, 0, 4]

@@ -104,7 +104,9 @@ def test_families_as_a_dictionary(monkeypatch, normalize):
     assert len(units) == 4
     torch.testing.assert_close(families.codes(rows), dense @ masks.float().T)
     torch.testing.assert_close(families.encode(rows).offset, latents.decode(0 * dense, rows))
-    torch.testing.assert_close(families.shares(rows, gradient), (parts * gradient[..., None, :]).sum(-1))
+    codes = families.encode(rows)
+    shares = families.by_unit(codes, families.latent_shares(codes, gradient))
+    torch.testing.assert_close(shares, (parts * gradient[..., None, :]).sum(-1))
     removed = torch.rand(4, 1, 4)
     torch.testing.assert_close(families.without(rows, removed), rows - (parts * removed[..., None]).sum(-2))
     point = rows[0, :2].double().requires_grad_()
