@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ..analysis.circuits.result import N_DRAWN, OUTPUT, Circuit
+from ..analysis.circuits.circuit import N_DRAWN, OUTPUT, Circuit
 from ..units.naming import SLASH, placeholder_name
 from .examples import ImageCache, latent_prototypes, pictures_in, unit_prototypes
 from .inputs import InputView
@@ -95,7 +95,7 @@ class Diagram(NamedTuple):
 
 
 def input_view(circuit: Circuit) -> InputView:
-    context = circuit.setting
+    context = circuit.context
     return InputView(circuit.example, context.excerpt, context.features, context.feature_index)
 
 
@@ -103,7 +103,7 @@ def illustrated_nodes(circuit: Circuit) -> pd.DataFrame:
     """The nodes, with the names to show and each unit's ``prototypes``: those of its leading latent if it has any."""
     if not isinstance(circuit, Circuit):
         raise TypeError(f"Pass what trace(fits, example) returns, not a {type(circuit).__name__}.")
-    context, legend = circuit.setting, Legend(circuit.setting.class_names)
+    context, legend = circuit.context, Legend(circuit.context.class_names)
     caches: dict[int, ImageCache] = defaultdict(dict)  # Examples are numbered within a fit.
     nodes = circuit.nodes.assign(prototypes=None, shows_latent=False)
     for node in nodes[nodes.kind == "unit"].itertuples():
@@ -289,7 +289,7 @@ def lay_out_circuit(
         width = max(NARROW, per_layer * (BOX_WIDTH + GAP) + REMAINDER_WIDTH + 2 * GAP)
     room = width if is_narrow else width - REMAINDER_WIDTH - GAP
     count = per_layer or (3 if is_narrow else 5)
-    units, legend = nodes[nodes.kind == "unit"], Legend(circuit.setting.class_names)
+    units, legend = nodes[nodes.kind == "unit"], Legend(circuit.context.class_names)
     largest, rows = units.effect.abs().max(), {}
     for layer in circuit.order:
         leading = _leading(units[units.layer == layer], count, largest if per_layer is None else 0)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
 
-from ..analysis.circuits.result import Circuit
+from ..analysis.circuits.circuit import Circuit
 from ..base.files import PathLike, write_atomically
 from .axes import LITERAL, axes_for, draw_colour_key, set_title, size_in_points
 from .circuit_diagram import (
@@ -123,7 +123,7 @@ def circuit_context(circuit: Circuit) -> dict[str, Any]:
 
 
 def circuit_html(circuit: Circuit, template: str = "notebook/circuit.html") -> str:
-    return render(template, **circuit_context(circuit), legend=Legend(circuit.setting.class_names))
+    return render(template, **circuit_context(circuit), legend=Legend(circuit.context.class_names))
 
 
 def write_circuit(circuit: Circuit, path: PathLike) -> Path:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.ticker import PercentFormatter
 
-from ..analysis.results import Comparison, ExampleComparison
+from ..analysis.comparison import Comparison, ExampleComparison
 from ..evaluation.faithfulness import DEGENERATE
 from .axes import LITERAL, axes_for, draw_legend, draw_pictures, empty_plot, set_title, size_in_points
 from .inputs import InputView, relative
@@ -89,7 +89,7 @@ def _plot_heat_maps(ax: Axes | None, result: ExampleComparison, view: InputView)
     pictures: list[Any] = [view.picture, *map(view.with_scores, result.scores.values())]
     ax = axes_for(ax, max(4.5, 1.6 * len(pictures)), 2.5)
     draw_pictures(ax, pictures)
-    style = {
+    style: dict[str, Any] = {
         "size": min(9, size_in_points(ax)[0] / len(pictures) / 11.5),
         "va": "top",
         "in_layout": False,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.effects import NoClasses, measure_effects
+from ..analysis.reporting.measurements import NoClasses, measure_effects
 from ..analysis.sharing import has_examples
 from ..base.failures import is_model_failure
 from ..concept_graph import LayerConceptGraph

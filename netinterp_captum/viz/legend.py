@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..analysis.results import ExampleComparison
+from ..analysis.comparison import ExampleComparison
 from ..base.classes import configured_names
 from ..base.labels import as_text
 from ..concept_graph import LayerConceptGraph

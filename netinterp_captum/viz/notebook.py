@@ -4,10 +4,10 @@ from typing import Any
 
 from sklearn.exceptions import NotFittedError
 
-from ..analysis.circuits.result import Circuit
+from ..analysis.circuits.circuit import Circuit
+from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.counterfactuals import Flip, Flips
-from ..analysis.latents import Latent, leading_latents
-from ..analysis.results import Comparison, ExampleComparison
+from ..analysis.reporting.latents import Latent, leading_latents
 from ..concept_graph import LayerConceptGraph
 from ..units.collection import ConceptUnit, ConceptUnits
 from .circuits import circuit_html

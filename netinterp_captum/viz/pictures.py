@@ -142,6 +142,3 @@ def image_of(example: Any) -> Image.Image | None:
     if isinstance(example, Image.Image):
         return _dark_on_light(converted(example, "L" if example.mode == "L" else "RGB"))
     return _array_image(example) if is_array(example) else None
-
-
-Album = dict  # temporary

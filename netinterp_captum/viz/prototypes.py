@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 from matplotlib.axes import Axes
 
@@ -57,7 +58,12 @@ def _plot_texts(ax: Axes | None, rows: Rows, legend: Legend) -> Axes:
     ax = axes_for(ax, 10, n_lines * LINE_HEIGHT + 0.5)
     width, height = size_in_points(ax)
     size, y = min(9, 0.75 * height / n_lines, width / 40), 0.8
-    margin = {"size": 0.9 * size, "color": MUTED, "va": "center", "in_layout": False} | LITERAL
+    margin: dict[str, Any] = {
+        "size": 0.9 * size,
+        "color": MUTED,
+        "va": "center",
+        "in_layout": False,
+    } | LITERAL
     for unit, row in rows:
         _draw_heading(ax, unit, legend, y, size)
         for prototype, shown in row:
@@ -97,6 +103,7 @@ def plot_prototypes(
     """
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}.")
+    chosen: list[ConceptUnit]
     if isinstance(source, ConceptUnit):
         chosen, legend, title = [source], Legend.of([source], class_names), ""
     else:

@@ -14,14 +14,18 @@ import pandas as pd
 
 from .. import __version__
 from ..analysis.circuits.tracing import trace
-from ..analysis.latents import latents_by_unit
-from ..analysis.results import Comparison, ExampleComparison
+from ..analysis.comparison import Comparison, ExampleComparison
+from ..analysis.reporting.latents import latents_by_unit
+from ..analysis.reporting.measurements import (
+    diagnose_for_report,
+    explain_examples,
+    ledgers_for,
+    typical_examples,
+)
 from ..analysis.sharing import redacted_diagnosis, redacted_fit
-from ..analysis.story import diagnosis_of, explained, ledgers_for, typical_examples
 from ..base.failures import Attempt
 from ..base.files import PathLike, write_atomically
 from ..concept_graph import LayerConceptGraph
-from ..explain.ledgers import Ledger
 from ..modalities import Tabular
 from ..units.collection import ConceptUnits
 from .circuits import circuit_context
@@ -100,7 +104,7 @@ def _explain(
     effects: Effects | None,
     target: Any,
     **options: Any,
-) -> tuple[Comparison, list[Ledger]]:
+) -> tuple[Comparison, list[Any]]:
     """The comparisons to show, and the ledgers of the first. What the user did not ask for may fail in silence."""
     is_asked = examples is not None
     if not is_asked and not given and effects is not None and options["additional_forward_args"] is None:
@@ -110,7 +114,7 @@ def _explain(
             warnings.simplefilter("ignore")  # The page shows the same doubts beside each result.
         if examples is None:
             return given, ledgers_for(concepts, given, target, **options)
-        results, ledgers = explained(concepts, examples, target, is_asked, **options)
+        results, ledgers = explain_examples(concepts, examples, target, is_asked, **options)
         return Comparison((*results, *given)), ledgers
     return given, []
 
@@ -176,7 +180,7 @@ def write_report(
         "show_progress": show_progress,
     }
     measured = effects_note = diagnosis = diagnosed_on = None
-    ledgers: list[Ledger] = []
+    ledgers: list[Any] = []
     circuit = {"circuit": None}
     if effects and units:
         measured, effects_note = report_effects(
@@ -192,7 +196,7 @@ def write_report(
         if candidates:
             circuit = circuit_context(trace(fits, candidates[0], target, **options))
     if effects or labels is not None:
-        diagnosis, diagnosed_on = diagnosis_of(
+        diagnosis, diagnosed_on = diagnose_for_report(
             concepts, data, labels, class_names, additional_forward_args, show_progress
         )
 

@@ -117,7 +117,8 @@ def empty():
 @pytest.fixture(scope="session")
 def browser():
     stop = pytest.fail if os.environ.get("CI") else pytest.skip
-    if (chromium := shutil.which("chromium")) is None:
+    chromium = shutil.which("chromium")
+    if chromium is None:
         stop("the pages are tested in Chromium, which is not on the PATH")
     from playwright.sync_api import sync_playwright
 

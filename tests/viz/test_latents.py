@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 import netinterp_captum as nc
-from netinterp_captum.analysis import latents as summaries
+from netinterp_captum.analysis.reporting import latents as summaries
 from netinterp_captum.explain.ledgers import Ledger
 from netinterp_captum.fitting.latents import LatentSequence
 from netinterp_captum.units.excerpts import Excerpt, Prototype

@@ -109,6 +109,11 @@ def test_comparison_plots_hold_the_results(comparison):
     assert mean[0] == pytest.approx(np.mean([item.output for item in comparison]))
 
 
+def test_a_comparisons_title_names_both_classes_of_a_margin(comparison):
+    title = plot_comparison(comparison, class_names=["fruit", "markup", "money", "other"]).get_title("left")
+    assert title.startswith("Explaining money over markup = ")
+
+
 def test_a_fit_without_units_says_so(empty):
     for plot in OF_UNITS:
         assert any(

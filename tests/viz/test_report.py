@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from captum.attr import IntegratedGradients
+from captum.attr import Saliency
 from matplotlib.figure import Figure
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
@@ -28,7 +28,7 @@ from netinterp_captum import (
     evaluate,
     write_report,
 )
-from netinterp_captum.analysis.effects import measure_effects
+from netinterp_captum.analysis.reporting.measurements import measure_effects
 from netinterp_captum.viz import plot_comparison, plot_prototypes
 from netinterp_captum.viz.effects import report_effects
 from netinterp_captum.viz.legend import Legend
@@ -49,13 +49,18 @@ def measures_in(page):
     return pd.DataFrame([{key: value for key, (value, _) in row.items()} for row in rows])
 
 
-def test_effects_are_captums_integrated_gradients_from_the_offset(network, concepts):
-    """In the paper's method the offset is 0. The effects take four steps."""
+def test_effects_integrate_captums_gradients_from_the_offset(network, concepts):
+    """In the paper's method the offset is 0. The effects take Simpson's rule on five points."""
     model, inputs = network[0], network[1][:200]
     effects, _ = report_effects(concepts, Legend(), inputs, None, None, False)
     predicted = model(inputs).argmax(1)
-    rows, steps = model[:2](inputs).detach(), {"n_steps": 4, "method": "riemann_middle"}
-    cells = IntegratedGradients(model[2:]).attribute(rows, target=predicted, **steps).detach()
+    rows, saliency = model[:2](inputs).detach(), Saliency(model[2:])
+    gradients = [
+        saliency.attribute((step / 4 * rows).requires_grad_(), predicted, abs=False) for step in range(5)
+    ]
+    cells = rows * sum(
+        weight / 12 * gradient for weight, gradient in zip((1, 4, 2, 4, 1), gradients, strict=True)
+    )
     shares = torch.stack([cells[:, unit.neurons.tolist()].sum(1) for unit in concepts.units], 1)
     expected = torch.stack([shares[predicted == item].mean(0) for item in predicted.unique()], 1)
     np.testing.assert_allclose(effects.values, expected, atol=1e-5)
