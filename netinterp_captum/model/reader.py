@@ -73,12 +73,10 @@ class Reader:
         roles = known.cpu().numpy()
         return np.where(counted & (roles == PADDING), ORDINARY, roles)
 
-    def roles(self, batch: Batch, values: Tensor, model_mask: Tensor | None) -> np.ndarray:
-        return self._roles(batch, self._counted(batch, values, model_mask))
-
     def not_padding(self, batch: Batch, values: Tensor, model_mask: Tensor | None) -> Tensor:
         """Booleans ``(examples, *positions)`` on the device of ``values``: the positions that have codes."""
-        return torch.from_numpy(self.roles(batch, values, model_mask) != PADDING).to(values.device)
+        roles = self._roles(batch, self._counted(batch, values, model_mask))
+        return torch.from_numpy(roles != PADDING).to(values.device)
 
     def rows(
         self,
