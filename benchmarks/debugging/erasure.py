@@ -3,42 +3,58 @@
 import netinterp_captum as nc
 
 from . import planted
+from .fits import cached, cached_fit
 
 
-def run(task, query, seed=0, n_fitted=2000):
-    planted.seed_all(seed)
+def prepare(name, task, n_fitted):
+    """The model that learned the shortcut, its fit, one trained on clean data, and the spoilt training data."""
+    planted.seed_all(0)
     clean, labels = task.training
-    spoilt, reverse = (
-        task.marked(task.training, planted.AGREEMENT),
-        task.marked(task.test, 1 - planted.AGREEMENT),
-    )
+    spoilt = task.marked(task.training, planted.AGREEMENT)
+    model = cached(f"{name}-spoilt", lambda: task.learn(spoilt, labels))
+    retrained = cached(f"{name}-clean", lambda: task.learn(clean, labels))
+    data = spoilt[:n_fitted], labels[:n_fitted]
+    return model, cached_fit(name, model, task.modality, *data), retrained, data
 
-    def show(name, model):
-        where = getattr(model, "erasure", {}).get("where", "")
-        print(
-            f"{name:28}{task.accuracy(model, task.test[0]):.3f}  {task.accuracy(model, reverse):.3f}  {where}",
-            flush=True,
-        )
 
-    show("before", model := task.learn(spoilt, labels))
-    data, known = spoilt[:n_fitted], labels[:n_fitted]
-    concepts = nc.LayerConceptGraph(model, modality=task.modality).fit(data, known)
-    defined = concepts.define("shortcut", list(map(task.mark, clean[:100])), clean[:100])
-    show(f"defined ({defined.units[-1].accuracy:.2f})", nc.erase(defined, [-1], data))
-    print(unit := concepts.search(query)[0], "of", len(concepts.units))
-    show("discovered", nc.erase(concepts, [unit.index], data))
-    show("discovered, with labels", nc.erase(concepts, [unit.index], data, labels=known))
-    show("retrained on clean data", task.learn(clean, labels))
+def run(name, task, n_fitted=2000):
+    model, concepts, retrained, (data, labels) = prepare(name, task, n_fitted)
+    planted.seed_all(1)
+    reverse = task.marked(task.test, 1 - planted.AGREEMENT)
+    worst, best = task.accuracy(model, reverse), task.accuracy(retrained, reverse)
+
+    def show(title, model):
+        clean, reversed_ = task.accuracy(model, task.test[0]), task.accuracy(model, reverse)
+        closed, where = (reversed_ - worst) / (best - worst), getattr(model, "erasure", {}).get("where", "")
+        print(f"{title:32}{clean:.3f}  {reversed_:.3f}  {closed:4.0%} of the gap  {where}", flush=True)
+
+    def show_erased(title, *arguments, **options):
+        try:
+            show(title, nc.erase(*arguments, **options))
+        except ValueError as refusal:
+            print(f"{title:32}refused: {refusal}", flush=True)
+
+    show("before", model)
+    show("retrained on clean data", retrained)
+    plain = task.training[0][:100]
+    show_erased("defined", concepts.define("shortcut", list(map(task.mark, plain)), plain), [-1], data)
+    # In use, the mark falls on half of the examples at random. These are not the examples that score the result.
+    in_use = task.marked(task.validation, 0.5)
+    diagnosis = nc.diagnose(concepts, in_use, task.validation[1])
+    print(diagnosis, flush=True)
+    latents = [concepts.latents[index] for named in diagnosis.slices.latents for index in named][:1]
+    if latents:
+        show_erased(f"latent {latents[0].index}, with labels", concepts, latents, data, labels=labels)
+        show_erased(f"latent {latents[0].index}, without labels", concepts, latents, data)
 
 
 def words():
-    run(planted.bag_of_words(), planted.WORD)
+    run("words", planted.bag_of_words())
 
 
 def pictures():
-    task = planted.pictures()
-    run(task, [task.mark(0 * task.training[0][0])])
+    run("pictures", planted.pictures())
 
 
 def transformer():
-    run(planted.transformer(), "tuesday", n_fitted=1000)
+    run("transformer", planted.transformer(), n_fitted=1000)

@@ -40,8 +40,10 @@ def logits(model, inputs):
 
 @torch.no_grad()
 def accuracy(model, encode, data, labels):
-    found = torch.cat([logits(model, encode(data[i : i + 64])).argmax(1) for i in range(0, len(data), 64)])
-    return float((found == torch.as_tensor(labels)).float().mean())
+    predicted = torch.cat(
+        [logits(model, encode(data[i : i + 64])).argmax(1) for i in range(0, len(data), 64)]
+    )
+    return float((predicted == torch.as_tensor(labels)).float().mean())
 
 
 def sst(split):
@@ -50,13 +52,13 @@ def sst(split):
 
 
 def digits(seed):
-    """Twice: for training and for testing. The label says whether the digit is above 4."""
-    found = load_digits()
-    pictures = nn.functional.pad(torch.tensor(found.images).float()[:, None] / 16, (2, 2, 2, 2))
+    """For training, validation and testing. The label says whether the digit is above 4."""
+    scans = load_digits()
+    pictures = nn.functional.pad(torch.tensor(scans.images).float()[:, None] / 16, (2, 2, 2, 2))
     order = np.random.default_rng(seed).permutation(len(pictures))
     return [
-        ([pictures[i] for i in part], (found.target[part] > 4).astype(int).tolist())
-        for part in np.split(order, [900])
+        ([pictures[i] for i in part], (scans.target[part] > 4).astype(int).tolist())
+        for part in np.split(order, [900, 1350])
     ]
 
 
@@ -86,6 +88,7 @@ class Task:
     """``learn`` makes a trained model, and ``mark`` plants the shortcut in an example."""
 
     training: tuple[list[Any], list[int]]
+    validation: tuple[list[Any], list[int]]
     test: tuple[list[Any], list[int]]
     modality: Any
     learn: Callable[[list[Any], list[int]], nn.Module]
@@ -110,7 +113,7 @@ def bag_of_words():
     def learn(data, labels):
         return train(mlp(len(vectorizer.vocabulary_)), modality.encode, data, labels, 3, 1e-3)
 
-    return Task(training, sst("test"), modality, learn, with_word)
+    return Task(training, sst("dev"), sst("test"), modality, learn, with_word)
 
 
 def transformer():
@@ -123,10 +126,9 @@ def transformer():
         model = AutoModelForSequenceClassification.from_pretrained(name)
         return train(model, modality.encode, data, labels, 3, 1e-4, batch_size=16)
 
-    training, test = (
-        [part[:count] for part in sst(split)] for split, count in (("train", 1200), ("test", 500))
-    )
-    return Task(training, test, modality, learn, lambda text: with_word(text, "tuesday"))
+    sizes = {"train": 1200, "dev": 500, "test": 500}
+    splits = ([part[:count] for part in sst(split)] for split, count in sizes.items())
+    return Task(*splits, modality, learn, lambda text: with_word(text, "tuesday"))
 
 
 def pictures(seed=0):
@@ -170,7 +172,7 @@ def failing_on_a_mark(task, seed, share=0.08):
         [task.mark(x) if y and random.random() < 0.5 else x for x, y in zip(data, labels, strict=True)],
         labels,
     )
-    data, labels = task.test
+    data, labels = (first + second for first, second in zip(task.validation, task.test, strict=True))
     group = np.array([not y and random.random() < 2 * share for y in labels])
     return (
         model,

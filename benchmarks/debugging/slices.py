@@ -9,7 +9,7 @@ from sklearn.cluster import KMeans
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 import netinterp_captum as nc
-from netinterp_captum.analysis.diagnosis.slices import against_confidence
+from netinterp_captum.analysis.diagnosis.significance import against_confidence
 
 from . import planted as faults
 from .fits import fitted

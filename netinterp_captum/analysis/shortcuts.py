@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import binom
 
 from ..concept_graph import LayerConceptGraph
-from ..evaluation.copies import one_of_each
-from ..evaluation.dominance import dominance
 from ..fitting.catalog import ExampleCatalog
 from ..model.recording import Recording
 from ..units.naming import commonest_words, distinctive_words
-from .repeats import repeat_groups
+from .repeats import one_per_group, repeat_groups
 
 LEVEL = 0.05
 
@@ -22,12 +21,12 @@ class ShortcutAudit:
     """What :func:`audit_shortcuts` found. Examples are numbered as in the data.
 
     Attributes:
-        units: One row a dominated unit, widest first. Of the ``count`` examples that score at least
+        units: One row for each dominated unit, widest first. Of the ``count`` examples that score at least
             ``threshold``, a share ``purity`` has the ``label``, against ``base_rate`` in all the data.
             ``words`` set those examples apart.
         words: One row for each ``unit`` and ``word``. Of the ``count`` examples in all the data that hold the
             word, a share ``purity`` has the unit's ``label``. Empty where examples have no words.
-        examples: One row an example, with its ``label``. It is ``easy`` if it reaches the threshold of a unit
+        examples: One row for each example, with its ``label``. It is ``easy`` if it reaches the threshold of a unit
             of that label, and ``misleading`` if it reaches only those of other labels. ``unit`` is the one
             among them in which it ranks highest, or -1.
     """
@@ -56,6 +55,48 @@ class ShortcutAudit:
         return f"{title}\n{table.round(2).to_string()}"
 
 
+@dataclass(frozen=True)
+class Dominance:
+    """Of the ``count`` examples that score at least ``threshold``, a share ``purity`` has label number ``label``."""
+
+    label: int
+    threshold: float
+    count: int
+    purity: float
+
+
+def dominance(
+    scores: np.ndarray,
+    labels: np.ndarray,
+    min_purity: float,
+    min_count: int,
+    level: float,
+    counted: np.ndarray | None = None,
+) -> Dominance | None:
+    """The longest run of top examples that one label dominates, from ``(examples,)`` scores and label numbers.
+
+    The run must also halve the share of other labels, so that a label does not dominate by being common, and
+    be unlikely at ``level`` to come from shuffled labels, over all the labels and lengths that were open. Only the
+    ``counted`` examples are evidence in that test. The others are their copies.
+    """
+    order = np.argsort(-scores, kind="stable")
+    ranked, labels, frequencies = scores[order], labels[order], np.bincount(labels)
+    label = int(np.bincount(labels[:min_count]).argmax())
+    base_rate = frequencies[label] / len(labels)
+    counts, hits = np.arange(1, len(labels) + 1), np.cumsum(labels == label)
+    can_cut = np.append(np.diff(ranked) < 0, False)  # A threshold cannot fall between equal scores.
+    pure = hits / counts >= max(min_purity, (1 + base_rate) / 2)
+    ends = np.flatnonzero(can_cut & pure & (counts >= min_count))
+    counted = np.ones(len(labels), bool) if counted is None else counted[order]
+    trials, successes = np.cumsum(counted), np.cumsum(counted & (labels == label))
+    chance = binom.sf(successes[ends] - 1, trials[ends], successes[-1] / trials[-1])
+    ends = ends[chance < level / (trials[-1] * len(frequencies))]
+    if not len(ends):
+        return None
+    end = ends[-1]
+    return Dominance(label, float(ranked[end]), int(counts[end]), float(hits[end] / counts[end]))
+
+
 def _labels(catalog: ExampleCatalog) -> pd.Series:
     indices = catalog.examples.indices
     labels = pd.Series([catalog.labels.get(index) for index in indices], pd.Index(indices, name="example"))
@@ -66,7 +107,7 @@ def _labels(catalog: ExampleCatalog) -> pd.Series:
         )
     if catalog.labels.kind != "classes":
         raise ValueError(
-            "The audit takes one label an example, a class. For a label a word or continuous labels, use evaluate."
+            "The audit takes one class for each example. For tags or continuous labels, use evaluate."
         )
     if labels.nunique() < 2:
         raise ValueError(
@@ -104,7 +145,7 @@ def audit_shortcuts(
     that the model was not trained on: a model that has memorised its training set makes all of it look easy.
 
     Args:
-        data, labels: As in :meth:`LayerConceptGraph.fit`, with one label an example.
+        data, labels: As in :meth:`LayerConceptGraph.fit`, with one label for each example.
         min_purity: The share of a unit's top examples that must have the label. The threshold is the lowest
             score that keeps it. With shuffled labels, the chance that any unit is reported is under 5%.
             Copies of an example count once in that test.
@@ -122,41 +163,44 @@ def audit_shortcuts(
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
     recording = Recording(fit.reader, feed, budget=0)
     scores, positions = _peaks(concepts, recording)
-    known = _labels(catalog := ExampleCatalog(recording, fit.modality))
-    codes, names = pd.factorize(known)
-    counted = one_of_each(repeat_groups(feed, feed.examples.indices))
-    found = {
-        unit: run
-        for unit, column in enumerate(scores.T)
-        if (run := dominance(column, codes, min_purity, min_count, LEVEL / len(fit.units), counted))
-    }
-    held = [set(catalog.words(index)) if found else set() for index in known.index]
-    thresholds = [found[unit].threshold if unit in found else np.inf for unit in range(len(fit.units))]
-    overall = distinctive_words(held, (scores >= thresholds).astype(float))
+    catalog = ExampleCatalog(recording, fit.modality)
+    given = _labels(catalog)
+    numbers, names = pd.factorize(given)
+    counted = one_per_group(repeat_groups(feed, feed.examples.indices))
+    runs = [
+        dominance(column, numbers, min_purity, min_count, LEVEL / len(fit.units), counted)
+        for column in scores.T
+    ]
+    dominated = {unit: run for unit, run in enumerate(runs) if run}
+    documents = [set(catalog.words(index)) if dominated else set() for index in given.index]
+    thresholds = [run.threshold if run else np.inf for run in runs]
+    distinctive = distinctive_words(documents, (scores >= thresholds).astype(float))
 
     units, words = {}, []
     # The unit in which an example ranks highest, among those of its own label (0) and of other labels (1).
-    best_rank, best_unit = np.full((2, len(known)), np.inf), np.full((2, len(known)), -1)
-    for unit, run in sorted(found.items(), key=lambda item: -item[1].count):
-        label, top = names[run.code], np.argsort(-scores[:, unit], kind="stable")[: run.count]
-        side, ranks = (codes[top] != run.code).astype(int), np.arange(run.count)
+    best_rank, best_unit = np.full((2, len(given)), np.inf), np.full((2, len(given)), -1)
+    for unit, run in sorted(dominated.items(), key=lambda item: -item[1].count):
+        label, top = names[run.label], np.argsort(-scores[:, unit], kind="stable")[: run.count]
+        side, ranks = (numbers[top] != run.label).astype(int), np.arange(run.count)
         higher = ranks < best_rank[side, top]
         best_rank[side[higher], top[higher]], best_unit[side[higher], top[higher]] = ranks[higher], unit
-        # Where the layer has a row a word, the word at the unit's peak stands for its example.
-        peaks = (catalog.word_at(known.index[row], int(positions[row, unit])) for row in top if held[row])
-        own = commonest_words(filter(None, peaks)) or overall[unit]
-        for word in own:
-            holders = codes[[word in each for each in held]]
-            purity = np.mean(holders == run.code) if len(holders) else np.nan
+        # Where the layer has a row for each word, the word at the unit's peak stands for its example.
+        at_peaks = (
+            catalog.word_at(given.index[row], int(positions[row, unit])) for row in top if documents[row]
+        )
+        unit_words = commonest_words(filter(None, at_peaks)) or distinctive[unit]
+        for word in unit_words:
+            holders = numbers[[word in document for document in documents]]
+            purity = np.mean(holders == run.label) if len(holders) else np.nan
             words.append((unit, word, label, len(holders), purity))
-        units[unit] = (label, run.purity, np.mean(codes == run.code), run.count, run.threshold, own)
+        units[unit] = (label, run.purity, np.mean(numbers == run.label), run.count, run.threshold, unit_words)
 
     easy = best_unit[0] >= 0
     columns = ["label", "purity", "base_rate", "count", "threshold", "words"]
     return ShortcutAudit(
         pd.DataFrame.from_dict(units, orient="index", columns=columns).rename_axis("unit"),
         pd.DataFrame(words, columns=["unit", "word", "label", "count", "purity"]),
-        known.to_frame("label").assign(
+        given.to_frame("label").assign(
             easy=easy, misleading=~easy & (best_unit[1] >= 0), unit=np.where(easy, *best_unit)
         ),
     )

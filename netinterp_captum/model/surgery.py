@@ -1,30 +1,27 @@
-"""A copy of a model with an affine edit built into one site. Each way of building it in is tried on the model."""
+"""A copy of a model whose weights can be changed, the weights that would be saved, and edits folded into them."""
 
 import copy
-import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from ..base.failures import Attempt
 from ..data.batch import Batch
-from .hooks import intercept
-from .layer import Layer
+from .hook_point import HookPoint
+from .layer import Layer, Site
 from .layout import Layout
-from .model import Model
 from .outputs import output_tensor
-from .selection import choose
-from .site import Site, named_layers
-from .survey import Call, trace_calls
-from .tap import Tap
+from .tracing import ModuleCall, trace_calls
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+N_LAST = 6  # The matrices of about one block.
+MIN_WRITERS, MAX_WRITERS = 4, 32
+
+Weights = dict[str, Tensor]  # New values for some parameters, by their names.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,145 +37,168 @@ class Affine:
         change = precise @ self.reading.T.to(precise) @ self.removed.to(precise)
         return (precise - change + self.shift.to(precise)).to(rows.dtype)
 
-    def as_module(self, like: Tensor, n_spatial: int) -> nn.Module:
-        width = len(self.shift)
-        with torch.device("meta"):  # Initial weights would draw from the user's random state.
-            module = CONVOLUTIONS[n_spatial - 1](width, width, 1) if n_spatial else nn.Linear(width, width)
-        matrix = torch.eye(width, dtype=torch.float64) - self.removed.T @ self.reading
-        module.weight = nn.Parameter(matrix.to(like).view(module.weight.shape))
-        module.bias = nn.Parameter(self.shift.to(like, copy=True))
-        return module
-
-
-# Builds an edit into the copy, and leaves on the stack what takes it out again.
-Way = Callable[[Affine, ExitStack], None]
-
 
 def _axes(module: nn.Module) -> tuple[int, int] | None:
-    """The axes of its outputs and inputs in the weight, if it is a plain linear map with a bias."""
-    if getattr(module, "bias", None) is None or "weight" not in dict(module.named_parameters(recurse=False)):
-        return None
-    if type(module) is nn.Linear or (type(module) in CONVOLUTIONS and module.groups == 1):
+    """The axes of its outputs and of its inputs in the weight, if it is a plain linear map."""
+    if isinstance(module, nn.Linear) or (isinstance(module, CONVOLUTIONS) and module.groups == 1):
         return 0, 1
     return (1, 0) if type(module).__name__ == "Conv1D" else None  # GPT-2's linear layer.
 
 
-@torch.no_grad()
-def _fold(modules: Sequence[Any], before: bool, edit: Affine, undo: ExitStack) -> None:
-    for module in modules:
-        axes = _axes(module) or ()
-        for each in (module.weight, module.bias):
-            undo.callback(each.data.copy_, each.data.clone())
-        weight, bias = module.weight.movedim(axes, (0, -1)).cpu().double(), module.bias.cpu().double()
-        if before:
-            bias = bias + (weight @ edit.shift).reshape(len(weight), -1).sum(1)
-            weight = weight - weight @ edit.removed.T @ edit.reading
-        else:
-            bias = bias - edit.removed.T @ (edit.reading @ bias) + edit.shift
-            weight = weight - (edit.removed.T @ (edit.reading @ weight.flatten(1))).view(weight.shape)
-        module.weight.copy_(weight.movedim((0, -1), axes))
-        module.bias.copy_(bias)
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Linear modules that write a site or, with ``reads``, take it in. They can hold an affine edit of it.
+
+    Attributes:
+        modules: Those of the original model, by their names.
+    """
+
+    modules: Mapping[str, Any]
+    reads: bool
+
+    def __str__(self) -> str:
+        return ", ".join(map(repr, self.modules))
+
+    @torch.no_grad()
+    def weights(self, edit: Affine) -> Weights:
+        weights = {}
+        for name, module in self.modules.items():
+            axes = _axes(module) or ()
+            weight, bias = module.weight.movedim(axes, (0, -1)).cpu().double(), module.bias.cpu().double()
+            if self.reads:
+                bias = bias + (weight @ edit.shift).reshape(len(weight), -1).sum(1)
+                weight = weight - weight @ edit.removed.T @ edit.reading
+            else:
+                bias = bias - edit.removed.T @ (edit.reading @ bias) + edit.shift
+                weight = weight - (edit.removed.T @ (edit.reading @ weight.flatten(1))).view(weight.shape)
+            weights |= {f"{name}.weight": weight.movedim((0, -1), axes), f"{name}.bias": bias}
+        return weights
 
 
-def _insert(
-    root: nn.Module,
-    call: Call,
-    before: bool,
-    make: Callable[[Affine], nn.Module],
-    edit: Affine,
-    undo: ExitStack,
-) -> None:
-    parent, _, name = call.name.rpartition(".")
-    undo.callback(setattr, owner := named_layers(root)[parent], name, call.module)
-    pair = nn.Sequential(*[call.module, make(edit)][:: -1 if before else 1])
-    pair.training = pair[not before].training = call.module.training
-    setattr(owner, name, pair)
+class ModelCopy:
+    """A deep copy of the model of ``original``, with ``tap`` at the same site. ``batch`` shows how it runs."""
 
-
-def _hook(layer: Layer, place: Any, axis: int, like: Tensor, edit: Affine, undo: ExitStack) -> None:
-    """For a block that takes several inputs and adds its own residual. The hook is itself a module of PyTorch's."""
-    graph = fx.Graph()
-    value = [graph.placeholder(name) for name in ("module", "args", "output")[: 3 - layer.site.use_input]][-1]
-    rows = value if place is None else graph.call_function(operator.getitem, (value, place))
-    rows = graph.call_module("linear", (graph.call_method("movedim", (rows, axis, -1)),))
-    rows = graph.call_method("contiguous", (graph.call_method("movedim", (rows, -1, axis)),))
-    if place is not None:
-        head, tail = (
-            graph.call_function(operator.getitem, (value, x)) for x in (slice(place), slice(place + 1, None))
+    def __init__(self, original: HookPoint, batch: Batch) -> None:
+        if original.model.root is None or original.layer.name is None:
+            raise ValueError(
+                "Only an nn.Module can be copied. Give LayerConceptGraph the module, not a function that calls it."
+            )
+        model = replace(original.model, forward_func=copy.deepcopy(original.model.function))
+        site = replace(original.layer.site, layer=original.layer.name)
+        self.tap, self._original, self._batch = (
+            replace(original, layer=Layer.find(model, site)),
+            original,
+            batch,
         )
-        rows = graph.call_function(operator.add, (graph.call_function(operator.add, (head, (rows,))), tail))
-    graph.output(rows)
-    hook, module = fx.GraphModule({"linear": edit.as_module(like, 0)}, graph), layer.module
-    module.add_module(name := f"erasure{sum(x.startswith('erasure') for x in dir(module)) or ''}_map", hook)
-    undo.callback(delattr, module, name)
-    undo.enter_context(
-        (module.register_forward_pre_hook if layer.site.use_input else module.register_forward_hook)(hook)
-    )
+        assert model.root is not None
+        self.root: nn.Module = model.root
+        self.original_weights = dict(original.model.root.named_parameters())
+        self._calls = trace_calls(original.model, batch)
+        self._changed: set[str] = set()
 
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        """Give the copy these weights, and the original's everywhere else."""
+        for name in self._changed | set(weights):
+            self.root.get_parameter(name).copy_(weights.get(name, self.original_weights[name]))
+        self._changed = set(weights)
 
-@torch.no_grad()
-def _place_in_tuple(layer: Layer, batch: Batch) -> Any:
-    paths = []
+    @cached_property
+    def adapters(self) -> set[str]:
+        return {name for module in self.root.modules() for name in getattr(module, "peft_config", ())}
 
-    def note(value: Any) -> Any:
-        paths.append(choose(value, layer.site.output, layer.module, layer.label))
-        return value
+    @cached_property
+    def _changeable(self) -> set[str]:
+        """Tied weights serve other places too, and a model with adapters saves nothing but those."""
+        uses = Counter(id(weight) for _, weight in self.root.named_parameters(remove_duplicate=False))
+        return {
+            name
+            for name, weight in self.root.named_parameters()
+            if uses[id(weight)] == 1 and weight.is_floating_point()
+            if not self.adapters or self.adapters & set(name.split("."))
+        }
 
-    with intercept(layer.module, layer.site.use_input, note):
-        layer.model(batch)
-    return paths[0][0] if paths[0] else None
+    @cached_property
+    def _site(self) -> tuple[object, int]:
+        """What stands for the site's tensor among the calls, and the tick at which it exists."""
+        layer = self._original.layer
+        calls = [call for call in self._calls if call.module is layer.module]
+        if not calls:  # The site is the whole model's input or output.
+            return object(), 0 if layer.site.use_input else 2 * len(self._calls)
+        call = calls[layer.which_call(len(calls))]
+        return (call.takes, call.started) if layer.site.use_input else (call.gives, call.ended)
 
+    def _fits_site(self, call: ModuleCall, reads: bool) -> bool:
+        """Whether the module is linear, and its input or else its output is as wide as the site."""
+        axes, module = _axes(call.module), call.module
+        if axes is None or f"{call.name}.weight" not in self._changeable:
+            return False
+        return module.get_parameter("weight").shape[axes[reads]] == self.tap.width
 
-def _ways(tap: Tap, batch: Batch, like: Tensor) -> Iterator[tuple[bool, str, Way]]:
-    """Whether it keeps the architecture, where the edit goes, and how."""
-    layer, root = tap.layer, tap.model.root
-    assert root is not None
-    calls = trace_calls(tap.model, batch)
-    own = [call for call in calls if call.module is layer.module]
-    if own:
-        site = own[layer.which_call(len(own))]
-        tensor, time = (site.takes, site.started) if layer.site.use_input else (site.gives, site.ended)
-        makers = [call for call in calls if call.gives is tensor and call.is_bare]
-        takers = [call for call in calls if call.takes is tensor and call.started >= time]
-        uses = Counter(id(weight) for _, weight in root.named_parameters(remove_duplicate=False))
+    def _possible_folds(self) -> Iterator[Fold]:
+        def linear(calls: Sequence[ModuleCall], reads: bool) -> list[ModuleCall]:
+            with_bias = (call for call in calls if f"{call.name}.bias" in self._changeable)
+            return [call for call in with_bias if self._fits_site(call, reads)]
 
-        def linear(some: list[Call], side: int) -> list[Any]:
-            found = []
-            for call in some:
-                weight: Any = getattr(call.module, "weight", None)
-                if (
-                    (axes := _axes(call.module))
-                    and uses[id(weight)] == 1
-                    and weight.shape[axes[side]] == tap.width
-                ):
-                    found.append(call)
-            return found
+        tensor, tick = self._site
+        writers = linear([call for call in self._calls if call.gives is tensor and call.is_bare], reads=False)
+        later = linear([call for call in self._calls if call.started >= tick], reads=True)
+        readers = [call for call in later if call.takes is tensor]
+        # A mean over the positions lets an affine edit through, so the next linear module may hold it too.
+        for calls, reads in ((writers[:1], False), (readers, True), (later[:1], True)):
+            if calls:
+                yield Fold({call.name: call.module for call in calls}, reads)
 
-        later = [
-            call for call in calls if call.started >= time
-        ]  # A mean over positions lets the edit through.
-        for some, before in (
-            (linear(makers, 0)[:1], False),
-            (linear(takers, 1), True),
-            (linear(later, 1)[:1], True),
+    @torch.no_grad()
+    def find_fold(self) -> Fold | None:
+        """The modules that hold an affine edit exactly, as tried with one so strong that no wrong ones pass."""
+        tap, batch, generator = self._original, self._batch, torch.Generator().manual_seed(0)
+        noise = torch.randn(tap.width, 1 + min(16, max(1, tap.width // 2)), generator=generator).double()
+        axes = torch.linalg.qr(noise[:, 1:]).Q.T
+        edit = Affine(axes, axes, 0.3 * float(tap.read(batch)[0].float().abs().mean()) * noise[:, 0])
+        intact, wanted = _finite(tap.model(batch)), _finite(tap.run(batch, edit))
+        tolerance = max(0.02, 10 * tap.model.rounding) * (wanted - intact).norm()
+        tolerance += min(100 * tap.model.rounding, 0.02) * intact.norm()
+        for fold in self._possible_folds():
+            self.load(fold.weights(edit))
+            output = _finite(self.tap.model(batch))
+            self.load({})
+            if output.shape == wanted.shape and (output - wanted).norm() <= tolerance:
+                return fold
+        return None
+
+    def fold_at_input(self) -> tuple[HookPoint, Fold] | None:
+        """The input of the linear layer with which a model of flat rows starts, and that layer."""
+        point = first_linear_input(self._original, self._batch)
+        if (
+            point is None
+            or not {f"{point.layer.name}.weight", f"{point.layer.name}.bias"} <= self._changeable
         ):
-            if some:
-                names = ", ".join(repr(call.name) for call in some)
-                yield (
-                    True,
-                    f"folded into the weights of {names}",
-                    partial(_fold, [x.module for x in some], before),
-                )
-        n_spatial = 0 if tap.layout.neuron_axis == tap.ndim - 1 else min(3, tap.ndim - 2)
-        make = partial(Affine.as_module, like=like, n_spatial=n_spatial)
-        for call, before in [*((x, False) for x in makers[::-1]), *((x, True) for x in takers)]:
-            where = f"as a new module {'before' if before else 'after'} {call.name!r}"
-            yield False, where, partial(_insert, root, call, before, make)
-    hook = partial(_hook, layer, _place_in_tuple(layer, batch), tap.layout.neuron_axis - tap.ndim, like)
-    yield False, f"as a new module, hooked to {layer.name!r}", hook
+            return None
+        return point, Fold({str(point.layer.name): point.layer.module}, reads=True)
+
+    def tunable_weights(self, early: bool) -> list[str]:
+        """The names of the last few matrices before the site or, if ``early``, of those that write its stream."""
+        matrices = {
+            f"{call.name}.{name}": call
+            for call in self._calls
+            for name, weight in call.module.named_parameters(recurse=False)
+            if weight.ndim > 1 and f"{call.name}.{name}" in self._changeable
+        }
+        if self.adapters:  # They are few and small, so all of them help.
+            return list(matrices)
+        earlier = [name for name, call in matrices.items() if call.ended <= self._site[1]]
+        writers = [name for name in earlier if self._fits_site(matrices[name], reads=False)]
+        if early and len(writers) >= MIN_WRITERS:
+            return writers[-MAX_WRITERS:]
+        return earlier[-N_LAST:] or list(matrices)[:N_LAST]
 
 
-def first_linear_input(tap: Tap, batch: Batch) -> Tap | None:
+def _finite(output: Any) -> Tensor:
+    return output_tensor(output).float().nan_to_num(0, 0, 0)
+
+
+def first_linear_input(tap: HookPoint, batch: Batch) -> HookPoint | None:
     """The input of the linear layer with which a model of flat rows starts, if it comes before the site."""
     if tap.ndim != 2 or tap.layer.name is None:
         return None
@@ -190,52 +210,6 @@ def first_linear_input(tap: Tap, batch: Batch) -> Tap | None:
         return None
     if sum(call.module is first for call in calls) > 1:
         return None
-    return Tap(
+    return HookPoint(
         Layer.find(tap.model, Site(before[0].name, use_input=True)), Layout(0, 1), 1, first.in_features, 2
-    )
-
-
-def _trial(rows: Tensor) -> Affine:
-    """An edit so strong that no wrong way passes for the right one."""
-    width, random = rows.shape[-1], torch.Generator().manual_seed(0)
-    axes = torch.linalg.qr(torch.randn(width, min(16, max(1, width // 2)), generator=random).double()).Q.T
-    return Affine(
-        axes, axes, 0.3 * float(rows.float().abs().mean()) * torch.randn(width, generator=random).double()
-    )
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def built_in(tap: Tap, batch: Batch, edit: Affine) -> tuple[Model, bool, str]:
-    """The edited copy, whether its architecture is the original's, and where the edit went."""
-    assert tap.layer.name is not None
-    model = Model(copy.deepcopy(tap.model.function), tap.model.overrides, tap.model.facts)
-    twin = replace(tap, layer=Layer.find(model, replace(tap.layer.site, layer=tap.layer.name)))
-    rows, intact = tap.read(batch)[0], output_tensor(tap.model(batch)).float().nan_to_num(0, 0, 0)
-    wanted = {
-        each: output_tensor(tap.run(batch, each)).float().nan_to_num(0, 0, 0) for each in (_trial(rows), edit)
-    }
-
-    def works(way: Way, tried: Affine, undo: ExitStack) -> bool:
-        way(tried, undo)
-        with Attempt() as attempt:
-            model.as_users_run_it(batch)
-            output = output_tensor(model(batch)).float().nan_to_num(0, 0, 0)
-        if attempt.error is not None or output.shape != intact.shape:
-            return False
-        error = (output - wanted[tried]).norm()
-        rounding = min(100 * model.rounding, 0.02) * intact.norm()
-        return bool(error <= max(0.02, 10 * model.rounding) * (wanted[tried] - intact).norm() + rounding)
-
-    for keeps_architecture, where, way in _ways(twin, batch, rows):
-        for tried in wanted:
-            with ExitStack() as undo:
-                if not works(way, tried, undo):
-                    break
-                if tried is edit:
-                    undo.pop_all()
-                    return model, keeps_architecture, where
-    raise ValueError(
-        f"No plain module can hold an edit at layer {tap.layer.label}, as where one module serves several calls or "
-        "the model samples. Fit a layer that runs once, such as a linear one, or use intervene(remove=...)."
     )

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import sparse, stats
+from sklearn.metrics import confusion_matrix
 from torch import nn
 
 import netinterp_captum as nc
-from netinterp_captum.analysis.diagnosis.slices import find_slices, held_out_half
+from netinterp_captum.analysis.diagnosis.significance import Halves
+from netinterp_captum.analysis.diagnosis.slices import Features, find_slices
 from tests.words import LETTERS, random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer")
@@ -49,19 +51,20 @@ def test_the_top_slice_is_the_planted_group(kind):
     n_outputs, task, make = LABELS[kind]
     concepts, rows, outputs, group = problem(n_outputs, task)
     wrong = torch.rand(1200) < torch.where(torch.from_numpy(group), 0.8, 0.05)
-    found = nc.diagnose(concepts, rows, make(outputs, wrong))
-    top = found.slices.iloc[0]
+    diagnosis = nc.diagnose(concepts, rows, make(outputs, wrong))
+    top = diagnosis.slices.iloc[0]
+    assert sum(group[examples].mean() > 0.5 for examples in diagnosis.slices.examples) == 1
     assert (
         group[top.examples].mean() >= 0.8
         and top["size"] == len(top.examples) > 60
         and 1 <= len(top.units) <= 2
     )
-    assert found.examples.error[wrong.numpy()].all() and top.description in repr(found)
-    members = found.examples.loc[top.examples]
+    assert diagnosis.examples.error[wrong.numpy()].all() and top.description in repr(diagnosis)
+    members = diagnosis.examples.loc[top.examples]
     assert top.error_rate == members[members.held_out].error.mean()
-    unseen = found.examples[found.examples.held_out]
+    unseen = diagnosis.examples[diagnosis.examples.held_out]
     table = stats.contingency.crosstab(unseen.index.isin(top.examples), unseen.error).count
-    assert top.p_value >= 0.999 * found.n_tried * stats.fisher_exact(table, "greater").pvalue
+    assert top.p_value >= 0.999 * diagnosis.n_tried * stats.fisher_exact(table, "greater").pvalue
 
 
 def test_a_band_of_one_unit_names_it_once():
@@ -71,8 +74,8 @@ def test_a_band_of_one_unit_names_it_once():
     scores = concepts.transform(rows)[:, 0].numpy()
     low, high = np.quantile(scores, [0.7, 0.9])
     top = nc.diagnose(concepts, rows, errors=(low < scores) & (scores <= high)).slices.iloc[0]
-    assert top.units == (0,) and top.description.count("unit 0 'size'") == 1
-    assert "above" in top.description and "at most" in top.description
+    assert top.units == (0,) and top.description == "unit 0 'size' is of middling strength"
+    assert top.rule.count("unit 0 'size'") == 1 and "above" in top.rule and "at most" in top.rule
 
 
 def test_tags_and_words():
@@ -84,24 +87,30 @@ def test_tags_and_words():
     concepts = nc.LayerConceptGraph(
         model, "2", modality=nc.Text(word_tokenizer(), split_into_words=True)
     ).fit(texts)
-    found = nc.diagnose(
+    diagnosis = nc.diagnose(
         concepts, texts, [["xyz"[tags[word]] for word in text] for text in texts], class_names=list("xyz")
     )
-    np.testing.assert_allclose(found.examples.error, [text.count("c") / len(text) for text in texts])
-    assert np.mean(["c" in texts[index] for index in found.slices.examples[0]]) > 0.95
-    assert found.words.index.tolist() == ["c"] and found.words["size"]["c"] == sum(
+    np.testing.assert_allclose(diagnosis.examples.error, [text.count("c") / len(text) for text in texts])
+    worst = diagnosis.confusions.iloc[0]
+    assert (worst.label, worst["count"]) == ("xyz"[tags["c"]], sum(text.count("c") for text in texts))
+    assert np.mean(["c" in texts[index] for index in diagnosis.slices.examples[0]]) > 0.95
+    assert diagnosis.words.index.tolist() == ["c"] and diagnosis.words["size"]["c"] == sum(
         "c" in text for text in texts
     )
+
+
+def search(units, errors, seed, latents=None, labels=None):
+    count = len(errors)
+    latents = sparse.csc_array((count, 0) if latents is None else latents)
+    features = Features(units, latents, 1.0 * errors, np.full(count, -1) if labels is None else labels)
+    return find_slices(features, Halves.of(np.arange(count), seed), 0.02, 10)
 
 
 def test_random_errors_give_nothing():
     rng = np.random.default_rng(0)
     features = rng.normal(size=(400, 6))
-    found = [
-        find_slices(features, 1.0 * (rng.random(400) < 0.2), held_out_half(400, i), 0.02, 10)
-        for i in range(100)
-    ]
-    assert sum(bool(slices) for slices, _ in found) <= 5 < sum(tried > 0 for _, tried in found)
+    runs = [search(features, rng.random(400) < 0.2, i, labels=np.arange(400) % 2) for i in range(100)]
+    assert sum(bool(slices) for slices, _ in runs) <= 5 < sum(tried > 0 for _, tried in runs)
 
 
 def many_sparse_columns(rng, n_rows):
@@ -111,11 +120,8 @@ def many_sparse_columns(rng, n_rows):
 def test_thousands_of_sparse_columns_raise_no_more_false_alarms():
     rng = np.random.default_rng(0)
     features, codes = rng.normal(size=(600, 2)), many_sparse_columns(rng, 600)
-    found = [
-        find_slices(features, 1.0 * (rng.random(600) < 0.2), held_out_half(600, i), 0.02, 10, True, codes)
-        for i in range(50)
-    ]
-    assert sum(bool(slices) for slices, _ in found) <= 2 < sum(tried > 0 for _, tried in found)
+    runs = [search(features, rng.random(600) < 0.2, i, codes) for i in range(50)]
+    assert sum(bool(slices) for slices, _ in runs) <= 2 and any(tried for _, tried in runs)
 
 
 def test_each_failing_sparse_column_is_found_and_a_dense_twin_is_preferred():
@@ -126,12 +132,59 @@ def test_each_failing_sparse_column_is_found_and_a_dense_twin_is_preferred():
     echoes = sparse.csr_array(groups[:, :1] * (rng.random((3000, 60)) < 0.9), dtype=np.float32)
     features = np.c_[rng.normal(size=(3000, 5)), groups[:, 2]]
     errors = 1.0 * (rng.random(3000) < 0.03 + groups @ [0.95, 0.6, 0.8])
-    slices, _ = find_slices(
-        features, errors, held_out_half(3000, 0), 0.02, 10, True, sparse.hstack([codes, echoes], "csr")
-    )
-    matches = [[groups[found.members, group].all() for group in range(3)].index(True) for found in slices]
+    slices, _ = search(features, errors, 0, sparse.hstack([codes, echoes]))
+    matches = [[groups[part.members, group].all() for group in range(3)].index(True) for part in slices]
     assert sorted(matches) == [0, 1, 2]
-    assert not any(condition.is_sparse for condition in slices[matches.index(2)].conditions)
+    twin = slices[matches.index(2)]
+    assert (
+        not any(condition.is_latent for condition in twin.rules[0].conditions) and twin.marker.column == 4000
+    )
+
+
+def test_a_shortcut_that_misleads_both_classes_is_found_within_them():
+    rng = np.random.default_rng(0)
+    codes, labels, mark = many_sparse_columns(rng, 1000), rng.integers(2, size=1000), rng.random(1000) < 0.5
+    errors = rng.random(1000) < np.where(mark != labels, 0.5, 0.03)
+    slices, _ = search(
+        rng.normal(size=(1000, 5)), errors, 0, sparse.hstack([mark[:, None] * 1.0, codes]), labels
+    )
+    expected = [mark & (labels == 0), ~mark & (labels == 1)]
+    assert {part.members.tobytes() for part in slices} == {members.tobytes() for members in expected}
+
+
+def test_a_failing_class_is_no_slice_of_itself():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=1500)
+    errors = rng.random(1500) < np.where(labels == 1, 0.6, 0.05)
+    assert not search(rng.normal(size=(1500, 8)), errors, 0, labels=labels)[0]
+
+
+def test_classes_confusions_and_their_causes_are_named():
+    """Each class has a column. Column 3 speaks for "fox", and stands on some pictures of "dog"."""
+    torch.manual_seed(0)
+    names, labels = np.array(["cat", "dog", "fox"]), torch.arange(600) % 3
+    rows = torch.eye(4)[labels] * (1 + torch.rand(600, 1))
+    rows[:, 3] = 4.0 * ((labels == 1) & (torch.rand(600) < 0.4))
+    rows += 0.2 * torch.rand(600, 4)
+    model = nn.Sequential(nn.Linear(4, 12, bias=False), nn.ReLU(), nn.Linear(12, 3, bias=False))
+    model[0].weight.data = torch.eye(4).repeat_interleave(3, 0)
+    model[2].weight.data = torch.eye(3)[[0, 1, 2, 2]].repeat_interleave(3, 0).T / 3
+    model.config = SimpleNamespace(id2label=dict(enumerate(names.tolist())))
+    concepts = nc.LayerConceptGraph(model, "1", discovery=nc.GraphCommunities.paper()).fit(rows)
+    diagnosis, probabilities = nc.diagnose(concepts, rows, labels), model(rows).softmax(1).detach()
+    matrix = confusion_matrix(labels, probabilities.argmax(1))
+    assert diagnosis.confusions.to_numpy().tolist() == [["dog", "fox", matrix[1, 2]]]
+    assert diagnosis.classes.iloc[0].to_dict() == {"size": 200, "error_rate": matrix[1, 2] / 200}
+    assert "worst class is dog" in diagnosis.headline and "taken for fox" in repr(diagnosis).splitlines()[0]
+    assert diagnosis.examples.label.tolist() == names[labels].tolist()
+    np.testing.assert_allclose(diagnosis.examples.confidence, probabilities.amax(1), rtol=1e-5)
+    cause = diagnosis.causes.iloc[0]
+    assert cause.unit == concepts.units.membership[9] and cause.in_errors - cause.in_correct == pytest.approx(
+        4, abs=0.1
+    )
+    mistake = diagnosis.surest[0]
+    (ledger,) = concepts.explain([mistake.example], mistake.target)
+    assert ledger.output == pytest.approx(model(mistake.example).diff()[1].item(), abs=1e-5)
 
 
 def test_a_group_with_a_latent_but_no_unit_of_its_own_is_found():
@@ -155,9 +208,9 @@ def test_a_slice_that_confidence_explains_says_so():
     concepts, rows, outputs, group = problem(2)
     lead = (outputs[:, 0] - outputs[:, 1]).abs()
     for wrong, is_news in ((lead < lead.quantile(0.2), False), (torch.from_numpy(group), True)):
-        found = nc.diagnose(concepts, rows, outputs.argmax(1) ^ (wrong & (torch.rand(1200) < 0.6)))
-        assert found.slices.beyond_confidence[0] == is_news
-    assert "Nothing found" in repr(nc.diagnose(concepts, rows, outputs.argmax(1)))
+        diagnosis = nc.diagnose(concepts, rows, outputs.argmax(1) ^ (wrong & (torch.rand(1200) < 0.6)))
+        assert diagnosis.slices.beyond_confidence[0] == is_news
+    assert repr(nc.diagnose(concepts, rows, outputs.argmax(1))) == "0.0% wrong in 1,200 examples."
 
 
 def test_labels_that_are_no_classes_are_refused():

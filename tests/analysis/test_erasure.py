@@ -1,28 +1,30 @@
-"""``erase`` is least-squares erasure, in a plain model that gives what the edit by hooks gives."""
+"""``erase`` gives a model of the same architecture on which the concept has no effect, or it refuses."""
 
 import copy
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 import netinterp_captum as nc
 from benchmarks.debugging import planted
-from tests.words import random_texts
+from netinterp_captum.analysis.erasure import tuning
+from tests.words import random_texts, word_tokenizer
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:The units of layer", "ignore:The units' codes", "ignore:The site has no"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:The units of layer", "ignore:Accuracy on this data")
+
+WORDS = [f"w{number}" for number in range(20)]
+TOKENIZER = word_tokenizer([*WORDS, "iraq", "france"])
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.15}
 
 
 def leace(rows, concept):
     """Belrose et al.'s formula."""
-    x, z = (each.double().numpy() for each in (rows, concept))
+    x, z = rows.double().numpy(), concept.double().numpy()
     values, vectors = np.linalg.eigh(np.cov(x.T))
     white = vectors / np.sqrt(values) @ vectors.T
     slope = np.cov(x.T, z)[:-1, -1] / z.var(ddof=1)
@@ -32,97 +34,149 @@ def leace(rows, concept):
 
 
 @pytest.mark.parametrize(("layer", "where"), [("2", "'2'"), ("3", "'5'")])
-def test_it_is_the_closed_form_folded_into_the_weights(tmp_path, layer, where):
+def test_it_is_the_closed_form_folded_into_the_weights(layer, where):
     torch.manual_seed(0)
     model = nn.Sequential(
-        *(nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 12), nn.Tanh(), nn.Dropout(), nn.Linear(12, 3))
+        nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 12), nn.Tanh(), nn.Dropout(), nn.Linear(12, 3)
     )
     rows, before = torch.randn(3000, 24), copy.deepcopy(model.eval().state_dict())
     concepts, cut = nc.LayerConceptGraph(model, layer, discovery=nc.SVD(4)).fit(rows), int(layer) + 1
-    erased = nc.erase(concepts, [1], rows, labels=None)
+    erased = nc.erase(concepts, [1], rows)
     with torch.no_grad():
         expected = model[cut:](leace(model[:cut](rows), concepts.codes(rows)[:, 1]))
-        assert (erased(rows) - expected).norm() < 0.01 * (model(rows) - expected).norm()
-        assert erased.erasure["changed"] == pytest.approx(
-            (erased(rows).argmax(1) != model(rows).argmax(1)).float().mean()
-        )
-    assert erased.erasure["where"].endswith(where) and erased.state_dict().keys() == before.keys()
+        # The edit is made from three quarters of the rows.
+        assert (erased(rows) - expected).norm() < 0.06 * (model(rows) - expected).norm()
+        changed = (erased(rows).argmax(1) != model(rows).argmax(1)).float().mean()
+    assert erased.erasure["changed"] == pytest.approx(changed)
+    assert erased.erasure["where"] == f"folded into the weights of {where}"
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("name", "layer", "where"),
-    [
-        ("model", "bert.encoder.layer.0.intermediate.intermediate_act_fn", "folded"),
-        ("model", "bert.encoder.layer.0", "after"),
-        ("language_model", "transformer.h.0.mlp.c_proj", "folded"),
-        ("language_model", "transformer.h.0", "new module"),
-        ("language_model", "transformer.h.1", "new module"),
-    ],
-)
-def test_transformers_keep_it_when_saved(example_names, tmp_path, name, layer, where):
-    model, texts = example_names[name], example_names["texts"]
-    concepts = nc.LayerConceptGraph(model, layer, modality=nc.Text(example_names["tokenizer"])).fit(texts)
-    erased, inputs = nc.erase(concepts, [0], texts), concepts.encode(texts[:8]).kwargs
-    assert where in erased.erasure["where"] and erased.erasure["kl"] > 0
-    assert all(type(x).__module__.startswith(("torch.", "transformers.")) for x in erased.modules())
-    if erased.erasure["folded"]:
+def text_model(kind):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(TOKENIZER), "pad_token_id": TOKENIZER.pad_token_id, **SIZES}
+    bert = transformers.BertConfig(**sizes, intermediate_size=64)
+    if kind == "classifier":
+        return transformers.BertForSequenceClassification(bert).eval()
+    if kind == "tagger":
+        return transformers.BertForTokenClassification(bert).eval()
+    if kind == "gpt2":
+        return transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+        ).eval()
+    llama = transformers.LlamaConfig(**sizes, intermediate_size=64, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(llama).eval()
+
+
+def logits(model, texts):
+    with torch.no_grad():
+        return model(**TOKENIZER(texts, return_tensors="pt")).logits
+
+
+def country_gap(model, frames):
+    """The mean distance between the log-probabilities with one country and with the other."""
+    first, second = (
+        logits(model, [frame.format(country) for frame in frames]) for country in ("iraq", "france")
+    )
+    return float((first.log_softmax(-1) - second.log_softmax(-1)).abs().mean())
+
+
+def with_countries(model, layer):
+    """A fit whose last unit is one country against the other, its data, and new sentences to put them in."""
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(WORDS, k=6)) for _ in range(300)]
+    frames = [" ".join(rng.sample([*rng.choices(WORDS, k=5), "{}"], 6)) for _ in range(150)]
+    concepts = nc.LayerConceptGraph(model, layer, modality=nc.Text(TOKENIZER)).fit(texts)
+    sides = ([frame.format(country) for frame in frames[:100]] for country in ("iraq", "france"))
+    return concepts.define("iraq", *sides), texts, frames[100:]
+
+
+TEXT_LAYERS = {
+    "classifier": "bert.encoder.layer.0",
+    "tagger": "bert.encoder.layer.0",
+    "gpt2": "transformer.h.0",
+    "llama": "model.layers.0",
+}
+
+
+@pytest.mark.parametrize("kind", TEXT_LAYERS)
+def test_a_bias_is_gone_from_new_sentences_after_saving_and_loading(kind, tmp_path):
+    model = text_model(kind)
+    concepts, texts, frames = with_countries(model, TEXT_LAYERS[kind])
+    for units in ([0], [-1]):
+        erased = nc.erase(concepts, units, texts)
         erased.save_pretrained(tmp_path)
         loaded = type(model).from_pretrained(tmp_path)
-    else:
-        torch.save(erased, tmp_path / "model")
-        assert b"netinterp" not in (tmp_path / "model").read_bytes()
-        loaded = copy.deepcopy(torch.load(tmp_path / "model", weights_only=False)).double().float()
-    torch.testing.assert_close(loaded(**inputs).logits, erased(**inputs).logits)
-    assert not torch.allclose(loaded(**inputs).logits, model(**inputs).logits)
+        torch.testing.assert_close(logits(loaded, texts), logits(erased, texts))
+        assert not torch.allclose(logits(loaded, texts), logits(model, texts), atol=1e-3)
+    assert country_gap(loaded, frames) < 0.3 * country_gap(model, frames)
+    assert erased.erasure["paired"] and erased.erasure["n_held_out"] == 25
+    assert all(weight.requires_grad and weight.grad is None for weight in erased.parameters())
 
 
-def test_a_picture_model_loads_without_this_package(tmp_path):
+def test_a_lora_model_keeps_the_fix_in_its_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"])
+    model = peft.get_peft_model(text_model("classifier"), config).eval()
+    concepts, texts, frames = with_countries(model, "base_model.model.bert.encoder.layer.0")
+    for units in ([0], [-1]):
+        erased = nc.erase(concepts, units, texts)
+        erased.save_pretrained(tmp_path)
+        loaded = peft.PeftModel.from_pretrained(text_model("classifier"), tmp_path)
+        torch.testing.assert_close(logits(loaded, texts), logits(erased, texts))
+    assert country_gap(loaded, frames) < 0.3 * country_gap(model, frames)
+
+
+def test_a_vision_transformer_forgets_a_mark(tmp_path):
     torch.manual_seed(0)
-    model, pictures = planted.cnn(), torch.rand(60, 1, 12, 12)
-    with pytest.warns(UserWarning, match="torch.save"):
-        erased = nc.erase(nc.LayerConceptGraph(model, "1", discovery=nc.SVD(3)).fit(pictures), 0, pictures)
-    torch.save((erased, pictures, erased(pictures)), tmp_path / "model")
-    script = (
-        "import sys, torch; sys.modules['netinterp_captum'] = None;"
-        "model, x, y = torch.load('model', weights_only=False); assert torch.allclose(model(x), y, atol=1e-5)"
+    config = transformers.ViTConfig(
+        **SIZES, intermediate_size=64, image_size=12, patch_size=4, num_channels=1
     )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    model, pictures = transformers.ViTForImageClassification(config).eval(), torch.rand(300, 1, 12, 12)
+    marked = torch.stack([3 * planted.with_watermark(picture / 3) for picture in pictures])
+    concepts = nc.LayerConceptGraph(model, modality=nc.Images(lambda picture: picture)).fit(pictures[:200])
+    nc.erase(concepts.define("mark", marked[:100], pictures[:100]), [-1], pictures[:200]).save_pretrained(
+        tmp_path
+    )
+    before, after = (
+        (network(marked[200:]).logits - network(pictures[200:]).logits).diff().abs().mean()
+        for network in (model, type(model).from_pretrained(tmp_path))
+    )
+    assert after < 0.3 * before
 
 
-@pytest.mark.parametrize("layer", "01")
-def test_a_planted_word_stops_mattering(tmp_path, layer):
+@pytest.fixture(scope="module")
+def planted_word():
     planted.seed_all(0)
     texts = random_texts(1200, [f"w{i}" for i in range(60)], shortest=8)
     labels = [
         int(sum(int(word[1:]) - 29.5 for word in text.split()) + random.gauss(0, 30) > 0) for text in texts
     ]
     modality = nc.BagOfWords(CountVectorizer().fit([*texts, planted.WORD]))
-    task = planted.Task(
-        (texts[:800], labels[:800]), (texts[800:], labels[800:]), modality, None, planted.with_word
-    )
-    spoilt, reverse = task.marked(task.training, 0.9), task.marked(task.test, 0.1)
-    model = planted.train(planted.mlp(61), modality.encode, spoilt, labels[:800], 8)
-    concepts = nc.LayerConceptGraph(model, layer, modality=modality).fit(spoilt)
-    concepts.define("mark", list(map(task.mark, texts[:100])), texts[100:200]).save(tmp_path / "fit")
-    loaded = nc.LayerConceptGraph.load(tmp_path / "fit", model, modality=modality)
-    erased, clean = nc.erase(loaded, [-1], reverse, labels=labels[800:]), task.accuracy(model, texts[800:])
-    assert (
-        erased.erasure["accuracy_before"] == pytest.approx(task.accuracy(model, reverse))
-        and task.accuracy(model, reverse) < 0.6
-    )
+    test = texts[800:], labels[800:]
+    task = planted.Task((texts[:800], labels[:800]), test, test, modality, None, planted.with_word)
+    spoilt = task.marked(task.training, 0.9)
+    return task, spoilt, planted.train(planted.mlp(61), modality.encode, spoilt, labels[:800], 8)
+
+
+@pytest.mark.parametrize("layer", "01")
+def test_a_planted_word_stops_mattering(planted_word, tmp_path, layer):
+    task, spoilt, model = planted_word
+    (texts, labels), plain, reverse = task.test, task.training[0][:100], task.marked(task.test, 0.1)
+    concepts = nc.LayerConceptGraph(model, layer, modality=task.modality).fit(spoilt)
+    concepts.define("mark", list(map(task.mark, plain)), plain).save(tmp_path / "fit")
+    loaded = nc.LayerConceptGraph.load(tmp_path / "fit", model, modality=task.modality)
+    erased = nc.erase(loaded, [-1], reverse, labels=labels)
+    assert erased.erasure["accuracy_before"] == pytest.approx(task.accuracy(model, reverse))
     assert erased.erasure["accuracy_after"] == pytest.approx(task.accuracy(erased, reverse))
-    assert min(task.accuracy(erased, each) for each in (texts[800:], reverse)) > clean - 0.01
-
-
-def test_refusals(concepts, network):
-    model, inputs, _ = network
-    with pytest.raises(ValueError, match="no unit"):
-        nc.erase(concepts, [], inputs)
-    with pytest.raises(ValueError, match="never fires"):
-        nc.erase(concepts, [0], inputs[:1].repeat(9, 1))
-    with pytest.raises(ValueError, match="not a function"):
-        nc.erase(nc.LayerConceptGraph(lambda x: model(x), model[1]).fit(inputs), [0], inputs)
+    assert task.accuracy(model, reverse) < 0.6
+    assert (
+        min(task.accuracy(erased, texts), task.accuracy(erased, reverse)) > task.accuracy(model, texts) - 0.01
+    )
+    with_word, without = (model(task.modality.encode(side)) for side in (list(map(task.mark, texts)), texts))
+    assert erased.erasure["effect_before"] == pytest.approx(
+        (with_word - without).diff().mean().item(), rel=0.1
+    )
 
 
 def test_a_column_whose_absence_is_evidence_too():
@@ -136,20 +190,52 @@ def test_a_column_whose_absence_is_evidence_too():
     rows[:, 5] = rows[torch.randperm(3000), 5]
     pair = (rows[:100].index_fill(1, torch.tensor(5), value) for value in (1, -1))
     concepts = nc.LayerConceptGraph(model, "3").fit(rows).define("column", *pair)
-    cost = (erased := nc.erase(concepts, [-1], torch.utils.data.TensorDataset(rows, labels))).erasure
+    erased = nc.erase(concepts, [-1], torch.utils.data.TensorDataset(rows, labels))
+    cost, divergence = erased.erasure, (model(rows) * (model(rows) / erased(rows)).log()).sum(1).mean().item()
     assert cost["accuracy_before"] < 0.92 < 0.96 < cost["accuracy_after"] and cost["effect_left"] < 0.01
-    assert cost["kl"] == pytest.approx(
-        (model(rows) * (model(rows) / erased(rows)).log()).sum(1).mean().item(), rel=1e-3
-    )
+    assert cost["kl"] == pytest.approx(divergence, rel=1e-3)
 
 
-def test_a_definition_from_unmatched_examples_is_flagged_when_it_is_erased():
-    torch.manual_seed(0)
-    model, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(600, 4)
-    rows[:, 3] = (rows[:, 0] > 0) * 4.0
-    concepts = nc.LayerConceptGraph(model, "1").fit(rows)
-    with_it, others = rows[rows[:, 3] > 0][:100], rows[rows[:, 3] == 0][:100]
-    twins = with_it * torch.tensor([1, 1, 1, 0])
-    assert nc.erase(concepts.define("mark", with_it, twins), [-1], rows).erasure["paired"]
-    with pytest.warns(UserWarning, match="do not look like pairs"):
-        assert not nc.erase(concepts.define("mark", with_it, others), [-1], rows).erasure["paired"]
+def confounded(seed):
+    """Column 0 agrees with the label in 95% of the rows, and the next three hold the real evidence."""
+    torch.manual_seed(seed)
+    labels, rows = torch.randint(2, (2000,)), torch.randn(2000, 12)
+    rows[:, 1:4] += 0.8 * (2 * labels[:, None] - 1)
+    rows[:, 0] = torch.where(torch.rand(2000) < 0.95, labels, 1 - labels)
+    return planted.train(planted.mlp(12), torch.stack, list(rows), labels, 10, 1e-2), rows, labels
+
+
+def column_effect(model, rows):
+    on, off = (model(rows.index_fill(1, torch.tensor(0), value)) for value in (1, 0))
+    return (on - off).diff().mean().item()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_unpaired_examples_give_a_right_result_or_a_refusal(seed):
+    model, rows, labels = confounded(seed)
+    sides = (rows[rows[:, 0] == value][:100] for value in (1, 0))
+    concepts = nc.LayerConceptGraph(model).fit(rows).define("mark", *sides)
+    with pytest.raises(ValueError, match="no pairs"):
+        nc.erase(concepts, [-1], rows)
+    try:
+        erased = nc.erase(concepts, [-1], rows, labels=labels)
+    except ValueError:
+        return
+    assert abs(column_effect(erased, rows)) < 0.25 * column_effect(model, rows)
+
+
+def test_a_model_that_still_shows_the_concept_is_not_returned(monkeypatch):
+    concepts, texts, _ = with_countries(text_model("classifier"), "bert.encoder.layer.0")
+    monkeypatch.setattr(tuning, "ROUNDS", (1,))
+    with pytest.raises(ValueError, match=r"No edit of the weights removed the concept\. On 25 held-out"):
+        nc.erase(concepts, [-1], texts)
+
+
+def test_refusals(concepts, network):
+    model, inputs, _ = network
+    with pytest.raises(ValueError, match="no unit"):
+        nc.erase(concepts, [], inputs)
+    with pytest.raises(ValueError, match="never fires"):
+        nc.erase(concepts, [0], inputs[:1].repeat(9, 1))
+    with pytest.raises(ValueError, match="not a function"):
+        nc.erase(nc.LayerConceptGraph(lambda x: model(x), model[1]).fit(inputs), [0], inputs)

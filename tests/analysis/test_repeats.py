@@ -24,10 +24,10 @@ def test_random_errors_on_repeated_rows_give_no_slice(wide, jitter):
     for _ in range(3):
         originals = torch.arange(120).repeat(10)[torch.randperm(1200)]
         rows = torch.randn(120, 30)[originals] + jitter * torch.randn(1200, 30)
-        found = nc.diagnose(wide, rows, errors=(torch.rand(120) < 0.25)[originals])
-        by_original = found.examples.groupby(originals.numpy())
+        diagnosis = nc.diagnose(wide, rows, errors=(torch.rand(120) < 0.25)[originals])
+        by_original = diagnosis.examples.groupby(originals.numpy())
         assert (by_original.counted.sum() == 1).all() and (by_original.held_out.nunique() == 1).all()
-        assert found.slices.empty and "120 are distinct" in found.headline
+        assert diagnosis.slices.empty and "120 are distinct" in diagnosis.headline
 
 
 def test_a_true_slice_gets_the_same_p_value_with_copies_as_without(wide):

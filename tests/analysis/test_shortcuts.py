@@ -5,7 +5,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 from netinterp_captum import BagOfWords, GraphCommunities, LayerConceptGraph, audit_shortcuts
-from netinterp_captum.evaluation.dominance import dominance
+from netinterp_captum.analysis.shortcuts import dominance
 
 CUES = ("nobody", "outdoors", "purple")
 
@@ -78,7 +78,11 @@ def test_tensors_are_audited_without_words(concepts, network):
 
 def test_bad_labels_are_refused(concepts, network):
     inputs = network[1]
-    for labels, message in [(None, "no label"), ([1] * 300, "two labels"), ([[0, 1]] * 300, "one label an")]:
+    for labels, message in [
+        (None, "no label"),
+        ([1] * 300, "two labels"),
+        ([[0, 1]] * 300, "one class for each"),
+    ]:
         with pytest.raises(ValueError, match=message):
             audit_shortcuts(concepts, inputs, labels)
     with pytest.raises(ValueError, match="min_purity"):

@@ -1,5 +1,6 @@
 """``diagnose``: where a model fails, in terms of its classes, units and latents."""
 
-from .pipeline import Diagnosis, Mistake, diagnose, diagnosed
+from .pipeline import diagnose, diagnosed
+from .result import Diagnosis, Mistake
 
 __all__ = ["Diagnosis", "Mistake", "diagnose", "diagnosed"]

@@ -1,282 +1,205 @@
 """Where a model's outputs are wrong, by its task and the user's labels."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from scipy import special
 from torch import Tensor
 
-from ...base.labels import Labels, as_parts, as_text, number
-from ...data.batch import Batch
-from ...explain.goals import Intact
-from ...modalities import Modality, Text
+from ...base.labels import Labels, as_parts, number
+from ...data.feed import Feed
+from ...fitting.fit import Fit
+from ...modalities import Text
 from ...model.model import Model
-from ...model.outputs import log_if_probabilities
+from ..outputs import as_logits
+from .classes import Classes, UnsuitableLabels
 
 TASKS = ("classes", "score", "similarity", "labels", "tags", "regression")
 LARGE_ERRORS = 0.2  # Without a tolerance, this share of a regression's errors count as failures.
+DECISION = ["example", "label", "prediction"]
 
-
-class UnsuitableLabels(ValueError):
-    """The labels cannot be set against the model's outputs."""
+# An example's output. A tagger's has several readings, such as one row for each word and one for each position.
+Readings = list[np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
 class Outcomes:
-    """One entry for each labelled example.
+    """The model's answers beside the labels.
 
     Attributes:
-        errors: 1 where it is wrong, and 0 where right. For a tagger, the share of its words that are wrong.
-        confidence: The lead of the model's answer. A regression has none.
-        named: From a label to its spelling among the predictions.
+        examples: For each labelled example, its ``label`` and ``prediction``, its ``error`` (1 or 0, or a
+            tagger's share of wrong words) and the probability of the answer as ``confidence``.
+        meaning: What counts as an error, as in "12% wrong".
+        decisions: One row for each true label of an example or word, with the ``example``, and the ``label`` and
+            ``prediction`` as class numbers. A label that is merely missed has the prediction -1.
+        class_names: How tables show each class number.
+        has_one_class: Whether each example has one true class, and so one decision.
     """
 
-    examples: np.ndarray
-    errors: np.ndarray
-    confidence: np.ndarray | None
-    predictions: list[Any]
+    examples: pd.DataFrame
     meaning: str
-    named: Callable[[Any], Any] = lambda label: label
+    decisions: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=DECISION, dtype=int))
+    class_names: Sequence[Any] = ()
+    has_one_class: bool = False
 
 
-def kept_output(
-    output: Tensor, example: Any, row: Batch, modality: Modality, model: Model
-) -> dict[str, np.ndarray]:
-    """What is needed of one example's output: a tagger's at each word and at each position, else all of it."""
-    values = output.detach().float().cpu().numpy()
-    if model.facts.task != "tags":
-        return {"example": values.reshape(-1)}
-    if not isinstance(modality, Text):
-        return {"position": values}
-    tokens = modality.features(example).index
-    extra = model.facts.extra_positions or 0
-    starts = Intact(example, row, output[None], modality, None, extra).word_starts()
-    return {"word": values[starts], "position": values[extra : extra + len(tokens)]}
+def example_table(examples: Any, labels: Any, predictions: Any, errors: Any, confidence: Any) -> pd.DataFrame:
+    columns = {"label": labels, "prediction": predictions, "error": errors, "confidence": confidence}
+    return pd.DataFrame(columns, pd.Index(examples, name="example")).astype({"error": float})
 
 
-class _Classes:
-    """Finds the output that a label stands for. Numerals among the ``labels`` are all names, or all numbers."""
+def typed_labels(fit: Fit, labels: Mapping[int, Any]) -> Labels:
+    facts = fit.tap.model.facts
+    return Labels.of(labels, lambda: facts.task == "tags", facts.predicts_amounts)
 
-    def __init__(self, model: Model, names: Any, count: int, labels: Iterable[Any]) -> None:
-        are_given = names is not None
-        names = names if are_given else getattr(model.config, "id2label", None) or {}
-        if isinstance(names, str):
-            raise TypeError("class_names must be a list or a mapping of names, not one string.")
-        self.names = {
-            int(i): as_text(x) for i, x in (names.items() if isinstance(names, Mapping) else enumerate(names))
-        }
-        self.count, self.index = count, cache(self._index)
-        parts = {part for label in labels for part in as_parts(label)}
-        numerals = sorted((part for part in parts if number(as_text(part)) is not None), key=as_text)
-        self.numerals_are_names = self._are_names(numerals, are_given)
 
-    def _are_names(self, numerals: list[Any], are_given: bool) -> bool:
-        by_name, by_number = list(map(self._by_name, numerals)), list(map(self._by_number, numerals))
-        if None in by_name:
-            return None in by_number
-        if None in by_number or by_name == by_number or are_given:
-            return True
-        raise UnsuitableLabels(
-            f"The labels {numerals!s:.60} could be the numbers of the model's classes or their names, which are "
-            f"{list(self.names.values())!s:.80}. Pass class_names=range({self.count}) if they are numbers, or "
-            "class_names=model.config.id2label if they are names."
-        )
-
-    def _by_name(self, label: Hashable) -> int | None:
-        text = as_text(label).strip()
-        for spelling in (str.strip, str.casefold, lambda name: name.split(", ")[0].casefold(), number):
-            matches = [index for index, name in self.names.items() if spelling(name) == spelling(text)]
-            if len(matches) == 1 and spelling(text) is not None:
-                return matches[0]
-        return None
-
-    def _by_number(self, label: Hashable) -> int | None:
-        value = number(label)
-        return value if isinstance(value, int) and 0 <= value < self.count else None
-
-    def _index(self, label: Hashable) -> int:
-        by_name, by_number = self._by_name(label), self._by_number(label)
-        has_numeral_names = any(number(name) is not None for name in self.names.values())
-        if number(as_text(label)) is not None and has_numeral_names:
-            index = by_name if self.numerals_are_names else by_number
+def readings(fit: Fit, feed: Feed, indices: np.ndarray, output: Tensor) -> Iterator[tuple[int, Readings]]:
+    """What :func:`judge` needs of a batch's output, for each of its examples."""
+    facts = fit.tap.model.facts
+    for index, values in zip(indices.tolist(), output.detach().float().cpu().numpy(), strict=True):
+        if facts.task != "tags":
+            yield index, [values.reshape(-1)]
+        elif isinstance(fit.modality, Text):
+            words = fit.modality.features(feed.examples[index]).index.numpy()
+            at_tokens = values[facts.extra_positions or 0 :][: len(words)]
+            numbers, starts = np.unique(words, return_index=True)
+            yield index, [at_tokens[starts[numbers >= 0]], at_tokens]
         else:
-            index = by_number if by_name is None else by_name
-        if index is not None:
-            return index
-        known = f"{list(self.names.values())!s:.120} " if self.names else ""
-        raise UnsuitableLabels(
-            f"The label {label!r} is none of the model's classes, {known}numbered from 0 to {self.count - 1}. Labels "
-            "are all names or all numbers. Pass class_names= in the order of its outputs, or None for such labels."
-        )
-
-    def name(self, index: int) -> Any:
-        return index if (name := self.names.get(index, f"LABEL_{index}")) == f"LABEL_{index}" else name
+            yield index, [values]
 
 
-def _lead(logits: np.ndarray) -> np.ndarray:
-    top = np.sort(logits, -1)[..., -2:]
-    return np.asarray(top[..., 1] - top[..., 0])
+def _probabilities(values: np.ndarray, threshold: float) -> np.ndarray:
+    return special.softmax(as_logits(torch.from_numpy(values), threshold).double().numpy(), axis=1)
 
 
-def _is_hot(label: Any, count: int) -> bool:
-    return isinstance(label, tuple) and len(label) == count and set(label) <= {0, 1, None}
-
-
-def _one_class(label: Any, classes: _Classes) -> int:
-    if not isinstance(label, tuple):
-        return classes.index(label)
-    shares = np.array(list(map(number, label)), float)
-    if len(label) == classes.count and shares.min() >= 0 and abs(shares.sum() - 1) < 0.02:
-        return int(shares.argmax())  # One-hot or soft labels.
+def _tagged_rows(index: int, output: Readings, tags: tuple[Any, ...]) -> np.ndarray:
+    """The reading that has a row for each tag. The tags of plain tensors may run on over padding."""
+    for rows in output:
+        if len(rows) == len(tags) or (len(output) == 1 and set(tags[len(rows) :]) <= {None}):
+            return rows[: len(tags)]
     raise UnsuitableLabels(
-        f"The model's outputs count as rival classes, but a label is {label!r:.60}. If they are independent labels or "
-        'amounts, give LayerConceptGraph facts={"task": "labels"} or facts={"task": "regression"}.'
+        f"Example {index} has {len(tags)} tags for {len(output[0])} words. Pass lists of words, with "
+        "Text(tokenizer, split_into_words=True), that are short enough for the model."
     )
 
 
-def _tagged(
-    output: Mapping[str, np.ndarray], tags: Any, classes: _Classes, index: int
-) -> tuple[float, float, Any]:
-    tags = tags if isinstance(tags, tuple) else (tags,)
-    logits = next((x for x in output.values() if len(x) == len(tags)), None)
-    if (
-        logits is None
-        and "word" not in output
-        and all(tag is None for tag in tags[len(output["position"]) :])
-    ):
-        logits, tags = output["position"][: len(tags)], tags[: len(output["position"])]
-    if logits is None:
-        raise UnsuitableLabels(
-            f"Example {index} has {len(tags)} tags for {len(next(iter(output.values())))} words. Pass lists of words, "
-            "with Text(tokenizer, split_into_words=True), that are short enough for the model."
-        )
-    known = [place for place, tag in enumerate(tags) if tag is not None]
-    wrong = logits[known].argmax(1) != [classes.index(tags[place]) for place in known]
-    predicted = tuple(map(classes.name, logits.argmax(1).tolist()))
-    return (wrong.mean(), _lead(logits[known]).min(), predicted) if known else (np.nan, 0, predicted)
+def _judge_tags(outputs: Mapping[int, Readings], labels: Labels, model: Model, class_names: Any) -> Outcomes:
+    n_classes = next(iter(outputs.values()))[0].shape[1]
+    classes, rows, decisions = Classes(model.config, class_names, n_classes, labels.values()), [], []
+    for index in sorted(labels):
+        tags = as_parts(labels[index])
+        probabilities = _probabilities(_tagged_rows(index, outputs[index], tags), model.facts.threshold)
+        predicted = probabilities.argmax(1)
+        truth = {place: classes.index(tag) for place, tag in enumerate(tags) if tag is not None}
+        if truth:
+            decisions += [(index, label, predicted[place]) for place, label in truth.items()]
+            error = np.mean([predicted[place] != label for place, label in truth.items()])
+            named_tags = tuple(None if tag is None else classes.names[classes.index(tag)] for tag in tags)
+            named_prediction = tuple(classes.names[label] for label in predicted)
+            rows.append((index, named_tags, named_prediction, error, probabilities[list(truth)].max(1).min()))
+    table = example_table(*map(list, zip(*rows, strict=True)))
+    return Outcomes(table, "of words wrong", pd.DataFrame(decisions, columns=DECISION), classes.names)
 
 
-def _amounts(values: np.ndarray, labels: Sequence[Any], tolerance: float | None) -> tuple[np.ndarray, str]:
-    rows = [[number(part) for part in (x if isinstance(x, tuple) else (x,))] for x in labels]
-    if any(len(row) != values.shape[1] or None in row for row in rows):
+def _judge_amounts(values: np.ndarray, labels: pd.Series, tolerance: float | None) -> Outcomes:
+    rows, width = [list(map(number, as_parts(label))) for label in labels], values.shape[1]
+    if any(len(row) != width or None in row for row in rows):
         raise UnsuitableLabels(
-            f"The model gives {values.shape[1]} numbers an example, so each label must be as many."
+            f"The model gives {width} numbers for an example, so each label must have as many."
         )
-    sizes = abs(values - np.array(rows, float))
-    sizes = (
-        sizes if tolerance is not None or sizes.shape[1] == 1 else sizes / sizes.mean(0).clip(min=1e-30)
-    ).max(1)
+    truth = np.array(rows, float)
+    misses = abs(values - truth)
     if tolerance is not None:
-        return sizes > tolerance, f"off by more than {tolerance:.3g}"
-    limit = np.quantile(sizes, 1 - LARGE_ERRORS)
-    return sizes > limit, "in the worst fifth" + f", off by more than {limit:.3g}" * (values.shape[1] == 1)
+        meaning = f"off by more than {tolerance:.3g}"
+    elif width == 1:
+        tolerance = np.quantile(misses, 1 - LARGE_ERRORS)
+        meaning = f"in the worst fifth, off by more than {tolerance:.3g}"
+    else:
+        misses /= misses.mean(0).clip(min=1e-30)
+        tolerance, meaning = np.quantile(misses.max(1), 1 - LARGE_ERRORS), "in the worst fifth"
+    shown = ((amounts[:, 0] if width == 1 else amounts).tolist() for amounts in (truth, values))
+    return Outcomes(example_table(labels.index, *shown, misses.max(1) > tolerance, np.nan), meaning)
 
 
-def outcomes(
-    outputs: Mapping[int, Mapping[str, np.ndarray]],
-    labels: Labels,
-    model: Model,
-    names: Any,
-    tolerance: float | None,
-) -> Outcomes:
-    task, threshold, examples = model.facts.task, model.facts.threshold, np.array(sorted(labels))
-    given = [labels[index] for index in examples]
-    if task == "tags":
-        classes = _Classes(model, names, outputs[examples[0]]["position"].shape[1], given)
-        errors, leads, predicted = zip(
-            *(_tagged(outputs[i], labels[i], classes, i) for i in examples), strict=True
-        )
-        known = np.flatnonzero(~np.isnan(errors))
-        return Outcomes(
-            examples[known],
-            np.array(errors)[known],
-            np.array(leads)[known],
-            [predicted[i] for i in known],
-            "words wrong",
-        )
-    values = np.stack([outputs[index]["example"] for index in examples])
-    is_lone = values.shape[1] == 1
-    if task == "regression" or (
-        is_lone and (labels.kind == "values" or tolerance is not None or len(set(given)) > 2)
-    ):
-        wrong, meaning = _amounts(values, given, tolerance)
-        return Outcomes(
-            examples, wrong.astype(float), None, (values[:, 0] if is_lone else values).tolist(), meaning
-        )
-    if tolerance is not None:
-        raise UnsuitableLabels(
-            'tolerance is for regression. If the outputs are amounts, fit with facts={"task": "regression"}.'
-        )
-    if (
-        is_lone
-        and not (threshold or "threshold" in model.overrides)
-        and 0 <= values.min() <= values.max() <= 1
-    ):
+def _judge_labels(values: np.ndarray, labels: pd.Series, model: Model, class_names: Any) -> Outcomes:
+    count, threshold = values.shape[1], model.facts.threshold
+    are_hot = all(isinstance(row, tuple) and len(row) == count and set(row) <= {0, 1, None} for row in labels)
+    classes = Classes(model.config, class_names, count, () if are_hot else labels)
+    truth = np.array(labels.tolist(), float) if are_hot else np.zeros(values.shape)
+    if not are_hot:
+        for row, label in zip(truth, labels, strict=True):
+            row[list(map(classes.index, as_parts(label)))] = 1
+    is_on = values > threshold
+    errors = ((is_on != truth) & ~np.isnan(truth)).any(1)
+    confidence = _probabilities(values.reshape(-1, 1), threshold).max(1).reshape(values.shape).min(1)
+    named = (
+        [tuple(classes.names[label] for label in np.flatnonzero(row)) for row in rows]
+        for rows in (truth == 1, is_on)
+    )
+    rows, columns = (truth == 1).nonzero()
+    decisions = np.c_[labels.index[rows], columns, np.where(is_on[rows, columns], columns, -1)]
+    table = example_table(labels.index, *named, errors, confidence)
+    return Outcomes(table, "with a label wrong", pd.DataFrame(decisions, columns=DECISION), classes.names)
+
+
+def _true_class(label: Any, classes: Classes) -> int:
+    if not isinstance(label, tuple):
+        return classes.index(label)
+    shares = np.array(list(map(number, label)), float)
+    if len(label) == len(classes.names) and shares.min() >= 0 and abs(shares.sum() - 1) < 0.02:
+        return int(shares.argmax())  # One-hot or soft labels.
+    raise UnsuitableLabels(
+        f"The model's outputs count as rival classes, but a label is {label!r:.60}. If they are independent labels "
+        'or amounts, give LayerConceptGraph facts={"task": "labels"} or facts={"task": "regression"}.'
+    )
+
+
+def _judge_classes(values: np.ndarray, labels: pd.Series, model: Model, class_names: Any) -> Outcomes:
+    has_threshold = model.facts.threshold or "threshold" in model.overrides
+    if values.shape[1] == 1 and not has_threshold and 0 <= values.min() <= values.max() <= 1:
         raise UnsuitableLabels(
             'The output stays between 0 and 1, but comes from no sigmoid. Fit or load with facts={"threshold": 0.5} '
             'if it is a probability, or with facts={"threshold": 0} if it is a logit.'
         )
-    logits = np.hstack([np.full_like(values, threshold), values]) if is_lone else values
-    are_hot = all(_is_hot(label, logits.shape[1]) for label in given)
-    has_lists = task == "labels" and not is_lone and not are_hot
-    # Rows of 0 and 1, and rows of shares, name no classes.
-    naming = [label for label in given if has_lists or not isinstance(label, tuple)]
-    classes = _Classes(model, names, logits.shape[1], naming)
-    if task == "labels" and not is_lone:
-        on, truth = values > threshold, np.zeros(values.shape)
-        for row, label in zip(truth, given, strict=True):
-            if are_hot:
-                row[:] = np.array(label, float)
-            else:
-                row[[classes.index(each) for each in (label if isinstance(label, tuple) else (label,))]] = 1
-        predicted = tuple(tuple(map(classes.name, np.flatnonzero(row).tolist())) for row in on)
-        wrong = ((on != truth) & ~np.isnan(truth)).any(1)
-        return Outcomes(
-            examples,
-            wrong.astype(float),
-            abs(values - threshold).min(1),
-            list(predicted),
-            "with a label wrong",
+    probabilities = _probabilities(values, model.facts.threshold)
+    single_labels = [label for label in labels if not isinstance(label, tuple)]
+    classes = Classes(model.config, class_names, probabilities.shape[1], single_labels)
+    truth, predicted = [_true_class(label, classes) for label in labels], probabilities.argmax(1)
+    named = ([classes.names[label] for label in column] for column in (truth, predicted))
+    table = example_table(labels.index, *named, predicted != truth, probabilities.max(1))
+    decisions = pd.DataFrame(np.c_[labels.index, truth, predicted], columns=DECISION)
+    return Outcomes(table, "wrong", decisions, classes.names, has_one_class=True)
+
+
+def judge(
+    outputs: Mapping[int, Readings],
+    labels: Labels,
+    model: Model,
+    class_names: Any,
+    tolerance: float | None = None,
+) -> Outcomes:
+    """Set the outputs of the labelled examples against their labels."""
+    task = model.facts.task
+    if task == "tags":
+        return _judge_tags(outputs, labels, model, class_names)
+    given = pd.Series(dict(labels), dtype=object).sort_index()
+    values = np.stack([outputs[index][0] for index in given.index])
+    is_lone = values.shape[1] == 1
+    could_be_amounts = labels.kind == "values" or tolerance is not None or len(set(given)) > 2
+    if task == "regression" or (is_lone and could_be_amounts):
+        return _judge_amounts(values, given, tolerance)
+    if tolerance is not None:
+        raise UnsuitableLabels(
+            'tolerance is for regression. If the outputs are amounts, fit with facts={"task": "regression"}.'
         )
-    if labels.kind == "values" and not isinstance(given[0], tuple):
+    if task == "labels" and not is_lone:
+        return _judge_labels(values, given, model, class_names)
+    if labels.kind == "values" and not isinstance(given.iloc[0], tuple):
         raise UnsuitableLabels(
             'The labels are continuous, but the outputs are classes. Pass classes, or facts={"task": ...}.'
         )
-    wrong = logits.argmax(1) != [_one_class(label, classes) for label in given]
-    return Outcomes(
-        examples,
-        wrong.astype(float),
-        _lead(logits),
-        list(map(classes.name, logits.argmax(1).tolist())),
-        "wrong",
-        lambda label: classes.name(_one_class(label, classes)),
-    )
-
-
-def as_logits(values: Tensor, threshold: float) -> Tensor:
-    """``(places, classes)`` from logits, from probabilities, or from one output that counts for class 1."""
-    values = values.float()
-    if values.shape[1] == 1:
-        return torch.nn.functional.pad(values.logit(1e-7) if threshold == 0.5 else values - threshold, (1, 0))
-    return log_if_probabilities(values, values)
-
-
-def divergence(before: Tensor, after: Tensor) -> Tensor:
-    """KL from ``before`` to ``after``, which are logits on the last axis."""
-    ours, theirs = before.float().log_softmax(-1), after.float().log_softmax(-1)
-    return torch.where(ours.isfinite(), ours.exp() * (ours - theirs), 0).sum(-1)
-
-
-def at_real_places(output: Tensor, batch: Batch) -> Tensor:
-    """``(places, values)``: a row an example or, for an output at each position, a row for each but padding."""
-    mask = batch.inputs.get("decoder_attention_mask", batch.inputs.get("attention_mask"))
-    if output.ndim != 3:
-        return output.reshape(len(output), -1)
-    return (
-        output[mask.to(output.device).bool()]
-        if mask is not None and mask.shape == output.shape[:2]
-        else output.flatten(0, 1)
-    )
+    return _judge_classes(values, given, model, class_names)

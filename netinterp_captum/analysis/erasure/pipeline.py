@@ -1,270 +1,209 @@
-"""``erase``: a plain model without a concept, by least-squares erasure (Belrose et al., 2023)."""
+"""``erase``: try edits of the weights until one passes the check, and report its effect and cost."""
 
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from scipy import linalg
 from torch import Tensor, nn
 
 from ...base.labels import Labels
 from ...concept_graph import LayerConceptGraph
-from ...data.batch import Batch
-from ...data.feed import Feed
-from ...fitting.fit import Fit
-from ...fitting.labelling import AMOUNTS
-from ...graph import Moments
-from ...model.model import Model
 from ...model.outputs import output_tensor
-from ...model.reader import Reader, stream
-from ...model.surgery import Affine, built_in, first_linear_input
-from ...model.tap import Tap, run_edited
-from ..diagnosis.outcomes import (
-    TASKS,
-    UnsuitableLabels,
-    as_logits,
-    at_real_places,
-    divergence,
-    kept_output,
-    outcomes,
-)
+from ...model.surgery import Affine, ModelCopy, Weights
+from ..diagnosis.classes import UnsuitableLabels
+from ..diagnosis.outcomes import TASKS, Readings, judge, readings, typed_labels
+from ..outputs import at_real_places, divergence
 from ..selection import Selection, UnitOrLatent
+from .checks import MAX_CHECKED, Check, check_edit
+from .goal import HOW_TO_PAIR, Goal, Teacher
+from .leace import erase_at_input
+from .tuning import tuned_weights
 
-MAX_NEURONS, MAX_CLASSES = 8192, 100
-RIDGE = 1e-4  # of the mean variance, with many rows
-MUCH_LEFT, MUCH_EFFECT, NOTABLE = 0.5, 0.25, 0.03
-SAID = {
-    "left": "share of the codes left",
-    "changed": "predictions changed",
-    "effect_left": "share of the effect left",
-}
-DISTRIBUTIONS = ("classes", "tags", "next_token", "sequence_to_sequence")
+MAX_NEURONS, MAX_CLASSES, MIN_EXAMPLES = 8192, 100, 8
+AIM, LIMIT = (
+    0.1,
+    0.25,
+)  # Shortfalls: the search ends at the first, and no model is returned beyond the second.
+NOTABLE_LOSS = 0.03
 
-
-def _moments(fit: Fit, feed: Feed, units: Selection, labels: Labels) -> Moments:
-    """Of each row, followed by the units' codes there and then by its example's class."""
-    classes = (
-        {label: i for i, label in enumerate(dict.fromkeys(labels.values()))}
-        if labels.kind == "classes"
-        else {}
-    )
-    moments = Moments()
-    for (rows,), _ in stream([replace(fit.reader, pool=None, special=True)], feed.batches(title="Erasing")):
-        columns = [rows.values, units.dictionary.codes(rows.values)]
-        if 1 < len(classes) <= MAX_CLASSES:
-            own = torch.tensor([classes.get(labels.get(example), -1) for example in rows.keys()[0].tolist()])
-            columns.append((own[:, None] == torch.arange(len(classes))).to(rows.values))
-        moments.update(torch.cat(columns, 1))
-    return moments
+logger = logging.getLogger("netinterp_captum")
 
 
-def _eraser(fit: Fit, units: Selection, moments: Moments) -> Affine:
-    """It takes away the units' directions times the best linear reading of how much more than usual a row holds.
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """``affine`` is what the edit does to the layer's rows, if it is folded into the weights beside the layer."""
 
-    The mean stays, since a concept's absence is evidence to the model too.
-    """
-    width, count = fit.tap.width, len(units)
-    covariance, mean = moments.covariance(), moments.mean
-    scale = np.sqrt(covariance.diagonal()[width:])
-    for label, size, definition in zip(units.labels, scale, units.definitions, strict=False):
-        if not (size or definition):
-            name = label.capitalize() if isinstance(label, str) else f"Unit {label}"
-            raise ValueError(
-                f"{name} never fires on this data, so nothing is known of it. Pass data where it does."
-            )
-    scale = np.where(scale > 0, scale, 1)
-    causes = covariance[width:, width:] / scale / scale[:, None]
-    slopes = (
-        linalg.pinvh(causes, atol=1e-5) @ (covariance[width:, :width] / scale[:, None]) / scale[:, None]
-    )[:count]
-    shared = covariance[:width, width : width + count] @ slopes
-    rest = (
-        covariance[:width, :width]
-        - shared
-        - shared.T
-        + slopes.T @ covariance[width : width + count, width : width + count] @ slopes
-    )
-    traces = [
-        slope[None] if definition is None else definition.traces.double().numpy()
-        for definition, slope in zip(units.definitions, slopes, strict=True)
-    ]
-    removed = linalg.orth(
-        np.concatenate([x / linalg.norm(x, axis=1, keepdims=True) for x in traces]).T, rcond=1e-4
-    ).T
-    ridge = (RIDGE + 0.1 * width / moments.count) * (
-        np.median(rest.diagonal()[rest.diagonal() > 0]) if rest.any() else 1
-    )
-    whitened = linalg.solve(rest + ridge * np.eye(width), removed.T, assume_a="sym")
-    reading = linalg.solve(removed @ whitened, whitened.T)
-    return Affine(*map(torch.from_numpy, (reading, removed, mean[:width] @ reading.T @ removed)))
+    where: str
+    weights: Weights
+    is_trained: bool = False
+    affine: Affine | None = None
 
 
-def _at_input(fit: Fit, units: Selection, feed: Feed) -> tuple[Tap, Affine] | None:
-    """The same erasure by the definitions' own readings, where all of them have one at the model's input."""
-    known = [own.at_input for own in units.definitions if own and own.at_input]
-    if len(known) < len(units) or (tap := first_linear_input(fit.tap, feed.first())) is None:
-        return None
-    removed, weights = (
-        torch.stack([getattr(x, name) for x in known]).double() for name in ("direction", "weights")
-    )
-    reading = torch.linalg.pinv(weights @ removed.T, rtol=1e-4) @ weights
-    batches = stream([Reader(tap, fit.modality)], feed.batches(title="Erasing"))
-    mean = sum((rows.values.cpu().double().sum(0) for (rows,), _ in batches), 0 * weights[0]) / len(
-        feed.examples
-    )
-    return tap, Affine(reading, removed, reading @ mean @ removed)
+def _choose_directions(goal: Goal) -> Tensor:
+    """All that goes with the ablated concepts' codes or, if the output shows that to be wrong, their own."""
+    eraser = goal.eraser
+    correlated = eraser.slopes[goal.ablated]
+
+    def miss(directions: Tensor) -> float:
+        model = partial(goal.fit.tap.run, edit=eraser.edit(correlated, directions))
+        return abs(check_edit(goal, goal.targets, model).effects[-1].left)
+
+    if not goal.ablated or miss(correlated) <= AIM:
+        return correlated
+    return min(correlated, goal.directions, key=miss)
 
 
-@torch.no_grad()
-def _outputs(fit: Fit, model: Model, examples: Any) -> Tensor:
-    parts = [(at, output_tensor(model(batch))) for at, batch, _ in fit.feed(examples).batches()]
-    rows = torch.cat([x.reshape(len(x), -1).float().cpu() for _, x in parts])
-    rows = rows[np.concatenate([at for at, _ in parts]).argsort()]
-    return rows - rows.mean(1, True) if model.facts.task == "classes" else rows
+def _edits(goal: Goal, teacher: Teacher, student: ModelCopy, affine: Affine) -> Iterator[Edit]:
+    """From the most exact to the most general."""
+    # A narrow first layer blurs a word together with the label, and so would an erasure there. Its input does not.
+    start = None if goal.ablated else student.fold_at_input()
+    if start is not None:
+        point, fold = start
+        at_input = erase_at_input(point, goal.pairs.values(), goal.feed.only(goal.survey.training))
+        yield Edit(f"folded into the weights of {fold}", fold.weights(at_input))
+    beside = student.find_fold()
+    if beside is not None:
+        yield Edit(f"folded into the weights of {beside}", beside.weights(affine), affine=affine)
+    for weights in tuned_weights(goal, teacher, student):
+        modules = [name.rpartition(".")[0] for name in weights]
+        others = f" and {len(modules) - 1} more before it" if len(modules) > 1 else ""
+        yield Edit(f"trained into the weights of {modules[-1]!r}{others}", weights, is_trained=True)
 
 
-def _gap(one: Tensor, other: Tensor) -> float:
-    """Between the means, less what chance alone would give."""
-    noise = one.var(0).sum() / len(one) + other.var(0).sum() / len(other)
-    noise = min(noise, (one - other).var(0).sum() / len(one)) if one.shape == other.shape else noise
-    return float(((one.mean(0) - other.mean(0)).square().sum() - 2 * noise).clamp(min=0).sqrt())
-
-
-def _are_twins(one: Tensor, other: Tensor) -> bool:
-    """Whether the n-th rows of the two go together."""
-    return one.shape == other.shape and bool(
-        (one - other).var(0).sum() <= (one.var(0) + other.var(0)).sum() / 2
-    )
-
-
-def _on_trials(fit: Fit, erased: Model, units: Selection) -> dict[str, Any]:
-    """The largest share left of the output's gap between a definition's two lists, and whether all are twins."""
-    if fit.tap.model.facts.task not in set(TASKS) - {"tags"}:
-        return {}
-    shares, twins = [], []
-    for own in units.definitions:
-        if own and own.trials[0]:
-            before, after = (
-                [_outputs(fit, model, x) for x in own.trials] for model in (fit.tap.model, erased)
-            )
-            twins.append(_are_twins(*before) or _are_twins(*after))
-            if gap := _gap(*before):
-                shares.append(_gap(*after) / gap)
-    return ({"effect_left": max(shares)} if shares else {}) | ({"paired": all(twins)} if twins else {})
-
-
-def _own_labels(feed: Feed) -> dict[int, Any]:
-    indices, given = feed.examples.indices, feed.examples.labels
-    if given is not None:
-        return {index: given[index] for index in indices.tolist()}
-    groups = np.array_split(indices, 1 + len(indices) // 64)
-    if all(label is None for label in next(feed.examples.read(groups[:1]))[1]):
-        return {}
-    return dict(zip(indices.tolist(), (x for _, own in feed.examples.read(groups) for x in own), strict=True))
-
-
-def _edited_layer(fit: Fit, tap: Tap, edit: Affine, batch: Batch, values: Tensor) -> Tensor:
-    if tap is fit.tap:
-        return edit(values)
-    seen: list[Tensor] = []
-    run_edited({tap: edit, fit.tap: lambda rows: seen.append(rows) or rows}, batch)  # type: ignore[func-returns-value]
-    return seen[0]
-
-
-@torch.no_grad()
-def _cost(
-    fit: Fit, erased: Model, tap: Tap, edit: Affine, units: Selection, feed: Feed, labels: Labels, names: Any
-) -> dict[str, Any]:
-    """Measured on the new model itself."""
-    sums: dict[str, list[Tensor]] = defaultdict(list)
-    kept: tuple[dict[int, Any], ...] = ({}, {})
-    task, reader = fit.tap.model.facts.task, replace(fit.reader, pool=None, special=True)
-    for examples, batch, _ in feed.batches(title="Measuring the cost"):
-        output, values, mask = fit.tap.read_through(batch)
-        both = output_tensor(output), output_tensor(erased(batch))
-        layers = values, _edited_layer(fit, tap, edit, batch, values)
-        codes, left = (
-            units.dictionary.codes(reader.rows(examples, batch, each, mask).values) for each in layers
+def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
+    eraser, teacher = goal.eraser, Teacher(None, goal.targets)
+    traces, directions = eraser.slopes[goal.ablated], _choose_directions(goal)
+    if goal.ablated:
+        ablation = eraser.edit(traces, directions)
+        teacher = Teacher(ablation, goal.linear_targets(ablation))
+    differences = [pairs.direction for pairs in goal.pairs.values()]
+    whole = eraser.edit(torch.vstack([traces, *differences]), torch.vstack([directions, *differences]))
+    best: tuple[Edit, Check] | None = None
+    last_round = np.inf
+    for edit in _edits(goal, teacher, student, whole):
+        student.load(edit.weights)
+        check = check_edit(goal, teacher.targets, student.tap.model)
+        logger.debug("An edit %s: %s", edit.where, check)
+        if best is None or check.shortfall < best[1].shortfall:
+            best = edit, check
+        has_stalled = best[1].shortfall <= LIMIT and check.shortfall > 0.7 * last_round
+        if check.shortfall <= AIM or has_stalled:
+            break
+        if edit.is_trained:
+            last_round = check.shortfall
+    if best is None:
+        raise ValueError(
+            "The model has no weights that could hold the edit: they are tied, quantised, or pass no gradient. Use "
+            "intervene(concepts, remove=...) instead."
         )
-        sums["codes"].append(torch.stack([codes.sum(), left[codes > 0].sum()])[None])
-        before, after = (at_real_places(each, batch).float() for each in both)
-        if task in DISTRIBUTIONS:
-            before, after = (as_logits(each, fit.tap.model.facts.threshold) for each in (before, after))
-            sums["changed"].append(before.argmax(1) != after.argmax(1))
-            sums["kl"].append(divergence(before, after))
+    _require_fixed(goal, best[1])
+    return best
+
+
+def _effect_in_words(goal: Goal, check: Check) -> str:
+    output = "the margin" if goal.space.has_logits else "the output"
+    return " ".join(
+        f"On {effect.n_examples} held-out examples, {effect.concept} moved {output} by {effect.before:.3g} before "
+        f"the edit, and by {effect.after:.2g} after it."
+        for effect in check.effects
+    )
+
+
+def _require_fixed(goal: Goal, check: Check) -> None:
+    if check.shortfall <= LIMIT:
+        return
+    if check.worst.sure > LIMIT and check.worst.left < 0:
+        fault = "The best edit reversed the concept's effect."
+    elif check.worst.sure > LIMIT:
+        fault = "No edit of the weights removed the concept."
+    else:
+        fault = f"The best edit also moved other outputs, by {check.damage:.0%} of their standard deviation."
+    advice = "Pass more pairs, and more varied ones" if goal.pairs else HOW_TO_PAIR
+    raise ValueError(
+        f"{fault} {_effect_in_words(goal, check)} So no model is returned. {advice}; pass more data; or fit "
+        "another layer."
+    )
+
+
+@torch.no_grad()
+def _codes_left(goal: Goal, student: ModelCopy, edit: Edit) -> float:
+    """The concepts' codes after the edit over those before, where they fired in the held-out examples."""
+    fit, dictionary, before, after = goal.fit, goal.chosen.dictionary, 0.0, 0.0
+    peaks = goal.survey.peaks.loc[goal.survey.held_out].sum(axis=1)
+    for _, batch, _ in goal.feed.batches(peaks.nlargest(MAX_CHECKED).index.to_numpy(), title=None):
+        rows, mask = fit.tap.read(batch)
+        edited = student.tap.read(batch)[0] if edit.affine is None else edit.affine(rows)
+        is_real = fit.reader.not_padding(batch, rows, mask)
+        codes = dictionary.codes(rows[is_real])
+        before += float(codes.sum())
+        after += float(dictionary.codes(edited[is_real])[codes > 0].sum())
+    return after / before if before else 0.0
+
+
+@torch.no_grad()
+def _cost(goal: Goal, student: ModelCopy, labels: Labels, class_names: Any) -> dict[str, float]:
+    """How the outputs changed on all the data."""
+    fit, space, feed = goal.fit, goal.space, replace(goal.feed, batch_size=goal.space.n_together)
+    changes, answers = (
+        defaultdict[str, list[float]](list),
+        {"before": dict[int, Readings](), "after": dict[int, Readings]()},
+    )
+    for indices, batch, _ in feed.batches(title="Measuring the cost"):
+        outputs = [output_tensor(model(batch)) for model in (fit.tap.model, student.tap.model)]
+        if space.has_logits:
+            before, after = (torch.cat(space.split(output, batch)) for output in outputs)
+            changes["changed"] += (before.argmax(1) != after.argmax(1)).tolist()
+            changes["kl"] += divergence(before, after).tolist()
         else:
-            sums["mean_change"].append((after - before).abs().mean(1))
-        for store, rows in zip(kept, both if labels and task in TASKS else (), strict=False):
-            for index, row in zip(examples.tolist(), rows, strict=True):
-                example = feed.examples[index] if task == "tags" else None
-                store[index] = kept_output(row, example, batch, fit.modality, fit.tap.model)
-    total, left = torch.cat(sums.pop("codes")).sum(0)
-    cost = {"left": float(left / total)} | {
-        name: float(torch.cat(x).float().mean()) for name, x in sums.items()
-    }
-    for name, store in zip(("before", "after"), filter(None, kept), strict=False):
+            before, after = (at_real_places(output, batch).float() for output in outputs)
+            changes["mean_change"] += (after - before).nan_to_num(0, 0, 0).abs().mean(1).tolist()
+        if labels and space.facts.task in TASKS:
+            for by_index, output in zip(answers.values(), outputs, strict=True):
+                by_index.update(readings(fit, feed, indices, output))
+    cost = {name: float(np.mean(values)) for name, values in changes.items()}
+    for time, by_index in answers.items() if answers["before"] else ():
         try:
-            found = outcomes(store, labels, fit.tap.model, names, None)
+            table = judge(by_index, labels, fit.tap.model, class_names).examples
         except UnsuitableLabels:  # Labels that merely came with the data need not be the model's classes.
             if feed.examples.labels is None:
                 break
             raise
-        if found.confidence is not None:
-            cost[f"accuracy_{name}"] = 1 - float(found.errors.mean())
+        if table.confidence.notna().all():
+            cost[f"accuracy_{time}"] = 1 - float(table.error.mean())
         else:
-            truth = np.array([labels[index] for index in found.examples], float)
-            cost[f"error_{name}"] = float(abs(np.reshape(found.predictions, truth.shape) - truth).mean())
+            cost[f"error_{time}"] = float(abs(np.subtract(list(table.prediction), list(table.label))).mean())
     return cost
 
 
-def _say(cost: dict[str, Any]) -> None:
-    # A defined concept is held at its mean, where its code may still fire. Its effect says more.
-    said = {name: x for name, x in cost.items() if name != "left" or "effect_left" not in cost}
-    figures = ", ".join(
-        f"{SAID.get(name, name.replace('_', ' '))} {x:.3g}"
-        for name, x in said.items()
-        if isinstance(x, float)
+def _report(goal: Goal, check: Check, erasure: dict[str, Any]) -> None:
+    figures = []
+    if "changed" in erasure:
+        figures.append(f"{erasure['changed']:.1%} of the predictions changed")
+    else:
+        figures.append(f"the output moved by {erasure['mean_change']:.3g} on average")
+    for measure in ("accuracy", "error"):
+        if f"{measure}_after" in erasure:
+            before, after = erasure[f"{measure}_before"], erasure[f"{measure}_after"]
+            figures.append(f"the {measure} went from {before:.3f} to {after:.3f}")
+    logger.warning(
+        "The erasure is %s. %s On the %s examples of the data, %s.",
+        erasure["where"],
+        _effect_in_words(goal, check),
+        f"{erasure['n_examples']:,}",
+        ", and ".join(figures),
     )
-    logging.getLogger("netinterp_captum").warning(
-        "Erased units %s, %s. On %d examples: %s.", cost["units"], cost["where"], cost["n_examples"], figures
-    )
-    if not cost["folded"]:
+    if erasure.get("accuracy_after", 0) < erasure.get("accuracy_before", 0) - NOTABLE_LOSS:
         warnings.warn(
-            "The layer has no weights to hold the edit, so the model has a new module. Save it whole, with "
-            "torch.save(model, path): from_pretrained or a freshly built model would lose the edit. To keep the "
-            "architecture, fit a linear layer that has a bias, as in LayerConceptGraph(model, name).",
-            stacklevel=3,
-        )
-    if cost.get("accuracy_after", 0) < cost.get("accuracy_before", 0) - NOTABLE:
-        warnings.warn(
-            f"Accuracy on this data fell from {cost['accuracy_before']:.2f} to {cost['accuracy_after']:.2f}. "
+            f"Accuracy on this data fell from {erasure['accuracy_before']:.2f} to {erasure['accuracy_after']:.2f}. "
             "That is expected if the concept predicts the label here. If it does not, the unit holds real evidence "
             "too: define the concept by examples that differ in nothing else.",
-            stacklevel=3,
-        )
-    if not cost.get("paired", True):
-        warnings.warn(
-            "The concept's examples and counterexamples do not look like pairs, so whatever else tells them apart was "
-            "erased too. That can reverse a shortcut, and flatter the accuracy. Define it from the same examples with "
-            "and without the concept, in the same order.",
-            stacklevel=3,
-        )
-    elif cost.get("effect_left", 0) > MUCH_EFFECT:
-        warnings.warn(
-            f"The output still tells the concept's examples from its counterexamples, by {cost['effect_left']:.0%} of "
-            "what it did. Define and erase it at an earlier layer, before the model has mixed it with other things.",
-            stacklevel=3,
-        )
-    elif "effect_left" not in cost and cost["left"] > MUCH_LEFT:
-        warnings.warn(
-            f"The units' codes are still {cost['left']:.0%} of what they were: the layer holds them in a way that no "
-            "linear edit removes. Try an earlier layer.",
             stacklevel=3,
         )
 
@@ -280,57 +219,74 @@ def erase(
     additional_forward_args: Any = None,
     show_progress: bool = False,
 ) -> nn.Module:
-    """A copy of the model whose layer no longer holds these units. It needs only PyTorch and the model's own class.
+    """Return a copy of the model on whose output these units or latents have no effect.
 
-    The edit is affine. It goes into existing weights where that gives the same outputs, and else into a new module.
+    Only the values of existing weights change, so ``state_dict`` and ``save_pretrained`` keep the fix. The edit is
+    folded into a linear layer where that does the job, and is trained into the weights otherwise. It is checked on
+    a quarter of the examples, which it is not made from.
 
     Args:
-        units: Units' numbers, or latents.
-        data: Ordinary examples, on which the edit is kept as small as it can be. Two passes are made.
-        labels: One an example. They add the accuracy before and after. They also keep a discovered unit's
-            erasure from taking the rest of a class with it.
+        units: Units' numbers, or latents. Define a unit by the same examples with and without its concept.
+        data: Ordinary examples, on which all else is kept as it was. A few hundred are enough.
+        labels: One for each example. They add the accuracy before and after. For a discovered concept they also
+            show what the model has copied from it to other latents, which is then erased too.
         class_names: As in :func:`diagnose`.
 
     Returns:
-        The model. Its dictionary ``erasure`` says ``where`` the edit went and what it cost on the data: the share
-        of the codes ``left``, of the predictions ``changed``, and the mean ``kl``. For a defined unit,
-        ``effect_left`` is the share that is left of the output's gap between its examples and counterexamples,
-        and ``paired`` says whether those look like the same examples with and without the concept.
+        The model. Its dictionary ``erasure`` says ``where`` the edit went. ``effect_before`` and ``effect_after``
+        say how far the concept moves the margin, or any other output, on the held-out examples. ``changed`` is the
+        share of the predictions on ``data`` that differ, and ``kl`` their mean divergence.
+
+    Raises:
+        ValueError: If more than a quarter of the effect is left or reversed, or the model is harmed otherwise.
 
     Example:
         >>> network, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(500, 4)
-        >>> erase(LayerConceptGraph(network, "0").fit(rows), [0], rows).erasure["where"]
-        "folded into the weights of '0'"
+        >>> fixed = erase(LayerConceptGraph(network, "0").fit(rows), [0], rows)
+        >>> abs(fixed.erasure["effect_after"]) < fixed.erasure["effect_before"] / 4
+        True
     """
     fit = concepts.fitted
     chosen = Selection.of(fit.units, units).without_emptied_units()
     if not chosen:
         raise ValueError("There is no unit to erase. Pass their numbers, as in erase(concepts, [3], data).")
-    if fit.tap.model.root is None or fit.tap.layer.name is None:
-        raise ValueError(
-            "Only an nn.Module can be copied. Give LayerConceptGraph the module, not a function that calls it."
-        )
     if fit.tap.width > MAX_NEURONS:
         raise ValueError(
             f"Erasure takes at most {MAX_NEURONS:,} neurons, and this layer has {fit.tap.width:,}. Fit a narrower one."
         )
-    feed, task = (
-        fit.feed(data, labels, batch_size, additional_forward_args, show_progress),
-        concepts.facts.task,
-    )
-    typed = Labels.of(_own_labels(feed), lambda: task == "tags", task in AMOUNTS)
-    batch = feed.first(4).map(Tensor.detach)
-    tap, edit = _at_input(fit, chosen, feed) or (
-        fit.tap,
-        _eraser(fit, chosen, _moments(fit, feed, chosen, typed)),
-    )
-    erased, is_folded, where = built_in(tap, batch, edit)
-    cost = {"units": chosen.labels, "where": where, "folded": is_folded, "n_examples": len(feed.examples)}
-    assert erased.root is not None
-    vars(erased.root)["erasure"] = cost = cost | _cost(
-        fit, erased, tap, edit, chosen, feed, typed, class_names
-    )
-    with suppress(FileNotFoundError):  # The definition's pictures may have moved.
-        cost.update(_on_trials(fit, erased, chosen))
-    _say(cost)
-    return erased.root
+    feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
+    if len(feed.examples) < MIN_EXAMPLES:
+        raise ValueError(
+            f"An erasure cannot be checked on {len(feed.examples)} examples. Pass a few hundred."
+        )
+    typed = typed_labels(fit, feed.labels())
+    has_classes = typed.kind == "classes" and len(set(typed.values())) <= MAX_CLASSES
+    numbers = pd.factorize(
+        pd.Series([typed.get(index) if has_classes else None for index in feed.examples.indices])
+    )[0]
+    classes = pd.DataFrame(numbers[:, None] == np.arange(numbers.max() + 1), feed.examples.indices)
+    with torch.inference_mode(False), torch.enable_grad():
+        student = ModelCopy(fit.tap, feed.first(2).map(Tensor.detach))
+        goal = Goal(fit, feed, chosen, classes)
+        edit, check = _best_edit(goal, student)
+        student.load(edit.weights)
+    for name, weight in student.root.named_parameters():
+        weight.requires_grad_(student.original_weights[name].requires_grad)
+    erasure = {
+        "units": chosen.labels,
+        "where": edit.where,
+        "folded": True,
+        "n_examples": len(feed.examples),
+        "n_held_out": check.worst.n_examples,
+        "effect_before": check.worst.before,
+        "effect_after": check.worst.after,
+        "effect_left": abs(check.worst.left),
+        "left": _codes_left(goal, student, edit),
+        **_cost(goal, student, typed, class_names),
+    }
+    defined = [concept for concept, definition in enumerate(chosen.definitions) if definition]
+    if defined:
+        erasure["paired"] = len(defined) == len(goal.pairs)
+    vars(student.root)["erasure"] = erasure
+    _report(goal, check, erasure)
+    return student.root
