@@ -84,8 +84,6 @@ class Circuit:
     calls: int
     context: CircuitContext
 
-    setting = property(lambda self: self.context)  # TEMPORARY
-
     @property
     def title(self) -> str:
         text = " ".join(self.context.excerpt.text.split())
