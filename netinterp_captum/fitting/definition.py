@@ -16,7 +16,6 @@ from ..dictionary.definition import Definition
 from ..discovery.user_concept import ExampleRows, learn_definition
 from ..model.reader import Reader, stream
 from ..model.recording import Recording
-from ..model.surgery import first_linear_input
 from ..units.collection import ConceptUnit, ConceptUnits
 from ..units.scores import Scorer
 from .fit import Fit
@@ -50,17 +49,6 @@ def _rows_by_example(reader: Reader, feed: Feed, what: str) -> list[ExampleRows]
             "Pass a list of them; 50 or more make its accuracy worth reading."
         )
     return [by_example[example] for example in sorted(by_example)]
-
-
-def _at_input(fit: Fit, feeds: tuple[Feed, Feed], accuracy: float) -> Definition | None:
-    """A narrow first layer blurs a word together with the label, and so would an erasure there. Its input does not."""
-    if (tap := first_linear_input(fit.tap, feeds[0].first())) is None:
-        return None
-    count = MAX_BYTES // (8 * tap.width)
-    some = (replace(x, examples=replace(x.examples, indices=x.examples.indices[:count])) for x in feeds)
-    positives, negatives = (_rows_by_example(Reader(tap, fit.modality), feed, "examples") for feed in some)
-    found, own = learn_definition(positives, negatives, few_columns=True)
-    return found if own >= accuracy - 0.01 else None
 
 
 def _recording(fit: Fit, examples: Feed) -> tuple[Recording, np.ndarray | None]:
@@ -100,7 +88,6 @@ def with_defined_unit(fit: Fit, name: str, examples: Feed, counterexamples: Feed
     negatives = _rows_by_example(fit.reader, counterexamples, "counterexamples")
     with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
         definition, accuracy = learn_definition(positives, negatives)
-        definition = replace(definition, at_input=_at_input(fit, (examples, counterexamples), accuracy))
     if examples.extra is None:
         definition = replace(definition, trials=(_trials(examples), _trials(counterexamples)))
     if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(positives) + 1 / len(negatives)) / 2):

@@ -11,7 +11,6 @@ from ..model.model import Model
 from ..model.outputs import are_probabilities
 
 N_GIVEN, N_READ, N_RUN = 2000, 64, 16  # The labels looked at, the examples read for them, and those run.
-AMOUNTS = ("regression", "score", "similarity")
 
 
 def with_task_of_labels(model: Model, feed: Feed, processes: Processes) -> Model:
