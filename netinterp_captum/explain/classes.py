@@ -1,1 +1,0 @@
-from .class_shares import require_numbers as require_numbers  # noqa: F401  forward
