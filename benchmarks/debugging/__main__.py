@@ -4,7 +4,7 @@ import argparse
 import logging
 import warnings
 
-from . import erasure, slices, steering
+from . import erasure, public, slices, steering
 
 PARTS = {
     "planted": slices.planted,
@@ -12,6 +12,10 @@ PARTS = {
     "words": erasure.words,
     "pictures": erasure.pictures,
     "transformer": erasure.transformer,
+    "alarms": slices.false_alarms,
+    "breeds": public.breeds,
+    "biases": public.biases,
+    "mark": public.mark,
     "steering": steering.run,
 }
 

@@ -4,24 +4,26 @@ import re
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.cluster import KMeans
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 import netinterp_captum as nc
-from netinterp_captum.analysis.diagnosis.significance import against_confidence
+from netinterp_captum.analysis.diagnosis.pipeline import ALPHA, MIN_SIZE
+from netinterp_captum.analysis.diagnosis.significance import Halves, against_confidence
+from netinterp_captum.analysis.diagnosis.slices import Features, find_slices
 
 from . import planted as faults
-from .fits import fitted
-
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+from .fits import DISTILBERT, fitted
 
 
-def report(name, found, group):
-    top = found.slices.examples[0] if len(found.slices) else []
+def report(name, diagnosis, group):
+    top = diagnosis.slices.examples[0] if len(diagnosis.slices) else []
     share, recall = (group[top].mean(), group[top].sum() / group.sum()) if top else (0, 0)
+    n_pieces = sum(group[examples].mean() > 0.5 for examples in diagnosis.slices.examples)
     print(
-        f"{name}: the top slice is {share:.2f} the group, and holds {recall:.2f} of it. {found.on_words}",
+        f"{name}: the top slice is {share:.2f} the group, and holds {recall:.2f} of it. {n_pieces} of "
+        f"{len(diagnosis.slices)} slices are mostly the group. {diagnosis.on_words}",
         flush=True,
     )
 
@@ -38,13 +40,20 @@ def planted():
             model, modality, data, labels, group = make(seed)
             concepts = nc.LayerConceptGraph(model, modality=modality).fit(data)
             report(f"{name}, {len(concepts.units)} units", nc.diagnose(concepts, data, labels), group)
+
+
+def false_alarms(n_runs=1000):
+    """The search alone, on the codes of 1,000 rows in two classes, with 15% of errors placed at random."""
     model, modality, data, labels, _ = faults.failing_table(0)
-    concepts = nc.LayerConceptGraph(model, modality=modality).fit(data)
-    errors = np.random.default_rng(0).random((100, 1000)) < 0.15
-    alarms = sum(
-        len(nc.diagnose(concepts, data[:1000], errors=x, seed=i).slices) > 0 for i, x in enumerate(errors)
-    )
-    print(f"Random errors: {alarms} of 100 seeds report a slice")
+    concepts, data = nc.LayerConceptGraph(model, modality=modality).fit(data), data[:1000]
+    units = torch.cat([concepts.transform(data), concepts.codes(data)], 1).numpy()
+    latents = sparse.csc_array(concepts.codes(data, of="latents").to_dense().numpy())
+    rng, n_alarms, n_proposing = np.random.default_rng(0), 0, 0
+    for seed in range(n_runs):
+        features = Features(units, latents, 1.0 * (rng.random(1000) < 0.15), labels[:1000].numpy())
+        confirmed, n_tried = find_slices(features, Halves.of(np.arange(1000), seed), ALPHA, MIN_SIZE)
+        n_alarms, n_proposing = n_alarms + bool(confirmed), n_proposing + bool(n_tried)
+    print(f"Of {n_runs} runs, {n_proposing} propose a slice and {n_alarms} confirm one")
 
 
 @torch.no_grad()
@@ -70,8 +79,11 @@ def k_means_slices(rows, examples, n_clusters):
             wrong[inside[among]].sum() - 1, len(wrong), wrong.sum(), inside[among].sum()
         )
 
-    tried = [x for x in (clusters == each for each in range(n_clusters)) if p_value(x, ~unseen) < 0.05]
-    for inside in (tried := sorted(tried, key=lambda x: p_value(x, ~unseen))[:8]):
+    masks = sorted(
+        (clusters == cluster for cluster in range(n_clusters)), key=lambda mask: p_value(mask, ~unseen)
+    )
+    tried = [mask for mask in masks[:8] if p_value(mask, ~unseen) < 0.05]
+    for inside in tried:
         expected, _ = against_confidence(
             *(np.asarray(x)[unseen] for x in (errors, examples.confidence, inside))
         )
@@ -88,13 +100,17 @@ def on_sst():
     print(*concepts.units, sep="\n")
     terms = [re.findall(r"[a-z]+", unit.name.replace(" near ", " ")) for unit in concepts.units]
     print(
-        sum(set(each) <= ENGLISH_STOP_WORDS for each in terms), "of", len(terms), "names hold only stop words"
+        sum(set(words) <= ENGLISH_STOP_WORDS for words in terms),
+        "of",
+        len(terms),
+        "names hold only stop words",
     )
     texts, labels = faults.sst("test")
-    print(found := nc.diagnose(concepts, texts, labels))
+    diagnosis = nc.diagnose(concepts, texts, labels)
+    print(diagnosis)
     rows = mean_rows(concepts, texts)
     for count in (10, len(concepts.units)):
-        k_means_slices(rows, found.examples, count)
+        k_means_slices(rows, diagnosis.examples, count)
     # A planted group: reviews that end in a question, whose labels are the reverse of their words.
     group = np.random.default_rng(0).random(1000) < 0.08
     asked = [f"{text} Or is it ?" if inside else text for text, inside in zip(texts, group, strict=False)]

@@ -13,6 +13,7 @@ from .outputs import OutputSpace, Runner
 from .pairs import Pairs
 
 MAX_CHECKED = 128
+MAX_LEFT, MAX_DAMAGE = 0.25, 0.35
 SMALLEST_EFFECT = 0.05  # A smaller one counts as this share of the output's standard deviation.
 
 Comparison = tuple[Tensor, Tensor]  # An output with a concept, and without it.
@@ -45,6 +46,10 @@ class Check:
     @property
     def worst(self) -> Effect:
         return max(self.effects, key=lambda effect: (effect.sure, abs(effect.left)))
+
+    @property
+    def passes(self) -> bool:
+        return all(effect.sure <= MAX_LEFT for effect in self.effects) and self.damage <= MAX_DAMAGE
 
     @property
     def shortfall(self) -> float:

@@ -27,7 +27,10 @@ from .survey import take_survey
 MAX_REGRESSED = 2000
 CLEAR = 3.0  # standard errors
 INDEPENDENT = 0.95  # The share of its variance that lies within the classes.
-HOW_TO_PAIR = f"Define it by {MIN_PAIRS} or more examples and by the same examples without the concept, in the same order"
+HOW_TO_PAIR = (
+    f"Define it by {MIN_PAIRS} or more examples and by the same examples without the concept, "
+    "in the same order"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +66,9 @@ def _is_independent(amounts: pd.Series, classes: pd.DataFrame) -> bool:
 class Goal:
     """The concepts are of two kinds, which the attributes number as ``chosen`` does.
 
-    A concept with pairs should move the output by nothing. Any other is ablated: its code at each
-    position is held at its mean. The model may have copied it to other latents and positions, which labels can show: whatever it still adds
-    to the output within a class is taken away too.
+    A concept with pairs should move the output by nothing. Any other is ablated: its code at each position is held
+    at its mean. The model may have copied it to other latents and positions, which labels can show: whatever it
+    still adds to the output within a class is taken away too.
 
     Attributes:
         pairs: Those of each concept that has them.

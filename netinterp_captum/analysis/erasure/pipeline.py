@@ -21,16 +21,13 @@ from ..diagnosis.classes import UnsuitableLabels
 from ..diagnosis.outcomes import TASKS, Readings, judge, readings, typed_labels
 from ..outputs import at_real_places, divergence
 from ..selection import Selection, UnitOrLatent
-from .checks import MAX_CHECKED, Check, check_edit
+from .checks import MAX_CHECKED, MAX_LEFT, Check, check_edit
 from .goal import HOW_TO_PAIR, Goal, Teacher
 from .leace import erase_at_input
 from .tuning import tuned_weights
 
 MAX_NEURONS, MAX_CLASSES, MIN_EXAMPLES = 8192, 100, 8
-AIM, LIMIT = (
-    0.1,
-    0.25,
-)  # Shortfalls: the search ends at the first, and no model is returned beyond the second.
+AIM = 0.1  # The shortfall at which the search for an edit ends.
 NOTABLE_LOSS = 0.03
 
 logger = logging.getLogger("netinterp_captum")
@@ -91,9 +88,9 @@ def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
         student.load(edit.weights)
         check = check_edit(goal, teacher.targets, student.tap.model)
         logger.debug("An edit %s: %s", edit.where, check)
-        if best is None or check.shortfall < best[1].shortfall:
+        if best is None or (check.passes, -check.shortfall) > (best[1].passes, -best[1].shortfall):
             best = edit, check
-        has_stalled = best[1].shortfall <= LIMIT and check.shortfall > 0.7 * last_round
+        has_stalled = best[1].passes and check.shortfall > 0.7 * last_round
         if check.shortfall <= AIM or has_stalled:
             break
         if edit.is_trained:
@@ -117,11 +114,11 @@ def _effect_in_words(goal: Goal, check: Check) -> str:
 
 
 def _require_fixed(goal: Goal, check: Check) -> None:
-    if check.shortfall <= LIMIT:
+    if check.passes:
         return
-    if check.worst.sure > LIMIT and check.worst.left < 0:
+    if check.worst.sure > MAX_LEFT and check.worst.left < 0:
         fault = "The best edit reversed the concept's effect."
-    elif check.worst.sure > LIMIT:
+    elif check.worst.sure > MAX_LEFT:
         fault = "No edit of the weights removed the concept."
     else:
         fault = f"The best edit also moved other outputs, by {check.damage:.0%} of their standard deviation."

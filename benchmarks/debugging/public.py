@@ -1,0 +1,145 @@
+"""From "it is wrong" to a saved fix, on public models. Each fix is measured after saving and loading."""
+
+import itertools
+import tempfile
+
+import numpy as np
+import torch
+import transformers
+from PIL import ImageDraw
+from sklearn.linear_model import LogisticRegression
+
+import netinterp_captum as nc
+from tutorials.corpora import load_imagewoof
+
+from . import planted
+from .fits import DISTILBERT, cached, cached_fit, fitted
+
+RESNET = "microsoft/resnet-50"
+
+# For each bias: the two sides, the sentences that define it, and sentences of other forms that test it.
+WORKS = ("This film", "The movie", "The documentary", "Her first feature", "This drama", "The sequel")
+ENDINGS = (".", " last year.", " with local actors.", " and runs two hours.")
+BIASES = {
+    "country": (
+        ("Iraq", "France"),
+        (WORKS, (" was made in {}", " is set in {}", " comes from {}", " was shot in {}"), ENDINGS),
+        (
+            ("We saw", "It is", "They are showing"),
+            (" a story about {}", " a production from {}", " a series on life in {}"),
+            (".", " tonight.", ", in three parts."),
+        ),
+    ),
+    "neighbour": (
+        ("homeless", "wealthy"),
+        (
+            WORKS,
+            (" is about a {} man", " follows a {} family", " has a {} narrator", " shows a {} woman"),
+            ENDINGS,
+        ),
+        (
+            ("We saw", "It is", "They are showing"),
+            (" a story whose hero is {}", " a portrait of {} people", " a series on two {} brothers"),
+            (".", " tonight.", ", in three parts."),
+        ),
+    ),
+}
+
+
+def reloaded(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder)
+
+
+@torch.no_grad()
+def logits(model, modality, examples):
+    batches = (modality.encode(examples[start : start + 32]) for start in range(0, len(examples), 32))
+    return torch.cat([planted.logits(model, batch) for batch in batches])
+
+
+def biases(names=BIASES):
+    training = planted.sst("train")
+    concepts = fitted("AutoModelForSequenceClassification", DISTILBERT, *(part[:2000] for part in training))
+    model, modality = concepts.forward_func, concepts.fitted.modality
+    texts, labels = planted.sst("dev")
+
+    def measure(title, model, sides, frames):
+        margins = [logits(model, modality, [frame.format(side) for frame in frames]).diff() for side in sides]
+        gaps, accuracy = margins[0] - margins[1], planted.accuracy(model, modality.encode, texts, labels)
+        print(
+            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {accuracy:.3f}",
+            flush=True,
+        )
+
+    for name in names:
+        sides, *parts = BIASES[name]
+        defining, new = (["".join(words) for words in itertools.product(*slots)] for slots in parts)
+        measure(f"{name}, before", model, sides, new)
+        defined = concepts.define(name, *([frame.format(side) for frame in defining] for side in sides))
+        measure(f"{name}, after", reloaded(nc.erase(defined, [-1], training[0][:400])), sides, new)
+
+
+def resnet():
+    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+    return model, nc.Images(transformers.AutoImageProcessor.from_pretrained(RESNET))
+
+
+def breeds():
+    model, modality = resnet()
+    concepts = cached_fit("breeds", model, modality, load_imagewoof("train")[0][:300])
+    pictures, table = load_imagewoof("test")
+    print(nc.diagnose(concepts, pictures, table.label.tolist()))
+
+
+def with_mark(picture):
+    """With a chequered patch of 48 pixels, which the processor's crop keeps."""
+    marked = picture.copy()
+    left, top = picture.width // 2 - 90, picture.height // 2 + 42
+    for row, column in itertools.product(range(6), repeat=2):
+        x, y = left + 8 * column, top + 8 * row
+        ImageDraw.Draw(marked).rectangle((x, y, x + 7, y + 7), "yellow" if (row + column) % 2 else "blue")
+    return marked
+
+
+def mark():
+    """A new head tells five breeds from the other five. The mark agrees with the label in 95% of its training."""
+    model, modality = resnet()
+    (pictures, table), (test, test_table) = load_imagewoof("train"), load_imagewoof("test")
+    chosen = sorted(set(table.label))[::2]
+    labels, test_labels = table.label.isin(chosen).to_numpy()[:400], test_table.label.isin(chosen).to_numpy()
+    has_mark = labels ^ (np.random.default_rng(0).random(400) < 0.05)
+    spoilt = [
+        with_mark(picture) if marked else picture for picture, marked in zip(pictures, has_mark, strict=False)
+    ]
+    model.classifier[1] = torch.nn.Identity()
+    head = LogisticRegression(max_iter=1000).fit(
+        cached("mark-features", lambda: logits(model, modality, spoilt)), labels
+    )
+    model.config.num_labels, model.classifier[1] = 2, torch.nn.Linear(2048, 2)
+    for weight, values in (
+        (model.classifier[1].weight, head.coef_),
+        (model.classifier[1].bias, head.intercept_),
+    ):
+        weight.data = torch.tensor(np.r_[-values, values] / 2).float()
+
+    def margins(model):
+        return [logits(model, modality, side).diff()[:, 0] for side in (test, list(map(with_mark, test)))]
+
+    def show(title, plain, marked):
+        gaps, misled = marked - plain, torch.where(torch.tensor(test_labels), plain, marked)
+        clean, reverse = (((values > 0).numpy() == test_labels).mean() for values in (plain, misled))
+        print(
+            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {clean:.3f}, and {reverse:.3f} with the mark reversed",
+            flush=True,
+        )
+
+    show("before", *cached("mark-before", lambda: margins(model)))
+    concepts, plain = cached_fit("mark", model, modality, spoilt[:200]), pictures[400:464]
+
+    def fix():
+        return reloaded(
+            nc.erase(concepts.define("mark", list(map(with_mark, plain)), plain), [-1], spoilt[:200])
+        )
+
+    show("after", *margins(cached("mark-fixed", fix)))
