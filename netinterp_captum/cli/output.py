@@ -73,6 +73,7 @@ def diagnosis_record(diagnosis: Any) -> dict[str, Any]:
     return {
         "n_examples": len(diagnosis.examples),
         **_fields(diagnosis, "error_rate", "n_tried", "meaning"),
-        "slices": diagnosis.slices.to_dict("records"),
+        "classes": diagnosis.classes.reset_index().to_dict("records"),
+        **{name: getattr(diagnosis, name).to_dict("records") for name in ("confusions", "causes", "slices")},
         "words": diagnosis.words.reset_index().to_dict("records"),
     }

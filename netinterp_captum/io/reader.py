@@ -190,7 +190,7 @@ def _discovery(settings: Record, coder: Coder) -> Discovery:
         latents = Latents(coder.encoder, coder.decoder, coder.bias, normalize=coder.normalize, **fields)
         return OpenedFamily(latents, **inside) if inside else latents
     try:
-        whole: Discovery = kind(**fields)
+        whole: Any = kind(**fields)
     except TypeError:  # The user's class has changed since.
         return UnsavedDiscovery(record["description"])
     if not inside:

@@ -89,7 +89,10 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
         and latent["prototypes"]
     )
     (tmp_path / "test.csv").write_text("text,label\n" + "a lovely film,up\n" * 30 + "awful,up\n" * 10)
-    assert as_json("diagnose", SST2, "fit", "test.csv", "--class-names", "down", "up")["error_rate"] == 0.25
+    diagnosis = as_json("diagnose", SST2, "fit", "test.csv", "--class-names", "down", "up")
+    assert diagnosis["classes"] == [{"class": "up", "size": 40, "error_rate": 0.25}]
+    assert diagnosis["confusions"] == [{"label": "up", "prediction": "down", "count": 10}]
+    assert diagnosis["error_rate"] == 0.25 and "<NA>" not in str(diagnosis["causes"])
     assert main(["diagnose", SST2, "fit", "test.csv"]) == 1 and "--class-names" in capsys.readouterr().err
     assert (
         as_json("fit", SST2, table, "--layer", LAYER, "--max-length", "4", "--save", "fit")["layer"] == LAYER
