@@ -7,25 +7,24 @@ from .analysis.counterfactuals import minimal_flip
 from .analysis.diagnosis import diagnose
 from .analysis.erasure import erase
 from .analysis.history import GraphHistory
-from .analysis.influence import class_importance, unit_deletion, unit_features, unit_importance
-from .analysis.interventions import intervene
+from .analysis.importance import class_importance, unit_deletion, unit_features, unit_importance
 from .analysis.layers import fit_layers, list_layers, load_layers
 from .analysis.matching import match_units
-from .analysis.quality import evaluate, probe
+from .analysis.quality.measures import evaluate, probe
 from .analysis.shortcuts import audit_shortcuts
-from .analysis.steering import steering_curve
+from .analysis.steering import intervene, steering_curve
 from .concept_graph import LayerConceptGraph
 from .discovery.arrays import find_units
+from .discovery.autoencoders.latents import Latents
 from .discovery.communities import GraphCommunities
 from .discovery.decomposition import SVD, Decomposition
-from .discovery.latents import Latents
 from .evaluation.consistency import graph_inconsistency, isomorphic
 from .explain.substitutes import Substitutes
 from .explain.targets import Structured, Tag, Target, Token, Versus
 from .graph import NeighborhoodLasso, neighborhood_lasso, synthetic_graph
 from .modalities import BagOfWords, Features, Images, Modality, Tabular, Text
-from .model.site import Site
-from .units.collection import ConceptUnits
+from .model.layer import Site
+from .units.concept_units import ConceptUnits
 from .units.excerpts import Excerpt
 from .viz import write_circuit, write_report
 

@@ -21,12 +21,12 @@ from .data.columns import is_columns
 from .dictionary import Dictionary
 from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
-from .discovery.hierarchy import outermost
+from .discovery.opening import outermost
 from .explain.case import cases
 from .explain.class_shares import ShareFunction
 from .explain.ledgers import Ledgers, ledger_shares, ledgers
 from .explain.shares import estimate_shares
-from .fitting.definition import defined
+from .fitting.definition import with_defined_unit
 from .fitting.fit import Fit
 from .fitting.latents import Latent, LatentSequence
 from .fitting.pipeline import fit_model
@@ -41,13 +41,12 @@ from .io.reader import load_fit
 from .io.writer import save_fit
 from .modalities import Modality, Tabular
 from .model.facts import ModelFacts, checked_overrides
-from .model.layer import Layer
+from .model.layer import Layer, Site
 from .model.model import Model, unwrapped
 from .model.recording import Recording
-from .model.site import Site
 from .neurons import bridges
 from .neurons.attribution import attribute_to_neurons, neuron_shares
-from .units.collection import ConceptUnit, ConceptUnits
+from .units.concept_units import ConceptUnit, ConceptUnits
 from .units.excerpts import Prototype
 
 
@@ -107,7 +106,7 @@ class LayerConceptGraph(LayerAttribution):
 
     @property
     def _layer(self) -> Layer:
-        return self._named or self.fitted.tap.layer
+        return self._named or self.fitted.hook_point.layer
 
     @property
     def layer(self) -> nn.Module | None:
@@ -159,7 +158,7 @@ class LayerConceptGraph(LayerAttribution):
             >>> concepts.facts.task, concepts.facts.padding_side
             ('classes', 'right')
         """
-        return self.fitted.tap.model.facts
+        return self.fitted.hook_point.model.facts
 
     @property
     def recovery(self) -> Recovery | None:
@@ -255,7 +254,7 @@ class LayerConceptGraph(LayerAttribution):
         feeds = (
             fit.feed(side, None, batch_size, additional_forward_args) for side in (examples, counterexamples)
         )
-        return self._holding(defined(fit, name, *feeds))
+        return self._holding(with_defined_unit(fit, name, *feeds))
 
     def transform(
         self,
@@ -406,7 +405,7 @@ class LayerConceptGraph(LayerAttribution):
         if method == "code":
             shares, *deltas = ledger_shares(fit, feed, target, by_position, n_steps)
         else:
-            width = fit.tap.width
+            width = fit.hook_point.width
             groups = (
                 Dictionary.of_membership(np.arange(width), width) if per == "neuron" else fit.units.groups
             )
@@ -416,7 +415,7 @@ class LayerConceptGraph(LayerAttribution):
         if method == "ablation" and shares.numel() and shares.abs().max() < 1e-7:
             hint = "If the model uses another of the layer's outputs, choose it with Site(layer, output=...)."
             warnings.warn(f"No ablation changed the output. {hint}", stacklevel=3)
-        shares = fit.tap.layout.for_user(shares) if by_position else shares
+        shares = fit.hook_point.layout.for_user(shares) if by_position else shares
         result = (shares,) if isinstance(inputs, tuple) and is_columns(inputs) else shares
         return (result, deltas[0]) if return_convergence_delta else result
 
@@ -441,7 +440,7 @@ class LayerConceptGraph(LayerAttribution):
         """The output's drop ``(batch, groups)`` without each group of neurons. The target is as in ``attribute``."""
         feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
         if not isinstance(groups, Dictionary):
-            groups = Dictionary.of_neurons(groups, self.fitted.tap.width)
+            groups = Dictionary.of_neurons(groups, self.fitted.hook_point.width)
         return attribute_to_neurons(
             self.fitted, groups, feed, target, baselines, "ablation", show_progress=show_progress
         )[0]
@@ -457,12 +456,12 @@ class LayerConceptGraph(LayerAttribution):
     def layer_mask(self) -> Tensor:
         """The units as ``LayerFeatureAblation``'s ``layer_mask``. Neurons in no unit form one last group."""
         self.units.require_neurons("A layer mask")
-        return bridges.layer_mask(self.fitted.tap, self.units)
+        return bridges.layer_mask(self.fitted.hook_point, self.units)
 
     def neuron_selector(self, unit: int) -> Callable[..., Tensor]:
         """A unit as the ``neuron_selector`` of Captum's neuron methods: the sum of its activations."""
         self.units.require_neurons("A neuron selector")
-        return bridges.neuron_selector(self.fitted.tap, self.units[unit])
+        return bridges.neuron_selector(self.fitted.hook_point, self.units[unit])
 
     def concept(self, unit: int, *, id: int | None = None, examples: Any = None) -> Concept:
         """A unit as a TCAV ``Concept``, made of its prototypes or other ``examples``. ``id`` defaults to ``unit``."""
@@ -473,7 +472,7 @@ class LayerConceptGraph(LayerAttribution):
             )
         chosen = prototypes if examples is None else examples
         return bridges.concept(
-            self.fitted.tap.model, self.units[unit], self.encode(chosen), unit if id is None else id
+            self.fitted.hook_point.model, self.units[unit], self.encode(chosen), unit if id is None else id
         )
 
     def save(self, path: PathLike, *, examples: bool = True) -> None:
@@ -511,12 +510,12 @@ class LayerConceptGraph(LayerAttribution):
     @classmethod
     def _from_fit(cls, fit: Fit, modality: Modality | None) -> "LayerConceptGraph":
         return cls(
-            fit.tap.model.forward_func,
-            fit.tap.layer.site,
+            fit.hook_point.model.forward_func,
+            fit.hook_point.layer.site,
             modality=modality and modality.restored(fit.modality.saved_settings()),
             mask=fit.reader.mask,
             pool=fit.reader.pool,
-            facts=fit.tap.model.overrides,
+            facts=fit.hook_point.model.overrides,
         )._holding(fit)
 
     def __repr__(self) -> str:

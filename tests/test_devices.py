@@ -11,7 +11,7 @@ from netinterp_captum import GraphCommunities, LayerConceptGraph
 from netinterp_captum.base.rows import Rows
 from netinterp_captum.dictionary.pursuit import pursuit_in_torch
 from netinterp_captum.discovery.activations import Activations
-from netinterp_captum.discovery.sizing import learn_dictionary
+from netinterp_captum.discovery.dictionary_learning.growth import learn_dictionary
 from tests.zoo import build
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -71,9 +71,9 @@ def test_the_models_error_is_its_own_under_our_function_modes():
 
 def test_our_error_inside_the_models_pass_surfaces():
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-    tap = LayerConceptGraph(model, "1").fit(torch.randn(50, 4)).fitted.tap
+    hook_point = LayerConceptGraph(model, "1").fit(torch.randn(50, 4)).fitted.hook_point
     with pytest.raises(RuntimeError, match="size"), Attempt(), OperationHook(lambda *_: None):
-        tap.run(ROWS, lambda rows: rows[:, :3])  # The hook cannot copy so few neurons back.
+        hook_point.run(ROWS, lambda rows: rows[:, :3])  # The hook cannot copy so few neurons back.
 
 
 def test_our_error_beside_the_models_pass_surfaces(monkeypatch):

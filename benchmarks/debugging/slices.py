@@ -60,7 +60,7 @@ def false_alarms(n_runs=1000):
 def mean_rows(concepts, texts):
     feed, means = concepts.fitted.feed(texts), np.zeros((len(texts), concepts.units.n_neurons))
     for examples, batch, _ in feed.batches():
-        rows = concepts.fitted.reader.rows(examples, batch, *concepts.fitted.tap.read(batch))
+        rows = concepts.fitted.reader.rows(examples, batch, *concepts.fitted.hook_point.read(batch))
         means[examples] = rows.pooled("mean").values
     return means
 

@@ -33,7 +33,9 @@ def with_direction(concepts, unit, direction):
 @torch.no_grad()
 def mean_row(concepts, texts):
     fit = concepts.fitted
-    parts = (fit.reader.rows(x, batch, *fit.tap.read(batch)) for x, batch, _ in fit.feed(texts).batches())
+    parts = (
+        fit.reader.rows(x, batch, *fit.hook_point.read(batch)) for x, batch, _ in fit.feed(texts).batches()
+    )
     return torch.cat([rows.values[rows.roles == 0] for rows in parts]).mean(0)
 
 

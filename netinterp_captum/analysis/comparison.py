@@ -315,5 +315,5 @@ def compare(
     pairs = zip(with_removal(cases(fit, feed, targets, threshold), removal), targets, strict=True)
     results = Comparison(tuple(_compare(case, given, chosen, seed, curve_steps) for case, given in pairs))
     if threshold is None and all(map(_is_stuck_between_0_and_1, results)):
-        require_known_threshold(fit.tap.model, feed.first(1), targets[0])
+        require_known_threshold(fit.hook_point.model, feed.first(1), targets[0])
     return results

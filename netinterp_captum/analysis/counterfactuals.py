@@ -49,5 +49,5 @@ def minimal_flip(
     examples = with_removal(cases(fit, feed, objective, threshold), removal)
     flips = Flips(find_flip(case, max_calls) for case in examples)
     if threshold is None and all(not flip.flipped and 0 <= flip.output <= 1 for flip in flips):
-        require_known_threshold(fit.tap.model, feed.first(1), per_example(target, len(flips))[0])
+        require_known_threshold(fit.hook_point.model, feed.first(1), per_example(target, len(flips))[0])
     return flips

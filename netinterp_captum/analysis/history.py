@@ -12,7 +12,7 @@ import torch
 
 from ..concept_graph import LayerConceptGraph
 from ..evaluation.stability import membership_agreement, unit_stability
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 
 N_ROWS = 4096
 

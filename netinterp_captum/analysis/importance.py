@@ -206,7 +206,7 @@ def class_importance(
     )
     if labels is None and threshold is None and list(counts) == [1]:
         with torch.no_grad():
-            output = output_tensor(fit.tap.model(feed.first(batch_size)))
+            output = output_tensor(fit.hook_point.model(feed.first(batch_size)))
         if output[0].numel() == 1 and output.max() <= 1:  # It may be a probability, which is always above 0.
-            require_known_threshold(fit.tap.model, feed.first(1))
+            require_known_threshold(fit.hook_point.model, feed.first(1))
     return pd.DataFrame(means, pd.RangeIndex(len(fit.units), name="unit")).rename_axis(columns="class")

@@ -19,9 +19,9 @@ from ..io.reader import load_fit
 from ..io.writer import save_fits
 from ..modalities import Modality
 from ..model.facts import checked_overrides
+from ..model.layer import Site
+from ..model.layer_choice import layer_table
 from ..model.model import Model
-from ..model.site import Site
-from ..model.survey import survey
 
 
 def list_layers(
@@ -34,8 +34,8 @@ def list_layers(
         [16, 16]
     """
     modality, plain = modality or Modality(), Model(model)
-    bound = modality.bind(plain.knowing(**modality.declared_facts(plain)))
-    return survey(plain, Feed(Examples.of(inputs), bound, extra=additional_forward_args).first())
+    bound = modality.bind(plain.with_facts(**modality.declared_facts(plain)))
+    return layer_table(plain, Feed(Examples.of(inputs), bound, extra=additional_forward_args).first())
 
 
 class LayerFits(list[LayerConceptGraph]):
@@ -91,7 +91,7 @@ def fit_layers(
     named = None if layers is None else [graph._named for graph in graphs]
     model, settings = Model(forward_func, checked_overrides(facts)), graphs[0]._settings(**options)
     fits = fit_model(model, named, data, labels, settings)
-    return LayerFits(unfitted(fit.tap.layer.site)._hold(fit) for fit in fits)
+    return LayerFits(unfitted(fit.hook_point.layer.site)._hold(fit) for fit in fits)
 
 
 def load_layers(

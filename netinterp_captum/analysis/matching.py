@@ -14,14 +14,14 @@ from ..data.feed import Feed
 from ..evaluation.stability import pair_units
 from ..fitting.fit import Fit, checksums
 from ..model.reader import stream
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 
 
 def _scores(fit: Fit, feed: Feed, per: str) -> tuple[np.ndarray, np.ndarray]:
     """``(rows, units)`` scores in the order of the data, and each row's example and position."""
-    if checksums(fit.tap.layer) != fit.checksums:
+    if checksums(fit.hook_point.layer) != fit.checksums:
         warnings.warn(
-            f"The model's weights have changed since layer {fit.tap.layer.label} was fitted, so old units are "
+            f"The model's weights have changed since layer {fit.hook_point.layer.label} was fitted, so old units are "
             "scored on new activations. Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory.",
             stacklevel=4,
         )
@@ -38,7 +38,7 @@ def _scores(fit: Fit, feed: Feed, per: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _scores_of_both(first: Fit, second: Fit, feed: Feed, per: str) -> tuple[np.ndarray, np.ndarray]:
     has_changed = any(second.checksums.get(part, value) != value for part, value in first.checksums.items())
-    if has_changed and first.tap.layer.module is second.tap.layer.module:
+    if has_changed and first.hook_point.layer.module is second.hook_point.layer.module:
         raise ValueError(
             "Both fits refer to one model, whose weights changed between them, so the earlier weights are gone. "
             "Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory."

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..dictionary import Dictionary
 from ..dictionary.definition import Definition
 from ..fitting.latents import Latent
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 
 UnitOrLatent = int | Latent
 

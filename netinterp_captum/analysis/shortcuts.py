@@ -10,7 +10,7 @@ from scipy.stats import binom
 from ..concept_graph import LayerConceptGraph
 from ..fitting.catalog import ExampleCatalog
 from ..model.recording import Recording
-from ..units.naming import commonest_words, distinctive_words
+from ..units.phrases import commonest_words, distinctive_words
 from .repeats import one_per_group, repeat_groups
 
 LEVEL = 0.05

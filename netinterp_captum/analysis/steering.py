@@ -17,9 +17,9 @@ from ..explain.targets import Versus
 from ..fitting.fit import Fit
 from ..fitting.latents import Latent
 from ..modalities import Text
+from ..model.hook_point import Edit, editing
 from ..model.outputs import output_tensor
-from ..model.tap import Edit, editing
-from .outcomes import as_logits, at_real_places, divergence
+from .outputs import as_logits, at_real_places, divergence
 from .selection import Selection, UnitOrLatent, checked
 
 STRENGTHS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0, 1.5, 2.0)
@@ -39,7 +39,7 @@ def _steering(fit: Fit, strengths: Mapping[Any, float], typical: float | None) -
 
     A causal model parks its attention on a first row of many times the usual length. That one is left alone.
     """
-    shift = torch.zeros(fit.tap.width)
+    shift = torch.zeros(fit.hook_point.width)
     for item, strength in strengths.items():
         item = checked(fit.units, item)
         shift += strength * (
@@ -48,7 +48,7 @@ def _steering(fit: Fit, strengths: Mapping[Any, float], typical: float | None) -
 
     def edit(values: Tensor) -> Tensor:
         lengths = torch.linalg.vector_norm(at_least_float32(values), dim=-1, keepdim=True)
-        if typical and fit.tap.model.facts.task == "next_token":
+        if typical and fit.hook_point.model.facts.task == "next_token":
             return values + (typical * (lengths < ATTENTION_SINK * typical) * shift.to(lengths)).to(values)
         return values + ((typical or lengths) * shift.to(lengths)).to(values)
 
@@ -105,7 +105,7 @@ def intervene(
             values = units.groups.without(values, 1 - unit_factors)
         return steer_rows(values)
 
-    with editing({fit.tap: edit}):
+    with editing({fit.hook_point: edit}):
         yield
 
 
@@ -118,7 +118,7 @@ def _token_ids(tokenizer: Any, word: str) -> set[int]:
 
 def _output_indices(fit: Fit, target: Any, n_outputs: int) -> list[int]:
     """The classes or tokens that a name, an index or a list of them stands for."""
-    model, indices = fit.tap.model, set[int]()
+    model, indices = fit.hook_point.model, set[int]()
     tokenizer = fit.modality.tokenizer if isinstance(fit.modality, Text) else None
     are_tokens = tokenizer is not None and (model.facts.generates_tokens or n_outputs >= tokenizer.vocab_size)
     for name in [target] if np.ndim(target) == 0 else target:
@@ -187,7 +187,7 @@ def steering_curve(
     length = fit.row_length()
 
     def logits(batch: Batch, strength: float) -> Tensor:
-        output = fit.tap.run(batch, _steering(fit, {unit: strength}, length))
+        output = fit.hook_point.run(batch, _steering(fit, {unit: strength}, length))
         return as_logits(at_real_places(output_tensor(output), batch), concepts.facts.threshold)
 
     if target is None and concepts.facts.generates_tokens:

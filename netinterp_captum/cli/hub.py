@@ -18,8 +18,8 @@ from ..base.classes import class_index, configured_names
 from ..base.failures import is_resource_failure
 from ..data.batch import Batch
 from ..modalities import Images, Modality, Text
+from ..model.layer import find_layer
 from ..model.model import Model
-from ..model.site import find_layer
 from .data import IMAGE_SUFFIX, require_image
 
 try:
@@ -193,7 +193,7 @@ def _reach_the_output(missing: list[str], model: Any, modality: Modality, sample
     for weight in weights:
         weight.fill_(torch.nan)
     runner = Model(model)
-    bound = modality.bind(runner.knowing(**modality.declared_facts(runner)))
+    bound = modality.bind(runner.with_facts(**modality.declared_facts(runner)))
     output = runner.output_or_none(Batch.of(bound.encode([sample])))
     for weight in weights:
         weight.zero_()

@@ -46,7 +46,7 @@ def fit_record(concepts: Any) -> dict[str, Any]:
     """What the fit did not measure is None."""
     recovery = concepts.recovery
     return {
-        "layer": concepts.fitted.tap.layer.name,
+        "layer": concepts.fitted.hook_point.layer.name,
         "n_examples": concepts.fitted.n_examples,
         "n_latents": len(concepts.latents),
         **_fields(recovery, "recovered", "by_kl", "by_margin", "agreement", "active"),

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .codes import BLOCK_CELLS, Coder, Codes
-from .module import TensorModule
 from .offsets import Offsets
+from .tensor_module import TensorModule
 
 NORMALIZATIONS = (None, "center", "length", "layer_norm")
 LAYER_NORM_EPSILON = 1e-5

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .module import TensorModule
 from .offsets import Offsets
+from .tensor_module import TensorModule
 
 BLOCK_CELLS = 2**22  # The most cells in an array that exists only while a block of rows is worked on.
 

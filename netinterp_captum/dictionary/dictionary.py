@@ -16,9 +16,9 @@ from torch.nn import functional
 from ..base.tensors import at_least_float32, in_full_precision
 from .codes import BLOCK_CELLS, Coder, Codes
 from .definition import Definition
-from .module import TensorModule
 from .neurons import NeuronCoder
 from .offsets import Offsets
+from .tensor_module import TensorModule
 
 
 def _flat(tensor: Tensor, shape: Sequence[int]) -> Tensor:

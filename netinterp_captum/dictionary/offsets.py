@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.tensors import in_full_precision, unit_length
-from .module import TensorModule
+from .tensor_module import TensorModule
 
 
 class Offsets(TensorModule):

@@ -18,7 +18,7 @@ from ..base.tensors import in_full_precision, on_device_of
 from ..dictionary import Codes, Dictionary
 from ..dictionary.autoencoder import Autoencoder
 from ..graph import DependencyGraph, Moments, learn_graph, require_width
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from .example_keys import COPY_STEP, ExampleKeys, row_keys
 from .firings import Firings
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.labels import Labels, listed
 from ..base.rows import Rows
 from ..graph import require_width
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from ..units.description import DEPTH, Catalog, describe
 from ..units.excerpts import Prototype
 from ..units.top_examples import UnitRanking

@@ -10,7 +10,7 @@ from ..base.tensors import unit_length
 from ..dictionary import Dictionary
 from ..dictionary.pursuit import MAX_LATENTS
 from ..graph import DependencyGraph
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from ..units.scores import Scorer
 from .activations import Activations
 from .dictionary_learning.growth import fixed_dictionary

@@ -11,7 +11,7 @@ from sklearn.decomposition import NMF, MiniBatchNMF
 from torch import Tensor
 
 from ..base.tensors import unit_length
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from ..units.scores import Scorer
 from .activations import Activations
 from .arguments import require_count

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..dictionary.autoencoder import Autoencoder
 from ..graph import DependencyGraph
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from ..units.scores import Scorer
 from .activations import Activations, Discovery
 from .arguments import require_count

@@ -55,7 +55,7 @@ def batches_of_cases(cases: Sequence[Case]) -> Iterator[tuple[list[Case], Batch,
 @torch.no_grad()
 def _batch_value(fit: Fitted, part: Feed, batch: Batch, target: Any, n_examples: int) -> ValueFunction:
     """Only a target that needs it is resolved example by example, which takes a pass of the model for each."""
-    model, targets = fit.reader.tap.model, per_example(target, n_examples)
+    model, targets = fit.reader.hook_point.model, per_example(target, n_examples)
     task = model.facts.task
     if callable(target):
         return one_value_a_row(target, target)

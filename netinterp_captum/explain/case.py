@@ -16,9 +16,9 @@ from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..modalities import Features, Modality
+from ..model.hook_point import HookPoint
 from ..model.reader import Reader
-from ..model.tap import Tap
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from .forward_pass import ForwardPass
 from .games import Game, Meter
 from .gradients import layer_gradients
@@ -56,8 +56,8 @@ class Case:
     is_one_side: bool = False
 
     @property
-    def tap(self) -> Tap:
-        return self.fit.reader.tap
+    def hook_point(self) -> HookPoint:
+        return self.fit.reader.hook_point
 
     @property
     def n_features(self) -> int:
@@ -65,7 +65,7 @@ class Case:
 
     def has_gradient(self, at_layer: bool = False) -> bool:
         """Whether the gradient at the features, or at the layer, accounts for changes in the output."""
-        facts = self.tap.model.facts
+        facts = self.hook_point.model.facts
         has_cells = not self.n_features or bool((self.features.index >= 0).any())
         return facts.layer_gradient if at_layer else facts.input_gradient and has_cells
 
@@ -98,7 +98,7 @@ class Case:
         def run(keep: Tensor) -> tuple[Any, Batch]:
             variants = self.variants(keep)
             self.meter.forward += len(keep)
-            return self.tap.model(variants), variants
+            return self.hook_point.model(variants), variants
 
         return Game(self.n_features, run, self.target, self.decision, self.batch_size)
 
@@ -111,7 +111,7 @@ class Case:
 
             rows = self.batch.repeat(len(keep))
             self.meter.forward += len(keep)
-            return self.tap.run(rows, ablate), rows
+            return self.hook_point.run(rows, ablate), rows
 
         return Game(len(dictionary), run, self.target, self.decision, self.batch_size)
 
@@ -124,11 +124,11 @@ class Case:
         """The activations and the target's gradient at them, both ``(1, *positions, neurons)``."""
         self.meter.forward += 1
         self.meter.backward += 1
-        return layer_gradients(self.tap, self.batch, self.target.value, gradient)
+        return layer_gradients(self.hook_point, self.batch, self.target.value, gradient)
 
     @cached_property
     def continuous(self) -> Continuous:
-        return replace(Continuous.of(self.tap.model, self.batch), keys=(self.batch.main,))
+        return replace(Continuous.of(self.hook_point.model, self.batch), keys=(self.batch.main,))
 
     def blank(self) -> Batch:
         if self.is_one_side:
@@ -180,7 +180,7 @@ def _without_padding(reader: Reader, batch: Batch, features: Features) -> tuple[
 
 
 def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | None) -> Case:
-    model, example = fit.reader.tap.model, feed.examples[index]
+    model, example = fit.reader.hook_point.model, feed.examples[index]
     batch = feed.encode(np.array([index]), [example]).map(Tensor.detach)
     features, unpadded = fit.modality.features(example), None
     if type(fit.modality) is Modality:  # Other modalities know their features.

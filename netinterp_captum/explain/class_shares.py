@@ -50,7 +50,7 @@ def _counted_logits(
     reader: Reader, examples: np.ndarray, batch: Batch, labels: list[Any] | None, threshold: float
 ) -> Tensor:
     """Booleans shaped like the logits, which are true at those that count towards their class's mean."""
-    output, task = reader.tap.model(batch), reader.tap.model.facts.task
+    output, task = reader.hook_point.model(batch), reader.hook_point.model.facts.task
     logits = require_numbers(_class_logits(output, threshold), examples)
     classes = torch.arange(logits.shape[-1], device=logits.device)
     has_several = output_tensor(output).shape == logits.shape
@@ -84,7 +84,7 @@ def mean_class_shares(
     threshold: float | None = None,
 ) -> tuple[dict[int, np.ndarray], Counter[int]]:
     """For each class that occurs, the units' mean shares in its logit, and how often it occurs."""
-    facts = reader.tap.model.facts
+    facts = reader.hook_point.model.facts
     if facts.task in NO_CLASSES:
         raise UnsuitableModel(
             f"This model's task is {facts.task!r}, which has no classes. Use explain or attribute instead."

@@ -75,7 +75,7 @@ def _input_gradients(
         return activations
 
     def run(rows: Batch) -> Tensor:
-        return case.target.value(case.tap.run(rows, keep), rows).sum()
+        return case.target.value(case.hook_point.run(rows, keep), rows).sum()
 
     with InPlaceInSight() if gradient == "balanced" else nullcontext():
         total = case.continuous.call(run, stop.batch, (points,))
@@ -146,7 +146,7 @@ def into_units(case: Case, scorer: Callable[[Tensor], Tensor], special: bool = F
     """
     require_few_players(case.n_features)
     reader = case.fit.reader
-    intact, model_mask = case.tap.read(case.batch)
+    intact, model_mask = case.hook_point.read(case.batch)
     real = replace(reader, pool=None, special=special).rows(np.arange(1), case.batch, intact, model_mask).mask
 
     def scores(activations: Tensor) -> Tensor:
@@ -156,10 +156,10 @@ def into_units(case: Case, scorer: Callable[[Tensor], Tensor], special: bool = F
         return scorer(rows.values).unflatten(0, (len(activations), -1))
 
     if not (real.any() and case.n_features):
-        return np.zeros((scorer(intact.reshape(-1, case.tap.width).float()).shape[1], case.n_features))
+        return np.zeros((scorer(intact.reshape(-1, case.hook_point.width).float()).shape[1], case.n_features))
     peaks, places = scores(intact).max(1, keepdim=True)
     drops = [
-        peaks - scores(case.tap.read(case.variants(keep))[0]).take_along_dim(places, 1)
+        peaks - scores(case.hook_point.read(case.variants(keep))[0]).take_along_dim(places, 1)
         for keep in (~torch.eye(case.n_features, dtype=torch.bool)).split(case.batch_size)
     ]
     return torch.cat(drops)[:, 0].T.cpu().double().numpy()

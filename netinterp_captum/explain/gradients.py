@@ -9,7 +9,7 @@ from torch import Tensor
 from ..base.failures import UnsuitableModel, call_model
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
-from ..model.tap import Edit, Tap
+from ..model.hook_point import Edit, HookPoint
 from .balanced import InPlaceInSight, balanced
 from .targets import ValueFunction
 
@@ -26,15 +26,15 @@ def recording_gradients() -> Iterator[None]:
 
 
 def differentiate(
-    tap: Tap, run: Callable[[Edit], Tensor], gradient: str = "plain", at: Tensor | None = None
+    hook_point: HookPoint, run: Callable[[Edit], Tensor], gradient: str = "plain", at: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The target's values, the activations or those put in ``at`` their place, and the gradient there.
 
     ``run(edit)`` gives the values with the layer edited. The backward pass stops at the layer.
     """
-    if not tap.model.facts.layer_gradient:
+    if not hook_point.model.facts.layer_gradient:
         raise NoGradient(
-            f"The gradient at layer {tap.layer.label} misses changes in the output: a later part of the model is "
+            f"The gradient at layer {hook_point.layer.label} misses changes in the output: a later part of the model is "
             "quantised, detached, under no_grad or without a sound backward pass. "
             'Use method="ablation", unit_importance or intervene, '
             'or a float copy of the model. To use the gradient anyway, pass facts={"layer_gradient": True}.'
@@ -58,7 +58,7 @@ def differentiate(
                 (slopes,) = call_model(torch.autograd.grad, total, leaves, allow_unused=True)
     if slopes is None:
         raise NoGradient(
-            f"No gradient leads from the output to layer {tap.layer.label}. If the model uses another of the "
+            f"No gradient leads from the output to layer {hook_point.layer.label}. If the model uses another of the "
             "layer's outputs, such as a final state, choose it with Site(layer, output=...). If it detaches the "
             'layer or runs under no_grad, use method="ablation". Of a tuple of outputs, the first is explained.'
         )
@@ -66,7 +66,7 @@ def differentiate(
 
 
 def layer_gradients(
-    tap: Tap, batch: Batch, value: ValueFunction, gradient: str = "plain"
+    hook_point: HookPoint, batch: Batch, value: ValueFunction, gradient: str = "plain"
 ) -> tuple[Tensor, Tensor]:
     """The activations, and the gradient of ``value`` at them, from one pass each way."""
-    return differentiate(tap, lambda edit: value(tap.run(batch, edit), batch), gradient)[1:]
+    return differentiate(hook_point, lambda edit: value(hook_point.run(batch, edit), batch), gradient)[1:]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.batch import Batch, Key
-from ..model.embedding import embedding_tables, looked_up_as
+from ..model.embedding import embedding_tables, replace_embeddings
 from ..model.facts import ModelFacts
 from ..model.model import Model
 
@@ -47,5 +47,5 @@ class Continuous:
         if not self.tables:
             return run(batch.with_inputs(changes))
         vectors = changes.pop(batch.main)
-        with looked_up_as(batch.inputs[batch.main], vectors, self.facts):
+        with replace_embeddings(batch.inputs[batch.main], vectors, self.facts):
             return run(batch.with_inputs(changes))

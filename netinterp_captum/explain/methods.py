@@ -46,13 +46,13 @@ class _Forward(nn.Module):
 
     def __init__(self, case: Case) -> None:
         super().__init__()
-        self.case, self.model = case, case.tap.model.root
+        self.case, self.model = case, case.hook_point.model.root
 
     def forward(self, points: Tensor) -> Tensor:
         case = self.case
         copies = case.batch.repeat(len(points))
         values = case.continuous.call(
-            lambda rows: case.target.value(case.tap.model(rows), rows), copies, (points,)
+            lambda rows: case.target.value(case.hook_point.model(rows), rows), copies, (points,)
         )
         case.meter.forward += len(points)
         if values.requires_grad:
@@ -102,7 +102,9 @@ def _captum_scores(method: Any, case: Case, seed: int, /, **options: Any) -> np.
         defaults = {"baselines": start, "internal_batch_size": case.batch_size}
         options = {name: value for name, value in defaults.items() if name in accepted} | options
         built = _bound(method, _Forward(case))
-        if case.tap.model.root is None and hasattr(getattr(built, "attribution_method", built), "model"):
+        if case.hook_point.model.root is None and hasattr(
+            getattr(built, "attribution_method", built), "model"
+        ):
             raise ValueError(
                 f"{type(built).__name__} must see the model's layers. Give LayerConceptGraph the module "
                 "itself, not a function that calls it."

@@ -129,17 +129,17 @@ def by_concepts(
 
 def _has_fine_grid(case: Case) -> bool:
     """Whether the example is a picture, and the layer a grid with a cell or more for each region."""
-    if not (isinstance(case.removal, Images) and case.tap.ndim == 4):
+    if not (isinstance(case.removal, Images) and case.hook_point.ndim == 4):
         return False
     case.meter.forward += 1
-    return case.tap.read(case.batch)[0].shape[1:-1].numel() >= case.n_features
+    return case.hook_point.read(case.batch)[0].shape[1:-1].numel() >= case.n_features
 
 
 def _maps_by_position(case: Case, shares_at: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray:
     """The shares' change from the blank picture's, over each region. It is far less noisy than the pixels' gradient."""
     rows, gradient = case.layer_gradients("balanced")
     case.meter.forward += 1
-    cells = shares_at(rows, gradient) - shares_at(case.tap.read(case.blank())[0].to(rows), gradient)
+    cells = shares_at(rows, gradient) - shares_at(case.hook_point.read(case.blank())[0].to(rows), gradient)
     picture = case.batch.inputs[case.batch.main][0]
     stretched = interpolate(cells, picture.shape[1:]) * cells.shape[2:].numel() / picture.numel()
     return np.array([case.per_feature(plane.expand_as(picture)) for plane in stretched])
@@ -153,6 +153,6 @@ def _maps_by_removal(case: Case, shares_at: Callable[[Tensor, Tensor], Tensor]) 
     maps = np.zeros((len(intact), case.n_features))
     for feature, keep in enumerate(~torch.eye(case.n_features, dtype=torch.bool)):
         case.meter.forward += 1
-        without = case.tap.read(case.variants(keep[None]))[0].to(rows)
+        without = case.hook_point.read(case.variants(keep[None]))[0].to(rows)
         maps[:, feature] = (intact - shares_at(without, gradient)).flatten(1).sum(1).cpu()
     return maps

@@ -144,7 +144,7 @@ def estimate_shares(
     require_choice("path", path, ("point", "integrated"))
     if n_steps < 3:
         raise ValueError(f"n_steps must be at least 3 for a ledger, not {n_steps}.")
-    _, activations, model_mask, replay = Replayer(reader.tap).start(batch)
+    _, activations, model_mask, replay = Replayer(reader.hook_point).start(batch)
     rows = at_least_float32(activations)
     codes = dictionary.encode(rows)
     is_padding = ~reader.not_padding(batch, activations, model_mask)
@@ -154,7 +154,7 @@ def estimate_shares(
         """With these examples' rows, each at its fraction of the way from the offset."""
         fractions = torch.tensor(alphas, dtype=rows.dtype).to(rows).view(-1, *[1] * (rows.ndim - 1))
         values, _, slopes = differentiate(
-            reader.tap,
+            reader.hook_point,
             lambda edit: value(replay(edit, examples), batch.take(examples)),
             gradient,
             at=torch.lerp(codes.offset[examples], rows[examples], fractions),

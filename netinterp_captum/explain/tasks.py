@@ -13,7 +13,7 @@ from ..base.failures import UnsuitableModel
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
 from ..model.model import Model
-from ..model.origins import origin_of
+from ..model.output_ranges import trace_output
 from ..model.outputs import output_tensor
 from .forward_pass import ForwardPass, attention_mask
 from .targets import (
@@ -56,7 +56,9 @@ def resolve_target(target: Any, forward_pass: ForwardPass, threshold: float | No
         decision = exceeds(value, threshold)
     elif decision is by_threshold:
         may_be_probability = 0 <= value(output, batch) <= 1
-        is_probability = may_be_probability and origin_of(lambda: value(model(batch), batch)).is_probability
+        is_probability = (
+            may_be_probability and trace_output(lambda: value(model(batch), batch)).is_probability
+        )
         decision = exceeds(value, 0.5 if is_probability else 0)
     decided = decision(output, batch)
     is_against = decided.dtype == torch.bool and decided.numel() == 1 and not decided
@@ -71,7 +73,7 @@ def require_known_threshold(model: Model, batch: Batch, target: Any = None) -> N
     if not callable(target) and (is_known or model.facts.task not in ("score", "similarity")):
         return
     value = target if callable(target) else output_at(())
-    origin = origin_of(lambda: value(model(batch), batch))
+    origin = trace_output(lambda: value(model(batch), batch))
     if not (origin.is_probability or origin.is_signed):
         raise UnsuitableModel(
             "The target stays between 0 and 1, and the model's operations do not show whether it is a probability or "

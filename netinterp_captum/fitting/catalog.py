@@ -29,7 +29,7 @@ class ExampleCatalog:
 
     def __init__(self, recording: Recording, modality: Modality, processes: Processes = ALONE) -> None:
         self.recording, self.modality, self.examples = recording, modality, recording.feed.examples
-        self._grid, self._facts = recording.grid, recording.reader.tap.model.facts
+        self._grid, self._facts = recording.grid, recording.reader.hook_point.model.facts
         self.example = cache(lambda index: detached(self.examples[index]))
         labels = processes.union(recording.labels)
         self.labels = Labels.of(

@@ -22,12 +22,14 @@ def collect(
 ) -> tuple[list[tuple[Recording, Activations]], Checkpoint | None]:
     """For each layer, this rank's rows as far as they fit in memory, and a summary of all the ranks' rows."""
     readers = [placement.reader for placement in placements]
-    widths = [reader.tap.width for reader in readers]
+    widths = [reader.hook_point.width for reader in readers]
     budget = settings.memory_budget
     if budget is None:  # Very wide layers keep fewer rows, to leave room for their moments within 4 GiB.
         room = 2.75 * 2**30 - 9 * sum(width**2 for width in widths)
         budget = min(MEMORY_BUDGET, max(MEMORY_BUDGET / 4, room))
-    recordings = [Recording(reader, feed, budget * reader.tap.width / sum(widths)) for reader in readers]
+    recordings = [
+        Recording(reader, feed, budget * reader.hook_point.width / sum(widths)) for reader in readers
+    ]
     summaries = [Activations(settings.discovery, processes, budget) for _ in readers]
 
     checkpoint, remaining = _checkpoint(placements, feed, settings, processes), feed.examples.indices
@@ -51,7 +53,7 @@ def _checkpoint(
     if settings.checkpoint is None:
         return None
     readers = [placement.reader for placement in placements]
-    sites = [replace(reader.tap.layer.site, layer=reader.tap.layer.label) for reader in readers]
+    sites = [replace(reader.hook_point.layer.site, layer=reader.hook_point.layer.label) for reader in readers]
     weights = [placement.checksums for placement in placements]
     # Checkpoints hold a checksum of this tuple's repr, so it must not change.
     identity = sites, weights, settings.discovery, settings.pool, settings.mask is None

@@ -16,7 +16,7 @@ from ..dictionary.definition import Definition
 from ..discovery.user_concept import ExampleRows, learn_definition
 from ..model.reader import Reader, stream
 from ..model.recording import Recording
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.scores import Scorer
 from .fit import Fit
 from .promotion import with_promotions
@@ -64,10 +64,10 @@ def _recording(fit: Fit, examples: Feed) -> tuple[Recording, np.ndarray | None]:
 def _described(
     fit: Fit, definition: Definition, recording: Recording, among: np.ndarray | None
 ) -> ConceptUnit:
-    size = int(np.median([len(unit.neurons) for unit in fit.units] or [1]).clip(1, fit.tap.width))
+    size = int(np.median([len(unit.neurons) for unit in fit.units] or [1]).clip(1, fit.hook_point.width))
     neurons = np.sort(definition.direction.abs().topk(size).indices.numpy())
-    nothing = Scorer(torch.zeros(0, fit.tap.width), torch.zeros(0))
-    empty = ConceptUnits((), nothing, Dictionary.of_neurons([], fit.tap.width))
+    nothing = Scorer(torch.zeros(0, fit.hook_point.width), torch.zeros(0))
+    empty = ConceptUnits((), nothing, Dictionary.of_neurons([], fit.hook_point.width))
     alone = empty.with_definition(ConceptUnit(0, neurons, ""), definition)
     return with_prototypes(alone, recording, fit.modality, among=among)[0]
 
@@ -106,6 +106,3 @@ def with_defined_unit(fit: Fit, name: str, examples: Feed, counterexamples: Feed
     return replace(
         fit, units=with_promotions(units, fit.reader, fit.modality, recording.feed, first=unit.index)
     )
-
-
-defined = with_defined_unit  # forward

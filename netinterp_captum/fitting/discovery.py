@@ -19,7 +19,7 @@ from ..discovery.communities import GraphCommunities
 from ..discovery.dictionary_learning.emphasis import strongest_rows
 from ..explain.gradients import layer_gradients
 from ..model.recording import Recording
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from .recovery import HeldOut, Recovery, n_affordable
 from .reference_output import ReferenceOutput
 
@@ -30,7 +30,7 @@ def discover(activations: Activations, recording: Recording) -> tuple[ConceptUni
     activations.merge_processes()
     reader, processes = recording.reader, activations.processes
     rows_per_example = max(1, activations.n_rows / len(activations.examples))
-    examples = activations.hold_out(n_affordable(reader.tap.model.facts, rows_per_example))
+    examples = activations.hold_out(n_affordable(reader.hook_point.model.facts, rows_per_example))
     held_out = HeldOut(reader, recording.feed, examples, rows_per_example, processes)
     measured: MutableMapping[Coder, Recovery | None] = WeakKeyDictionary()
 
@@ -55,7 +55,7 @@ def discover(activations: Activations, recording: Recording) -> tuple[ConceptUni
 
 def _gradients(activations: Activations, recording: Recording) -> list[Tensor]:
     """The prediction's gradients at the layer, on a few examples that are not held out."""
-    hook_point, feed, processes = recording.reader.tap, recording.feed, activations.processes
+    hook_point, feed, processes = recording.reader.hook_point, recording.feed, activations.processes
     if hook_point.model.facts.generates_tokens:  # The output then listens to nearly every axis.
         return []
 

@@ -75,7 +75,7 @@ def _with_threshold(model: Model, batch: Batch, values: Tensor) -> Model:
     operation = trace_output(lambda: output_tensor(model(batch)))
     if not operation.is_probability or (task == "classes" and operation.competes):
         return model
-    return model.knowing(threshold=0.5, task=task if is_lone else "labels")
+    return model.with_facts(threshold=0.5, task=task if is_lone else "labels")
 
 
 def _candidate_outputs(output: Any) -> list[Any]:
@@ -95,7 +95,7 @@ def _with_chosen_output(model: Model, batch: Batch) -> Model:
     chosen = next(final, keys[0])
     message = 'The model returns the outputs %s. Explaining %r; for another, pass facts={"output": ...}.'
     logging.getLogger("netinterp_captum").warning(message, keys, chosen)
-    return model if output[chosen] is output_tensor(output) else model.knowing(output=chosen)
+    return model if output[chosen] is output_tensor(output) else model.with_facts(output=chosen)
 
 
 def _input_gradient_is_sound(model: Model, batches: Sequence[Batch]) -> bool:
@@ -137,7 +137,7 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
     def size(sample: tuple[Any, Batch]) -> int:
         return int(sample[1].inputs[sample[1].main].numel())
 
-    model = model.knowing(**modality.declared_facts(model))
+    model = model.with_facts(**modality.declared_facts(model))
     by_size = sorted(samples(modality.bind(model)), key=size)
     by_size = [sample for sample in by_size if size(sample) > 4] or by_size
     if not by_size:
@@ -146,18 +146,18 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
     with torch.no_grad(), Attempt() as attempt:
         output = model(batch)
         if isinstance(output, list) and len(output) == 1 and len(model(batch.repeat(2))) == 2:
-            return model.knowing(lists_outputs=True), batch
+            return model.with_facts(lists_outputs=True), batch
         if _candidate_outputs(output):
             model = _with_chosen_output(model, batch.repeat(2))
             output = model(batch)
         twice = model.output_or_none(batch.repeat(2))
         if twice is not None and twice.shape == (2, *output_tensor(output).shape):
-            model = model.knowing(squeezes=True)
+            model = model.with_facts(squeezes=True)
             output = model(batch)
         values = output_tensor(output)
     if attempt.error is not None or values.ndim == 0:
         return model, None
-    model = model.knowing(task=_task(model, output))
+    model = model.with_facts(task=_task(model, output))
     _require_suitable_task(model.facts.task, values)
     model = _with_threshold(model, batch, values)
     again = twice[:1] if twice is not None and twice.shape[1:] == values.shape[1:] else None
@@ -169,14 +169,14 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
                 'pass facts={"repeatable": False}.',
                 stacklevel=5,
             )
-        return model.knowing(repeatable=False), batch
+        return model.with_facts(repeatable=False), batch
     if not batch.inputs[batch.main].is_floating_point():
         with Attempt():
-            model = model.knowing(n_tables=len(embedding_tables(model, batch, search=True)))
-    model = model.knowing(**modality.bind(model).tried_facts(model, example, batch, values))
+            model = model.with_facts(n_tables=len(embedding_tables(model, batch, search=True)))
+    model = model.with_facts(**modality.bind(model).tried_facts(model, example, batch, values))
     if "input_gradient" not in model.overrides:
         is_right = _input_gradient_is_sound(model, [sample[1] for sample in by_size])
-        model = model.knowing(input_gradient=is_right)
+        model = model.with_facts(input_gradient=is_right)
     return model, batch
 
 
@@ -188,9 +188,9 @@ def attach(
     pool: str | None,
 ) -> tuple[Reader, Modality]:
     """Add the facts that depend on the layer. ``modality`` is the user's own, and ``batch`` one example."""
-    model = hook_point.model.knowing(**modality.bind(hook_point.model).layer_facts(hook_point, batch))
+    model = hook_point.model.with_facts(**modality.bind(hook_point.model).layer_facts(hook_point, batch))
     if batch is not None and not model.facts.input_gradient and "layer_gradient" not in model.overrides:
-        model = model.knowing(layer_gradient=_layer_gradient_is_sound(hook_point, batch))
+        model = model.with_facts(layer_gradient=_layer_gradient_is_sound(hook_point, batch))
     modality = modality.bind(model)
     return Reader(
         replace(hook_point, layer=replace(hook_point.layer, model=model)), modality, mask, pool

@@ -20,7 +20,7 @@ from ..model.hook_point import HookPoint
 from ..model.layer import Layer
 from ..model.reader import Reader, stream
 from ..model.recording import Recording
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from .latents import LatentSequence
 from .recovery import Recovery
 
@@ -48,8 +48,8 @@ class Fit:
     saved_row_length: float | None = None
 
     @property
-    def tap(self) -> HookPoint:
-        return self.reader.tap
+    def hook_point(self) -> HookPoint:
+        return self.reader.hook_point
 
     @cached_property
     def latents(self) -> LatentSequence:
@@ -83,13 +83,15 @@ class Fit:
         batch = self.trial_batch
         if not batch:
             return self.saved_row_length
-        lengths = self.reader.rows(np.arange(len(batch)), batch, *self.tap.read(batch)).values.norm(dim=1)
+        lengths = self.reader.rows(np.arange(len(batch)), batch, *self.hook_point.read(batch)).values.norm(
+            dim=1
+        )
         return float(lengths[lengths > 0].median()) if lengths.any() else None
 
     def scores(self, feed: Feed, per: str) -> Tensor:
         reader = self.reader if per == "example" else replace(self.reader, pool=None)
         scores = self._read(reader, self.units.transform, feed, per)
-        return scores if per == "example" else self.tap.layout.for_user(scores)
+        return scores if per == "example" else self.hook_point.layout.for_user(scores)
 
     def codes(self, feed: Feed, per: str) -> Tensor:
         return self._read(self.reader.for_codes, self.units.codes, feed, per)

@@ -21,7 +21,7 @@ def with_task_of_labels(model: Model, feed: Feed, processes: Processes) -> Model
     task = processes.first_true(_task_of_labels(model, feed))
     if task in (None, model.facts.task):
         return model
-    return replace(model, overrides={**model.overrides, "task": task}).knowing(threshold=0.0)
+    return replace(model, overrides={**model.overrides, "task": task}).with_facts(threshold=0.0)
 
 
 def _numeric_labels(feed: Feed) -> dict[int, np.ndarray]:

@@ -15,7 +15,7 @@ from ..base.sampling import subsample
 from ..modalities import Images, Modality
 from ..modalities.excerpt_kinds import with_kind
 from ..model.reader import Reader
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import latent_name
 from .promotion import latent_promotions

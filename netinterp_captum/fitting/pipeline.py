@@ -52,5 +52,5 @@ def fit_model(
             checkpoint.path.unlink()
     for fit in fits:
         if fit.recovery is not None:
-            fit.recovery.warn_if_little(fit.tap.layer.label, stacklevel=3)
+            fit.recovery.warn_if_little(fit.hook_point.layer.label, stacklevel=3)
     return fits

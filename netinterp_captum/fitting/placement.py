@@ -44,7 +44,7 @@ def place(
         require_place(hook_point, settings.discovery, batch)
         example = prepared.short_example or batch.split(2)[0]
         reader, modality = attach(hook_point, prepared.modality, example, settings.mask, settings.pool)
-        is_classifier = reader.tap.model.facts.task == "classes"
+        is_classifier = reader.hook_point.model.facts.task == "classes"
         if is_classifier and is_named_by_classes(reader, modality, batch.inputs[batch.main][0]):
             reader = replace(reader, predicts=True)
         placements.append(Placement(reader, modality, checksums(hook_point.layer), reason))

@@ -23,7 +23,7 @@ from ..modalities import Images, Modality, Text
 from ..model.outputs import log_if_probabilities, output_tensor
 from ..model.reader import Reader
 from ..model.replay import Replayer
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Prototype
 from ..units.naming import unique_names
 
@@ -51,7 +51,7 @@ class _Drop:
 @torch.no_grad()
 def _drops(replayer: Replayer, dictionary: Dictionary, batch: Batch, places: list[Place]) -> list[_Drop]:
     """What each unit adds to one example's outputs, at its position if outputs have one."""
-    task = replayer.tap.model.facts.task
+    task = replayer.hook_point.model.facts.task
     output, values, _, run = replayer.start(batch)
     intact, codes = output_tensor(output), dictionary.encode(values)
 
@@ -98,7 +98,7 @@ def _promoted_names(mean: np.ndarray, least: float, reader: Reader, modality: Mo
         return (f"a {'higher' if mean[0] > 0 else 'lower'} output",) if abs(mean[0]) > least else ()
     falling = np.flatnonzero(mean > max(least, NEAR_THE_BEST * mean.max()))
     best = falling[np.argsort(-mean[falling], kind="stable")[:N_LISTED]].tolist()
-    task, names = reader.tap.model.facts.task, configured_names(reader.tap.model.config)
+    task, names = reader.hook_point.model.facts.task, configured_names(reader.hook_point.model.config)
     if isinstance(modality, Text) and task in AT_A_POSITION and len(mean) >= modality.tokenizer.vocab_size:
         return tuple(modality.tokenizer.decode([index]) for index in best)
     return tuple(
@@ -109,7 +109,7 @@ def _promoted_names(mean: np.ndarray, least: float, reader: Reader, modality: Mo
 def is_named_by_classes(reader: Reader, modality: Modality, example: Any) -> bool:
     """Pictures have no words."""
     is_picture = isinstance(modality, Images) or getattr(example, "ndim", 0) == 3
-    return is_picture and reader.tap.model.facts.task in ("classes", "labels")
+    return is_picture and reader.hook_point.model.facts.task in ("classes", "labels")
 
 
 def with_promotions(
@@ -122,12 +122,12 @@ def with_promotions(
 ) -> ConceptUnits:
     """For the units from ``first`` on, whose prototypes ``feed`` holds."""
     chosen = [unit for unit in units[first:] if unit.prototypes]
-    if not chosen or reader.tap.model.facts.task not in MEASURED_TASKS:
+    if not chosen or reader.hook_point.model.facts.task not in MEASURED_TASKS:
         return units
     affordable = sum(processes.exchange(len(feed.examples))) // (EXAMPLES_A_PROTOTYPE * len(chosen))
     count = np.clip(affordable, MIN_PROTOTYPES, MAX_PROTOTYPES)
     places = _places_by_example({unit.index: unit.prototypes[:count] for unit in chosen})
-    replayer, by_example = Replayer(reader.tap), {}
+    replayer, by_example = Replayer(reader.hook_point), {}
     for index in processes.paced(np.intersect1d(list(places), feed.examples.indices).tolist()):
         batch = feed.one(index)
         with Attempt():  # A fit needs the model only as far as the layer.
@@ -157,7 +157,7 @@ def latent_promotions(
 ) -> dict[int, tuple[str, ...]]:
     """For the latents that have these ``prototypes``. ``extra_for`` gives an example's ``additional_forward_args``."""
     promotions: dict[int, tuple[str, ...]] = dict.fromkeys(prototypes, ())
-    if reader.tap.model.facts.task not in MEASURED_TASKS:
+    if reader.hook_point.model.facts.task not in MEASURED_TASKS:
         return promotions
     chosen = {latent: best[:LATENT_PROTOTYPES] for latent, best in prototypes.items()}
     examples = {prototype.index: prototype.example for best in chosen.values() for prototype in best}
@@ -166,7 +166,7 @@ def latent_promotions(
             "What a latent promotes is measured on its prototypes, and this fit was saved without its examples. "
             "Use steering_curve on examples of your own, or the unit's promotes."
         )
-    replayer, latents, drops = Replayer(reader.tap), dictionary.per_latent(), defaultdict(list)
+    replayer, latents, drops = Replayer(reader.hook_point), dictionary.per_latent(), defaultdict(list)
     for index, places in _places_by_example(chosen).items():
         batch = Batch.of(modality.encode([examples[index]]), extra_for(index)).map(Tensor.detach)
         for (latent, _), drop in zip(places, _drops(replayer, latents, batch, places), strict=True):

@@ -17,7 +17,7 @@ from ..dictionary import Codes
 from ..discovery.activations import Activations
 from ..modalities.base import Modality
 from ..model.recording import Recording
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from ..units.description import DEPTH, describe
 from ..units.excerpts import Prototype
 from ..units.top_examples import LatentExamples, LatentRanking, UnitRanking, most_used_examples
@@ -105,7 +105,7 @@ def _latent_examples(
 ) -> LatentExamples:
     """``batches`` has each batch's examples, the shape of its positions, and its predicted classes if known."""
     wanted = dict.fromkeys(most_used_examples(hits).tolist())
-    class_names = configured_names(catalog.recording.reader.tap.model.config)
+    class_names = configured_names(catalog.recording.reader.hook_point.model.config)
     grids, predictions = {}, {}
     for examples, grid, classes in batches:
         for row, example in enumerate(examples.tolist()):

@@ -114,7 +114,7 @@ class HeldOut:
 
     @cached_property
     def _batches(self) -> list[_HeldOutBatch]:
-        facts, replayer, batches = self.reader.tap.model.facts, Replayer(self.reader.tap), []
+        facts, replayer, batches = self.reader.hook_point.model.facts, Replayer(self.reader.hook_point), []
         size = int(np.clip(BATCH_ROWS / self.rows_per_example, 1, self.feed.batch_size))
         feed = replace(self.feed, batch_size=size if facts.has_one_prediction else 1)
         in_shard = self.examples[np.isin(self.examples, feed.examples.indices)]

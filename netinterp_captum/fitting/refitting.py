@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..discovery.activations import Discovery
 from ..discovery.opening import open_unit
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from .discovery import with_a_graph
 from .fit import Fit
 from .placement import require_place
@@ -14,7 +14,7 @@ from .prototypes import with_prototypes
 
 def rediscover(fit: Fit, discovery: Discovery) -> Fit:
     recording, activations = fit.kept()
-    require_place(fit.tap, discovery, fit.trial_batch)
+    require_place(fit.hook_point, discovery, fit.trial_batch)
     if not activations.serves(discovery):
         activations = activations.refilled(discovery, recording.kept)
     return _with_units(replace(fit, activations=activations), discovery, activations.units(discovery))

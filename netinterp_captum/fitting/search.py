@@ -17,7 +17,7 @@ from ..dictionary.definition import Definition
 from ..modalities import BagOfWords, Images, Modality, Tabular, Text
 from ..modalities.excerpt_kinds import can_be_pictured
 from ..model.reader import stream
-from ..units.collection import ConceptUnit
+from ..units.concept_units import ConceptUnit
 from .fit import Fit
 from .latents import Latent
 

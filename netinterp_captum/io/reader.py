@@ -24,21 +24,20 @@ from ..discovery.autoencoders.latents import Latents
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
 from ..discovery.opening import OpenedCommunity, OpenedFamily
-from ..fitting.adaptation import readapted
 from ..fitting.examination import attach, examine
 from ..fitting.fit import Fit, checksums
+from ..fitting.preparation import readapted
 from ..fitting.recovery import Recovery
 from ..graph import DependencyGraph
 from ..modalities import Modality
-from ..modalities.kinds import with_kind
+from ..modalities.excerpt_kinds import with_kind
 from ..model.facts import checked_overrides
-from ..model.layer import Layer
+from ..model.hook_point import HookPoint
+from ..model.layer import Layer, Site
 from ..model.layout import Layout
 from ..model.model import Model
-from ..model.site import Site
-from ..model.tap import Tap
 from ..units.census import Census
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.scores import Scorer
 from ..units.top_examples import HIT, LatentExamples
@@ -103,10 +102,12 @@ def load_fit(
     model, sample = examine(model, modality, lambda _: [(example, row) for row in rows])
     if not rows:  # There is nothing to find the facts out on.
         known = record["trial"]["facts"]
-        model = model.knowing(**{name: known[name] for name in vars(model.facts) if name in known})
-    tap = _tap(saved, model, layer, batch)
-    reader, modality = attach(tap, modality, sample or real_batch, mask, settings["pool"])
-    weight = next(itertools.chain(*(module.parameters() for module in reversed(tap.layer.lineage()))), None)
+        model = model.with_facts(**{name: known[name] for name in vars(model.facts) if name in known})
+    hook_point = _hook_point(saved, model, layer, batch)
+    reader, modality = attach(hook_point, modality, sample or real_batch, mask, settings["pool"])
+    weight = next(
+        itertools.chain(*(module.parameters() for module in reversed(hook_point.layer.lineage()))), None
+    )
     if weight is not None and not weight.is_meta:
         units.dictionary.follow(weight)
     fit = Fit(
@@ -126,7 +127,7 @@ def load_fit(
             raise mismatch.refusal(saved.name) from None
         return fit
     recovery = Recovery(**record["recovery"]) if record["recovery"] and is_verified_to_the_output else None
-    return replace(fit, checksums=checksums(tap.layer), recovery=recovery)
+    return replace(fit, checksums=checksums(hook_point.layer), recovery=recovery)
 
 
 def _require_code(saved: SavedFit, layer: Any, mask: Function | None, encoder: Function | None) -> None:
@@ -145,15 +146,15 @@ def _require_code(saved: SavedFit, layer: Any, mask: Function | None, encoder: F
         raise ValueError(f"{name} was fitted with a mask function, which no file can hold. Pass it as mask=.")
 
 
-def _tap(saved: SavedFit, model: Model, layer: Any, batch: Batch | None) -> Tap:
+def _hook_point(saved: SavedFit, model: Model, layer: Any, batch: Batch | None) -> HookPoint:
     settings, width = saved.record["settings"], saved.record["n_neurons"]
     if not isinstance(layer, Site):
         layer = Site(**settings["site"] if layer is None else settings["site"] | {"layer": layer})
     layer = Layer.find(model, layer)
     if batch is None:
-        return Tap(layer, Layout(**settings["layout"]), settings["n_calls"], width, settings["ndim"])
+        return HookPoint(layer, Layout(**settings["layout"]), settings["n_calls"], width, settings["ndim"])
     try:
-        tap = Tap.calibrate(layer, batch)
+        hook_point = HookPoint.calibrate(layer, batch)
     except (RuntimeError, IndexError, TypeError) as error:
         if is_resource_failure(error):
             raise
@@ -161,12 +162,12 @@ def _tap(saved: SavedFit, model: Model, layer: Any, batch: Batch | None) -> Tap:
             f"This model does not run on the inputs that {saved.name} was fitted on ({error}). Load the file with "
             f"the model that it was fitted to, whose layer has a width of {width} neurons."
         ) from error
-    if tap.width != width:
+    if hook_point.width != width:
         raise ValueError(
             f"{saved.name} was fitted to a width of {width} neurons, but layer {layer.label} of this model has "
-            f"{tap.width}. Load the file with the model that it was fitted to, or fit anew."
+            f"{hook_point.width}. Load the file with the model that it was fitted to, or fit anew."
         )
-    return tap
+    return hook_point
 
 
 def _build(kind: Callable[..., T], record: Record, **changes: Any) -> T:

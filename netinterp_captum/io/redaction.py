@@ -10,8 +10,8 @@ import numpy as np
 from ..base.text import words_in
 from ..fitting.latents import LatentSequence
 from ..modalities import Images, Modality
-from ..modalities.kinds import with_kind
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..modalities.excerpt_kinds import with_kind
+from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import SLASH, placeholder_name
 from .cropping import visible_box

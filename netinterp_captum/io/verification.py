@@ -19,8 +19,8 @@ from ..base.hashing import checksum
 from ..data.batch import Batch
 from ..fitting.fit import Fit, checksums
 from ..modalities import BagOfWords, Images, Modality, Tabular, Text
+from ..model.hook_point import HookPoint
 from ..model.layer import Layer
-from ..model.tap import Tap
 from ..units.excerpts import Prototype
 from .migrations import Record
 from .trimming import result_or_none
@@ -45,15 +45,15 @@ def reference_values(fit: Fit, batch: Batch | None) -> Record:
     """What a later ``load`` must find again. ``batch`` has the fit's two examples, or made-up ones."""
     signature = {} if _reads_at_random(fit.modality) else _signature(fit.modality)
     if (
-        checksums(fit.tap.layer) != fit.checksums
+        checksums(fit.hook_point.layer) != fit.checksums
     ):  # The model has been trained since, and says nothing of the fit.
         return {"signature": signature, "weights": {}, "batch": None, "response": {}, "prototypes": None}
-    response, repeated = _response(fit.tap, batch), _response(fit.tap, batch)
+    response, repeated = _response(fit.hook_point, batch), _response(fit.hook_point, batch)
     is_repeatable = all(_is_close(value, repeated.get(name), 1e-4) for name, value in response.items())
-    tolerance = _score_tolerance(response.get("rounding", fit.tap.model.rounding)) / 2
+    tolerance = _score_tolerance(response.get("rounding", fit.hook_point.model.rounding)) / 2
     return {
         "signature": signature,
-        "weights": {part: _weights(fit.tap.layer, part) for part in fit.checksums},
+        "weights": {part: _weights(fit.hook_point.layer, part) for part in fit.checksums},
         "batch": {"inputs": batch.inputs, "extra": batch.extra} if batch and response else None,
         "response": response if is_repeatable else {},
         "prototypes": [
@@ -79,7 +79,7 @@ def made_up_batch(like: Batch, layer: Layer) -> Batch | None:
 
     inputs = {key: without_objects(value) for key, value in like.inputs.items()}
     batch = Batch(inputs, tuple(map(without_objects, like.extra)), torch.arange(2)).map(made_up)
-    return batch if result_or_none(Tap.calibrate, layer, batch) else None
+    return batch if result_or_none(HookPoint.calibrate, layer, batch) else None
 
 
 def verify(fit: Fit, record: Record, batch: Batch | None) -> bool:
@@ -89,13 +89,13 @@ def verify(fit: Fit, record: Record, batch: Batch | None) -> bool:
     """
     reference, settings = record["evidence"], record["settings"]
     check_modality_class(fit.modality, settings)
-    part = "model" if fit.tap.model.root is not None and "model" in settings["checksums"] else "layer"
-    are_weights_known, weight_rounding = _check_weights(fit.tap.layer, part, record)
+    part = "model" if fit.hook_point.model.root is not None and "model" in settings["checksums"] else "layer"
+    are_weights_known, weight_rounding = _check_weights(fit.hook_point.layer, part, record)
     is_model_known = are_weights_known and part == "model"
 
-    response, saved_response = _response(fit.tap, batch), reference["response"]
+    response, saved_response = _response(fit.hook_point, batch), reference["response"]
     rounding = max(
-        fit.tap.model.rounding,
+        fit.hook_point.model.rounding,
         weight_rounding,
         response.get("rounding", 0),
         saved_response.get("rounding", 0),
@@ -192,17 +192,17 @@ def _check_weights(layer: Layer, part: str, record: Record) -> tuple[bool, float
     return is_known, max((torch.finfo(getattr(torch, name)).eps for name in halves), default=0)
 
 
-def _response(tap: Tap, batch: Batch | None) -> Record:
+def _response(hook_point: HookPoint, batch: Batch | None) -> Record:
     """A sample of the layer's activations and of the output, and the precision of the arithmetic."""
     if batch is None:
         return {}
     with Attempt():
-        activations, output = tap.read(batch)[0], tap.model.output_or_none(batch)
+        activations, output = hook_point.read(batch)[0], hook_point.model.output_or_none(batch)
         epsilon = torch.finfo(activations.dtype).eps if activations.is_floating_point() else 0
         return {
             "layer": _sample(activations),
             "output": None if output is None else _sample(output),
-            "rounding": max(epsilon, tap.model.rounding),
+            "rounding": max(epsilon, hook_point.model.rounding),
         }
     return {}
 
@@ -297,7 +297,12 @@ def _best_prototypes(fit: Fit) -> list[tuple[int, Prototype]]:
 def _exactly_saved_prototypes(fit: Fit, is_model_known: bool) -> list[tuple[int, Prototype]]:
     """Those that must still get their scores, in a file that does not list them."""
     modality, batch = fit.modality, fit.trial_batch
-    if batch is None or batch.extra or not fit.tap.model.facts.repeatable or _reads_at_random(modality):
+    if (
+        batch is None
+        or batch.extra
+        or not fit.hook_point.model.facts.repeatable
+        or _reads_at_random(modality)
+    ):
         return []
 
     def is_exact(example: Any) -> bool:

@@ -25,7 +25,7 @@ from ..discovery.autoencoders.latents import Latents
 from ..discovery.opening import OpenedCommunity, OpenedFamily, outermost
 from ..fitting.fit import Fit
 from ..graph import DependencyGraph
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.excerpts import Prototype
 from ..units.scores import Scorer
 from ..units.top_examples import LatentExamples
@@ -77,7 +77,7 @@ def _fit(fit: Fit, examples: bool) -> Record:
     units, batch = fit.units, fit.trial_batch
     saves_batch = examples and batch and can_pack((batch.inputs, batch.extra))
     if batch is not None and not saves_batch:
-        batch = made_up_batch(batch, fit.tap.layer)
+        batch = made_up_batch(batch, fit.hook_point.layer)
     row_length = None
     with Attempt():
         row_length = fit.row_length()
@@ -99,24 +99,24 @@ def _fit(fit: Fit, examples: bool) -> Record:
         "units": list(map(_unit, units)),
         "latents": _latent_examples(units.latent_examples),
         "evidence": reference_values(fit, batch),
-        "trial": {"facts": dataclasses.asdict(fit.tap.model.facts), "row_length": row_length},
+        "trial": {"facts": dataclasses.asdict(fit.hook_point.model.facts), "row_length": row_length},
     }
 
 
 def _settings(fit: Fit, batch: Batch | None) -> Record:
-    tap = fit.tap
-    site = _fields(tap.layer.site, "output call neuron_axis batch_axis use_input")
+    hook_point = fit.hook_point
+    site = _fields(hook_point.layer.site, "output call neuron_axis batch_axis use_input")
     return {
         **_fields(fit, "checksums n_examples n_rows reason"),
-        **_fields(tap, "n_calls ndim"),
-        "site": site | {"layer": tap.layer.name},
-        "layout": _fields(tap.layout, "batch_axis neuron_axis folded"),
+        **_fields(hook_point, "n_calls ndim"),
+        "site": site | {"layer": hook_point.layer.name},
+        "layout": _fields(hook_point.layout, "batch_axis neuron_axis folded"),
         "modality": type(fit.modality).__name__,
         "remembered": fit.modality.saved_settings(),
         "mask": fit.reader.mask is not None,
         "pool": fit.reader.pool,
-        "facts": dict(tap.model.overrides),
-        "dtype": tap.model.dtype,
+        "facts": dict(hook_point.model.overrides),
+        "dtype": hook_point.model.dtype,
         "discovery": _discovery(outermost(fit.discovery)),
         "inside": _inside(fit.discovery),
         "probe": _fields(batch, "inputs extra"),

@@ -90,6 +90,3 @@ def embedding_tables(model: Model, batch: Batch, search: bool = False) -> list[T
     ):
         model(batch)
     return [table.detach() for table in tables]
-
-
-looked_up_as = replace_embeddings  # forward

@@ -74,7 +74,7 @@ class HookPoint:
         """The activations, and the mask of real positions if the model has one. Later layers do not run."""
         return read_all([self], batch)[0]
 
-    def read_through(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None]:
+    def read_with_output(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None]:
         """The model's output, and then what :meth:`read` gives, from one whole pass."""
         outputs: list[Any] = []
         (reading,) = read_all([self], batch, outputs)

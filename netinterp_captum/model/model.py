@@ -189,7 +189,7 @@ class Model:
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps if weight.is_cpu else 1e-4)
 
-    def knowing(self, **facts: Any) -> "Model":
+    def with_facts(self, **facts: Any) -> "Model":
         """The model with these facts, except where the user has said otherwise."""
         return replace(self, facts=replace(self.facts, **{**facts, **self.overrides}))
 
@@ -208,7 +208,7 @@ class Model:
 
         return batch.map(place)
 
-    def as_users_run_it(self, batch: Batch) -> Any:
+    def call_with_fast_paths(self, batch: Batch) -> Any:
         """Run in evaluation mode on a placed copy of the inputs, with PyTorch's fused paths left on."""
         batch = self.placed(batch)
         with _eval_mode(self.root):
@@ -217,7 +217,7 @@ class Model:
     def __call__(self, batch: Batch) -> Any:
         """Run so that every hook fires, and give the output that is explained, with its batch axis."""
         with eager_mode():
-            output = self.as_users_run_it(batch)
+            output = self.call_with_fast_paths(batch)
         if self.facts.output is not None:
             items = children_of(output)
             if self.facts.output not in items:

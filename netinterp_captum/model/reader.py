@@ -27,7 +27,7 @@ class Reader:
     runs to the model's end, and notes the predicted classes.
     """
 
-    tap: HookPoint
+    hook_point: HookPoint
     encoder: Encoder
     mask: Callable[..., Any] | None = None
     pool: str | None = None
@@ -60,7 +60,7 @@ class Reader:
         if self.mask is None and (real[0].size == 1 or given.all()):
             return real
         raise ValueError(
-            f"Layer {self.tap.layer.label} has positions of shape {shape}, but the mask of real positions has "
+            f"Layer {self.hook_point.layer.label} has positions of shape {shape}, but the mask of real positions has "
             f"shape {given.shape}. Pass LayerConceptGraph(..., mask=function), which takes the model's inputs "
             f"and returns booleans of the first shape, or correct the axes with Site(layer, neuron_axis=...)."
         )
@@ -134,7 +134,7 @@ def stream(
     unchecked: list[tuple[Reader, np.ndarray, Tensor]] = []
     for indices, batch, labels in batches:
         outputs: list[Any] | None = [] if recorded and readers[0].predicts else None
-        readings = read_all([reader.tap for reader in readers], batch, outputs)
+        readings = read_all([reader.hook_point for reader in readers], batch, outputs)
         predictions = output_tensor(outputs[0]).argmax(1).cpu().numpy() if outputs else None
         layers = []
         for reader, (values, model_mask) in zip(readers, readings, strict=True):
@@ -156,5 +156,5 @@ def _require_finite(checks: list[tuple[Reader, np.ndarray, Tensor]]) -> None:
         if not is_finite.all():
             raise ValueError(
                 f"Example {examples[~is_finite.cpu().numpy()][0]} gives NaN or infinite activations at layer "
-                f"{reader.tap.layer.label}. Remove or repair it; if the model runs in float16, try bfloat16 or float32."
+                f"{reader.hook_point.layer.label}. Remove or repair it; if the model runs in float16, try bfloat16 or float32."
             )

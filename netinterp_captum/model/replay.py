@@ -47,7 +47,7 @@ def _with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn
 def _read_and_cache(
     point: HookPoint, batch: Batch
 ) -> tuple[tuple[Any, Tensor, Tensor | None], dict[nn.Module, Any]]:
-    """What :meth:`HookPoint.read_through` gives, and the outputs of the modules that run once and end by the layer.
+    """What :meth:`HookPoint.read_with_output` gives, and the outputs of the modules that run once and end by the layer.
 
     The blocks of one stack all stand for the last of them, since each only feeds the next.
     """
@@ -75,7 +75,7 @@ def _read_and_cache(
             hooks.enter_context(
                 layer.register_forward_pre_hook(thread_local(lambda *_: n_calls.update([layer])))
             )
-        reading = point.read_through(batch)
+        reading = point.read_with_output(batch)
     return reading, {module: outputs[key] for module, key in cached_under.items() if n_calls[module] == 1}
 
 
@@ -105,19 +105,21 @@ class Replayer:
     """
 
     def __init__(self, point: HookPoint) -> None:
-        self.tap = point
+        self.hook_point = point
         is_plain_module = point.model.function is point.model.root and bool(point.layer.name)
         self._may_skip: bool | None = None if is_plain_module else False
 
     @torch.no_grad()
     def start(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None, Callable[..., Any]]:
-        """What :meth:`HookPoint.read_through` gives, and the function ``run(edit, rows=None)``.
+        """What :meth:`HookPoint.read_with_output` gives, and the function ``run(edit, rows=None)``.
 
         It gives the output for the batch, or for ``batch.take(rows)``, in its caller's gradient mode.
         """
-        point = self.tap
+        point = self.hook_point
         if self._may_skip is False:
-            return *point.read_through(batch), lambda edit, rows=None: point.run(_taken(batch, rows), edit)
+            return *point.read_with_output(batch), lambda edit, rows=None: point.run(
+                _taken(batch, rows), edit
+            )
         reading, outputs = _read_and_cache(point, batch)
         intact = None
         with Attempt():  # Only a sample is kept, since a language model's whole output is large.

@@ -76,7 +76,7 @@ class Fold:
 
 
 class ModelCopy:
-    """A deep copy of the model of ``original``, with ``tap`` at the same site. ``batch`` shows how it runs."""
+    """A deep copy of the model of ``original``, with ``hook_point`` at the same site. ``batch`` shows how it runs."""
 
     def __init__(self, original: HookPoint, batch: Batch) -> None:
         if original.model.root is None or original.layer.name is None:
@@ -85,7 +85,7 @@ class ModelCopy:
             )
         model = replace(original.model, forward_func=copy.deepcopy(original.model.function))
         site = replace(original.layer.site, layer=original.layer.name)
-        self.tap, self._original, self._batch = (
+        self.hook_point, self._original, self._batch = (
             replace(original, layer=Layer.find(model, site)),
             original,
             batch,
@@ -133,7 +133,7 @@ class ModelCopy:
         axes, module = _axes(call.module), call.module
         if axes is None or f"{call.name}.weight" not in self._changeable:
             return False
-        return module.get_parameter("weight").shape[axes[reads]] == self.tap.width
+        return module.get_parameter("weight").shape[axes[reads]] == self.hook_point.width
 
     def _possible_folds(self) -> Iterator[Fold]:
         def linear(calls: Sequence[ModuleCall], reads: bool) -> list[ModuleCall]:
@@ -152,16 +152,18 @@ class ModelCopy:
     @torch.no_grad()
     def find_fold(self) -> Fold | None:
         """The modules that hold an affine edit exactly, as tried with one so strong that no wrong ones pass."""
-        tap, batch, generator = self._original, self._batch, torch.Generator().manual_seed(0)
-        noise = torch.randn(tap.width, 1 + min(16, max(1, tap.width // 2)), generator=generator).double()
+        hook_point, batch, generator = self._original, self._batch, torch.Generator().manual_seed(0)
+        noise = torch.randn(
+            hook_point.width, 1 + min(16, max(1, hook_point.width // 2)), generator=generator
+        ).double()
         axes = torch.linalg.qr(noise[:, 1:]).Q.T
-        edit = Affine(axes, axes, 0.3 * float(tap.read(batch)[0].float().abs().mean()) * noise[:, 0])
-        intact, wanted = _finite(tap.model(batch)), _finite(tap.run(batch, edit))
-        tolerance = max(0.02, 10 * tap.model.rounding) * (wanted - intact).norm()
-        tolerance += min(100 * tap.model.rounding, 0.02) * intact.norm()
+        edit = Affine(axes, axes, 0.3 * float(hook_point.read(batch)[0].float().abs().mean()) * noise[:, 0])
+        intact, wanted = _finite(hook_point.model(batch)), _finite(hook_point.run(batch, edit))
+        tolerance = max(0.02, 10 * hook_point.model.rounding) * (wanted - intact).norm()
+        tolerance += min(100 * hook_point.model.rounding, 0.02) * intact.norm()
         for fold in self._possible_folds():
             self.load(fold.weights(edit))
-            output = _finite(self.tap.model(batch))
+            output = _finite(self.hook_point.model(batch))
             self.load({})
             if output.shape == wanted.shape and (output - wanted).norm() <= tolerance:
                 return fold
@@ -198,12 +200,16 @@ def _finite(output: Any) -> Tensor:
     return output_tensor(output).float().nan_to_num(0, 0, 0)
 
 
-def first_linear_input(tap: HookPoint, batch: Batch) -> HookPoint | None:
+def first_linear_input(hook_point: HookPoint, batch: Batch) -> HookPoint | None:
     """The input of the linear layer with which a model of flat rows starts, if it comes before the site."""
-    if tap.ndim != 2 or tap.layer.name is None:
+    if hook_point.ndim != 2 or hook_point.layer.name is None:
         return None
-    calls = trace_calls(tap.model, batch)
-    ends = [x.started if tap.layer.site.use_input else x.ended for x in calls if x.module is tap.layer.module]
+    calls = trace_calls(hook_point.model, batch)
+    ends = [
+        x.started if hook_point.layer.site.use_input else x.ended
+        for x in calls
+        if x.module is hook_point.layer.module
+    ]
     weighted = [x for x in calls if any(each.ndim > 1 for each in x.module.parameters(recurse=False))]
     before = [call for call in weighted if call.ended <= max(ends, default=0)]
     if not before or type(first := before[0].module) is not nn.Linear or len(before[0].shape) != 2:
@@ -211,5 +217,9 @@ def first_linear_input(tap: HookPoint, batch: Batch) -> HookPoint | None:
     if sum(call.module is first for call in calls) > 1:
         return None
     return HookPoint(
-        Layer.find(tap.model, Site(before[0].name, use_input=True)), Layout(0, 1), 1, first.in_features, 2
+        Layer.find(hook_point.model, Site(before[0].name, use_input=True)),
+        Layout(0, 1),
+        1,
+        first.in_features,
+        2,
     )

@@ -24,7 +24,7 @@ from ..explain.inputs import Continuous
 from ..explain.shares import Shares
 from ..explain.targets import ValueFunction
 from ..modalities import Modality
-from ..model.tap import Tap
+from ..model.hook_point import HookPoint
 
 MAX_ABLATIONS = 100_000
 MIN_FIRING, FIRING_SHARE = 3, 0.1
@@ -42,7 +42,7 @@ def attribute_to_neurons(
     show_progress: bool = False,
 ) -> list[Tensor]:
     """The groups' shares for all of the feed's examples and then, for conductance, the convergence deltas."""
-    tap, n_examples = fit.reader.tap, len(feed.examples)
+    hook_point, n_examples = fit.reader.hook_point, len(feed.examples)
     if method == "gradient" and baselines is not None:
         raise ValueError(
             'method="gradient" uses no baselines. Leave them out, or choose method="conductance".'
@@ -53,17 +53,21 @@ def attribute_to_neurons(
 
     def measure(part: Feed, batch: Batch, value: ValueFunction) -> tuple[Tensor, ...]:
         if method == "gradient":
-            return (summed(Shares.at(groups, *layer_gradients(tap, batch, value))),)
+            return (summed(Shares.at(groups, *layer_gradients(hook_point, batch, value))),)
         if method == "ablation":
-            baseline = None if baselines is None else _layer_baseline(tap, batch, baselines, n_examples)
+            baseline = (
+                None if baselines is None else _layer_baseline(hook_point, batch, baselines, n_examples)
+            )
             return (
-                _ablation(tap, groups, batch, value, feed.batch_size, by_position, baseline, show_progress),
+                _ablation(
+                    hook_point, groups, batch, value, feed.batch_size, by_position, baseline, show_progress
+                ),
             )
         if baselines is None:
             starts = _blank_inputs(fit.modality, part, batch)
         else:
             starts = [_input_baseline(batch, baselines, n_examples)]
-        paths = [_conductance(tap, batch, start, value, n_steps, feed.batch_size) for start in starts]
+        paths = [_conductance(hook_point, batch, start, value, n_steps, feed.batch_size) for start in starts]
         cells, deltas = (torch.stack(parts).mean(0) for parts in zip(*paths, strict=True))
         return summed(Shares.at(groups, cells, torch.ones_like(cells))), deltas
 
@@ -78,10 +82,10 @@ def neuron_shares(fit: Fitted, method: str, max_rows: int, batch: Batch, value: 
     The last counts only the positions where the unit is among the top scorers. After a GELU a quiet unit's neurons
     are slightly negative, and over all positions that adds up to support for the class that the unit opposes.
     """
-    tap, units = fit.reader.tap, fit.units
+    hook_point, units = fit.reader.hook_point, fit.units
     if method == "ablation":
-        return _ablation(tap, units.groups, batch, value, max_rows)
-    rows, gradient = layer_gradients(tap, batch, value)
+        return _ablation(hook_point, units.groups, batch, value, max_rows)
+    rows, gradient = layer_gradients(hook_point, batch, value)
     shares = Shares.at(units.groups, rows, gradient)
     if method == "gradient" or units.scores_are_codes:  # A silent family has no share as it is.
         return shares.totals
@@ -92,7 +96,7 @@ def neuron_shares(fit: Fitted, method: str, max_rows: int, batch: Batch, value: 
 
 
 def _conductance(
-    tap: Tap, batch: Batch, baseline: Batch, value: ValueFunction, n_steps: int, max_rows: int
+    hook_point: HookPoint, batch: Batch, baseline: Batch, value: ValueFunction, n_steps: int, max_rows: int
 ) -> tuple[Tensor, Tensor]:
     """Along the straight path from the baseline, each gradient times the activations' next change; and the delta.
 
@@ -100,7 +104,7 @@ def _conductance(
     """
     if n_steps < 1:
         raise ValueError(f"n_steps must be at least 1, not {n_steps}.")
-    continuous = Continuous.of(tap.model, batch)
+    continuous = Continuous.of(hook_point.model, batch)
     ends = list(zip(continuous.values(baseline), continuous.values(batch), strict=True))
     alphas = ((np.polynomial.legendre.leggauss(n_steps + 1)[0] + 1) / 2).tolist()
     at_once = max(1, max_rows // len(batch))
@@ -112,14 +116,14 @@ def _conductance(
                 torch.cat([start + alpha * (end - start) for alpha in steps]) for start, end in ends
             )
             pair = continuous.call(
-                lambda rows: layer_gradients(tap, rows, value), batch.repeat(len(steps)), points
+                lambda rows: layer_gradients(hook_point, rows, value), batch.repeat(len(steps)), points
             )
             yield from zip(*(part.split(len(batch)) for part in pair), strict=True)
 
     cells = sum((after - before) * gradient for (before, gradient), (after, _) in pairwise(path()))
     assert isinstance(cells, Tensor)
     with torch.no_grad():
-        at_end, at_start = (value(tap.model(rows), rows).to(cells) for rows in (batch, baseline))
+        at_end, at_start = (value(hook_point.model(rows), rows).to(cells) for rows in (batch, baseline))
     return cells, cells.flatten(1).sum(1) - (at_end - at_start)
 
 
@@ -159,13 +163,13 @@ def _input_baseline(batch: Batch, baselines: Any, n_examples: int) -> Batch:
     return batch.with_inputs(changes)
 
 
-def _layer_baseline(tap: Tap, batch: Batch, baselines: Any, n_examples: int) -> Tensor:
+def _layer_baseline(hook_point: HookPoint, batch: Batch, baselines: Any, n_examples: int) -> Tensor:
     """A number, a value for each neuron, or a tensor shaped like the layer, as ``(batch, *positions, neurons)``."""
-    activations = tap.read(batch)[0]
+    activations = hook_point.read(batch)[0]
     given = as_tensor(baselines[0] if isinstance(baselines, tuple) else baselines).to(activations)
     if given.shape in ((), activations.shape[-1:]):
         return given.expand_as(activations)
-    shape = tap.layout.for_user(activations[:1].expand(n_examples, *activations.shape[1:])).shape
+    shape = hook_point.layout.for_user(activations[:1].expand(n_examples, *activations.shape[1:])).shape
     try:
         given = given.broadcast_to(shape)
     except RuntimeError as error:
@@ -173,12 +177,14 @@ def _layer_baseline(tap: Tap, batch: Batch, baselines: Any, n_examples: int) -> 
             f"For ablation, baselines are the layer's values: a number, one value for each neuron, or a tensor that "
             f"broadcasts to {tuple(shape)}. Got shape {tuple(given.shape)}."
         ) from error
-    return (tap.layout.canonical(given, n_examples) if tap.layout.folded is None else given)[batch.origin]
+    return (hook_point.layout.canonical(given, n_examples) if hook_point.layout.folded is None else given)[
+        batch.origin
+    ]
 
 
 @torch.no_grad()
 def _ablation(
-    tap: Tap,
+    hook_point: HookPoint,
     groups: Dictionary,
     batch: Batch,
     value: ValueFunction,
@@ -188,7 +194,7 @@ def _ablation(
     show_progress: bool = False,
 ) -> Tensor:
     """The target's drop without each group, at all positions at once or at each. Several ablations share a call."""
-    grid = tuple(tap.read(batch)[0].shape[1:-1]) if by_position else ()
+    grid = tuple(hook_point.read(batch)[0].shape[1:-1]) if by_position else ()
     n_groups, n_places = len(groups), math.prod(grid)
     n_ablations = n_places * n_groups
     if n_ablations > MAX_ABLATIONS:
@@ -196,8 +202,8 @@ def _ablation(
             f"This would run the model {n_ablations:,} times for each example, and the limit is {MAX_ABLATIONS:,}. "
             'Use per="example", or method="gradient".'
         )
-    intact = at_least_float32(value(tap.model(batch), batch))
-    flat = None if baseline is None else baseline.reshape(len(batch), -1, tap.width)
+    intact = at_least_float32(value(hook_point.model(batch), batch))
+    flat = None if baseline is None else baseline.reshape(len(batch), -1, hook_point.width)
 
     def drops(numbers: Tensor) -> Tensor:
         removed = (
@@ -206,11 +212,11 @@ def _ablation(
         )
 
         def ablate(activations: Tensor) -> Tensor:
-            stacked = activations.reshape(len(numbers), len(batch), -1, tap.width)
+            stacked = activations.reshape(len(numbers), len(batch), -1, hook_point.width)
             return groups.without(stacked, removed[:, None], flat).reshape(activations.shape)
 
         rows = batch.repeat(len(numbers))
-        return intact - value(tap.run(rows, ablate), rows).view(len(numbers), -1)
+        return intact - value(hook_point.run(rows, ablate), rows).view(len(numbers), -1)
 
     rounds = torch.arange(n_ablations).split(max(1, max_rows // len(batch))) if n_ablations else ()
     parts = [drops(numbers) for numbers in tqdm(rounds, "Ablating", disable=not show_progress, leave=False)]

@@ -7,37 +7,39 @@ from captum.concept import Concept
 from torch import Tensor
 
 from ..data.batch import Batch
+from ..model.hook_point import HookPoint
 from ..model.model import Model
-from ..model.tap import Tap
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.concept_units import ConceptUnit, ConceptUnits
 
 
-def _require_one_call(tap: Tap) -> None:
-    if tap.n_calls > 1:
+def _require_one_call(hook_point: HookPoint) -> None:
+    if hook_point.n_calls > 1:
         raise ValueError(
-            f"Layer {tap.layer.label} is called {tap.n_calls} times, and Captum's classes cannot tell its calls "
+            f"Layer {hook_point.layer.label} is called {hook_point.n_calls} times, and Captum's classes cannot tell its calls "
             "apart. Use attribute(), or a module that runs once."
         )
 
 
-def layer_mask(tap: Tap, units: ConceptUnits) -> Tensor:
-    _require_one_call(tap)
+def layer_mask(hook_point: HookPoint, units: ConceptUnits) -> Tensor:
+    _require_one_call(hook_point)
     groups = torch.from_numpy(units.membership)
-    shape = [-1 if axis == tap.layout.neuron_axis else 1 for axis in range(tap.ndim)]
+    shape = [-1 if axis == hook_point.layout.neuron_axis else 1 for axis in range(hook_point.ndim)]
     return groups.masked_fill(groups < 0, len(units)).view(shape)
 
 
-def neuron_selector(tap: Tap, unit: ConceptUnit) -> Callable[[Tensor | Sequence[Tensor]], Tensor]:
-    _require_one_call(tap)
-    if tap.layout.folded is not None:
+def neuron_selector(
+    hook_point: HookPoint, unit: ConceptUnit
+) -> Callable[[Tensor | Sequence[Tensor]], Tensor]:
+    _require_one_call(hook_point)
+    if hook_point.layout.folded is not None:
         raise ValueError(
-            f"Layer {tap.layer.label} folds examples and positions into one axis, which Captum's neuron methods "
+            f"Layer {hook_point.layer.label} folds examples and positions into one axis, which Captum's neuron methods "
             "cannot take apart. Use attribute() instead."
         )
     neurons = torch.tensor(unit.neurons)
 
     def select(output: Tensor | Sequence[Tensor]) -> Tensor:
-        values = tap.layout.canonical(tap.layer.tensor_in(output), -1)
+        values = hook_point.layout.canonical(hook_point.layer.tensor_in(output), -1)
         return values[..., neurons].flatten(1).sum(1)
 
     return select

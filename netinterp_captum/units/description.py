@@ -11,7 +11,7 @@ import numpy as np
 from ..base.labels import Labels
 from ..base.processes import ALONE, Processes
 from ..evaluation.probing import correlations
-from .collection import ConceptUnit, ConceptUnits
+from .concept_units import ConceptUnit, ConceptUnits
 from .excerpts import Excerpt, Prototype
 from .naming import label_terms, unique_names
 from .phrases import Corpus, commonest_words, distinctive_words

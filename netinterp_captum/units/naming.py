@@ -5,8 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from ..base.labels import as_text
 from .excerpts import Excerpt
-from .phrases import commonest_words as commonest_words  # noqa: F401  forward
-from .phrases import distinctive_words as distinctive_words  # noqa: F401  forward
 from .phrases import peak_terms, shared_words
 
 NAME_LENGTH = 48

@@ -172,6 +172,3 @@ class Corpus:
         terms = terms or words
         # A name has the first three terms. Those after the blanks serve only to tell two units apart.
         return [*terms, *[""] * (3 - len(terms)), *nearby, *words]
-
-
-Usage = Corpus  # forward

@@ -160,9 +160,6 @@ class UnitRanking(Ranking):
         return self, ScoreSample(*map(sample.draw, ("examples", "scores", "positions")))
 
 
-TopExamples = UnitRanking  # forward
-
-
 def most_used_examples(hits: np.ndarray) -> np.ndarray:
     """The hits' examples, from the one that serves the latents best. A latent's first hit counts most."""
     examples, places = np.unique(hits["example"], return_inverse=True)

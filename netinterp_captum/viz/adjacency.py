@@ -12,7 +12,7 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm, to_rgba
 from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from .axes import LITERAL, axes_for, set_title, size_in_points
 from .legend import ClassNames, Legend, Source, units_of
 from .style import COLOURS, MUTED, shorten

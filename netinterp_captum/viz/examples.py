@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ..modalities.patches import MAX_PREFIX, rows_and_columns
-from ..units.collection import ConceptUnit
+from ..units.concept_units import ConceptUnit
 from ..units.excerpts import Prototype
 from ..units.naming import SLASH
 from .highlights import HighlightedText, highlight, highlight_list, highlight_words, levels_of

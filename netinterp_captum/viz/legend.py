@@ -11,7 +11,7 @@ from ..analysis.comparison import ExampleComparison
 from ..base.classes import configured_names
 from ..base.labels import as_text
 from ..concept_graph import LayerConceptGraph
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.naming import SLASH, placeholder_name
 from .style import COLOURS, GREY, shorten
 
@@ -31,7 +31,7 @@ def units_of(source: Source) -> ConceptUnits:
 
 
 def model_config(concepts: LayerConceptGraph) -> Any:
-    return getattr(concepts.fitted.tap.model.root, "config", None)
+    return getattr(concepts.fitted.hook_point.model.root, "config", None)
 
 
 def _label_colours(units: Sequence[ConceptUnit]) -> dict[Hashable, str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..analysis.quality import evaluate
+from ..analysis.quality.measures import evaluate
 from ..concept_graph import LayerConceptGraph
 from ..discovery.communities import GraphCommunities
 from ..discovery.decomposition import SVD
@@ -55,7 +55,7 @@ def _is_stability_cheap(concepts: LayerConceptGraph) -> bool:
     fit = concepts.fitted
     if fit.recording is None or len(fit.recording.kept_examples) < MIN_EXAMPLES:
         return False
-    return isinstance(fit.discovery, GraphCommunities | SVD) and fit.tap.width <= MAX_WIDTH
+    return isinstance(fit.discovery, GraphCommunities | SVD) and fit.hook_point.width <= MAX_WIDTH
 
 
 def unit_measures(

@@ -9,7 +9,7 @@ from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.counterfactuals import Flip, Flips
 from ..analysis.reporting.latents import Latent, leading_latents
 from ..concept_graph import LayerConceptGraph
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.concept_units import ConceptUnit, ConceptUnits
 from .circuits import circuit_html
 from .comparisons import as_comparison
 from .examples import ImageCache
@@ -36,7 +36,7 @@ def _concepts_html(concepts: LayerConceptGraph) -> str | None:
         fit = concepts.fitted
     except NotFittedError:
         return None  # The notebook then shows the plain repr.
-    layer = fit.tap.layer.name or fit.tap.layer.label
+    layer = fit.hook_point.layer.name or fit.hook_point.layer.label
     return _units_html(
         fit.units, Legend.of(concepts), fit=fit, layer=layer, leading_latents=leading_latents(fit)
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from ..units.collection import ConceptUnit
+from ..units.concept_units import ConceptUnit
 from .axes import (
     LITERAL,
     axes_for,

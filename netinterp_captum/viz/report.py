@@ -27,7 +27,7 @@ from ..base.failures import Attempt
 from ..base.files import PathLike, write_atomically
 from ..concept_graph import LayerConceptGraph
 from ..modalities import Tabular
-from ..units.collection import ConceptUnits
+from ..units.concept_units import ConceptUnits
 from .circuits import circuit_context
 from .comparisons import as_comparison
 from .effects import Effects, report_effects
@@ -53,7 +53,7 @@ def _model_name(concepts: LayerConceptGraph) -> str:
     name = getattr(model_config(concepts), "name_or_path", None)
     if isinstance(name, str) and name:
         return Path(name).name if Path(name).is_absolute() else name  # A shared report keeps folders private.
-    function = concepts.fitted.tap.model.function
+    function = concepts.fitted.hook_point.model.function
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -71,8 +71,8 @@ def _settings(concepts: LayerConceptGraph) -> dict[str, dict[str, Any]]:
     fit, units = concepts.fitted, concepts.units
     reading = {
         "model": _model_name(concepts),
-        **vars(fit.tap.layer.site),
-        "layer": fit.tap.layer.label,
+        **vars(fit.hook_point.layer.site),
+        "layer": fit.hook_point.layer.label,
         "modality": _modality_name(fit.modality),
         "pool": fit.reader.pool,
         "mask": fit.reader.mask and "a function of the inputs",
@@ -206,7 +206,7 @@ def write_report(
         diagnosis = redacted_diagnosis(diagnosis, concepts)
         mentioned.update(*diagnosis.slices.latents)
     latents = latents_by_unit(concepts.fitted, mentioned)
-    layer = concepts.fitted.tap.layer
+    layer = concepts.fitted.hook_point.layer
     cache: ImageCache = {}
     views = [UnitView(unit, legend, cache) for unit in units]
     page = render(

@@ -12,7 +12,7 @@ from matplotlib.collections import LineCollection
 from scipy.optimize import quadratic_assignment
 from scipy.spatial.distance import pdist, squareform
 
-from ..units.collection import ConceptUnit, ConceptUnits
+from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.naming import SLASH, placeholder_name
 from .axes import LITERAL, axes_for, draw_colour_key, empty_plot, set_title, size_in_points
 from .legend import ClassNames, Legend, Source, units_of

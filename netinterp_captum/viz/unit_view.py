@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..units.collection import ConceptUnit
+from ..units.concept_units import ConceptUnit
 from .examples import ImageCache, PrototypeRow, unit_prototypes
 from .legend import Legend
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from netinterp_captum import LayerConceptGraph, fit_layers, load_layers, trace
 from netinterp_captum.data.batch import Batch
-from netinterp_captum.model.choice import choose_layers
+from netinterp_captum.model.layer_choice import choose_layers
 from netinterp_captum.model.model import Model
 from tests.model.test_layer_choice import HUB
 from tests.zoo import Net

@@ -45,7 +45,7 @@ class Oracle:
 
     def run(self, edit=lambda rows: rows, **changes):
         """The output, and the layer as ``(*positions, neurons)``."""
-        site, width, seen = self.concepts.fitted.tap.layer.site, self.concepts.units.n_neurons, []
+        site, width, seen = self.concepts.fitted.hook_point.layer.site, self.concepts.units.n_neurons, []
 
         def visit(values):
             seen.append(None)
@@ -150,7 +150,7 @@ def check(architecture, model):
         close(shares[number], [cells[unit.neurons.tolist()].sum() for unit in units], "gradient")
         ablated = oracle.run(lambda rows: rows * ~in_unit)[0]
         close(value - effects[number, 0], oracle.target(ablated).item(), "ablation", 1e-3)
-        replay = Replayer(concepts.fitted.tap).start(concepts.encode(some[number : number + 1]))[3]
+        replay = Replayer(concepts.fitted.hook_point).start(concepts.encode(some[number : number + 1]))[3]
         replayed = replay(lambda rows: rows * ~in_unit)
         close(first_cell(replayed).item(), first_cell(ablated).item(), "a replay from the layer", 1e-3)
     close(by_code[:1], [concepts.explain(some[:1])[0].shares], "shares in a batch", 0.05)

@@ -17,9 +17,9 @@ from netinterp_captum import find_units
 from netinterp_captum.data.batch import Batch
 from netinterp_captum.dictionary import Dictionary
 from netinterp_captum.discovery.autoencoders.latents import Latents
+from netinterp_captum.model.hook_names import site_of_hook_name
 from netinterp_captum.model.layer import Layer
 from netinterp_captum.model.model import Model
-from netinterp_captum.model.places import find_place
 from tests.conftest import unavailable
 
 
@@ -89,7 +89,7 @@ def test_a_hook_s_layer_gives_what_transformer_lens_sees_there(written, kind):
     batch = Batch.of({"input_ids": seen.pop("ids")})
     assert len(seen) > 20
     for hook, expected in seen.items():
-        values = Layer.find(Model(model), find_place(model, hook)).observe(batch)[0]
+        values = Layer.find(Model(model), site_of_hook_name(model, hook)).observe(batch)[0]
         torch.testing.assert_close(values, expected.flatten(2), atol=1e-4, rtol=1e-4, msg=hook)
 
 

@@ -6,7 +6,7 @@ import torch
 from scipy.sparse import csr_array
 
 from netinterp_captum import find_units
-from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.base.sampling import shuffle_keys
 from netinterp_captum.dictionary import autoencoder
 from netinterp_captum.discovery import firings
 from netinterp_captum.discovery.autoencoders.latents import Latents

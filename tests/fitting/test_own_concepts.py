@@ -11,7 +11,7 @@ from torch import nn
 import netinterp_captum as nc
 from netinterp_captum.units.excerpts import Excerpt
 from netinterp_captum.units.naming import unique_names
-from netinterp_captum.units.phrases import Usage
+from netinterp_captum.units.phrases import Corpus
 from tests.words import random_texts, word_tokenizer
 
 TOPICS = [["cat", "dog", "bird"], ["soup", "rice", "bread"], ["moon", "star", "comet"]]
@@ -82,7 +82,7 @@ def test_names_are_unique(seed):
 def test_a_phrase_stands_where_the_context_makes_the_unit_fire():
     texts = [text + " ." for text in random_texts(2000, ["not", "good", "dull", "with", *WORDS[9:21]], 4)]
     marks = {"not good": "good", "good": "good", "dull": ".", "with w": "w"}
-    usage = Usage(texts, np.array([[float(mark in text) for mark in marks] for text in texts]))
+    usage = Corpus(texts, np.array([[float(mark in text) for mark in marks] for text in texts]))
 
     def peak(text, mark):
         start = text.index(marks[mark], text.index(mark) + (mark == "with w"))

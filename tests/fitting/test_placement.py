@@ -46,7 +46,7 @@ def fit(model, layer, discovery):
 def test_a_fit_without_a_layer_takes_the_place(model, place, name, use_input):
     concepts = fit(model, None, exact(place))
     assert concepts.layer is model.transformer.get_submodule(name)
-    assert concepts.fitted.tap.layer.site.use_input == use_input and place in repr(concepts)
+    assert concepts.fitted.hook_point.layer.site.use_input == use_input and place in repr(concepts)
 
 
 def test_another_name_of_the_same_tensor_is_accepted_and_another_tensor_refused(model):

@@ -24,7 +24,7 @@ HUB = {
 def chosen(model, inputs):
     concepts = LayerConceptGraph(model)
     assert concepts.layer is None
-    layer = concepts.fit(inputs).fitted.tap.layer
+    layer = concepts.fit(inputs).fitted.hook_point.layer
     assert concepts.layer is layer.module
     return concepts, layer.module, layer.site.use_input
 

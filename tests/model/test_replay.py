@@ -18,9 +18,9 @@ def edit(rows):
     return rows.flip(-1) / 2
 
 
-def tap_and_batches(model, layer, inputs):
+def hook_point_and_batches(model, layer, inputs):
     concepts = LayerConceptGraph(model, layer, discovery=GraphCommunities.paper()).fit(inputs)
-    return concepts.fitted.tap, concepts.encode(inputs).split(16)[:3]
+    return concepts.fitted.hook_point, concepts.encode(inputs).split(16)[:3]
 
 
 def blocks(count):
@@ -64,8 +64,8 @@ def noting(net, x, cache):
 @pytest.mark.parametrize("name", CASES)
 def test_the_zoo_s_outputs_are_their_twins(name):
     case = build(name)
-    tap, batches = tap_and_batches(case.model, case.layer, case.inputs)
-    replayer = Replayer(tap)
+    hook_point, batches = hook_point_and_batches(case.model, case.layer, case.inputs)
+    replayer = Replayer(hook_point)
     for batch in batches:
         with torch.no_grad():
             output, _, _, run = replayer.start(batch)
@@ -89,8 +89,8 @@ def test_awkward_models_give_what_a_plain_hook_gives(forward, container, use_inp
     model = Net(forward, stack=container(blocks(3)), noting=Net(noting, inner=blocks(1)[0]))
     model.locking = Net(lambda _, x: (x.sin(), threading.Lock()))
     inputs = torch.randn(200, 2) @ torch.randn(2, WIDTH)
-    tap, batches = tap_and_batches(model, Site("stack.1", use_input=use_input), inputs)
-    replayer, layer = Replayer(tap), model.stack[1]
+    hook_point, batches = hook_point_and_batches(model, Site("stack.1", use_input=use_input), inputs)
+    replayer, layer = Replayer(hook_point), model.stack[1]
     for batch in batches:
         with torch.no_grad():
             run = replayer.start(batch)[3]
@@ -106,10 +106,10 @@ def test_awkward_models_give_what_a_plain_hook_gives(forward, container, use_inp
 def test_the_lower_modules_do_not_run_again_and_the_model_is_unchanged():
     torch.manual_seed(0)
     model, calls = nn.Sequential(*blocks(3), nn.Dropout()).train(), []
-    tap, batches = tap_and_batches(model, "1", torch.randn(200, 2) @ torch.randn(2, WIDTH))
+    hook_point, batches = hook_point_and_batches(model, "1", torch.randn(200, 2) @ torch.randn(2, WIDTH))
     model[0][0].register_forward_hook(lambda *_: calls.append(1))
     before = [{name: copy.copy(value) for name, value in vars(module).items()} for module in model.modules()]
-    run = Replayer(tap).start(batches[0])[3]
+    run = Replayer(hook_point).start(batches[0])[3]
     calls.clear()
     with torch.no_grad():
         torch.testing.assert_close(run(edit), model[2](edit(model[1](model[0](*batches[0].args)))))

@@ -7,7 +7,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 from netinterp_captum import BagOfWords, GraphCommunities, LayerConceptGraph, find_units
-from netinterp_captum.base.shuffling import shuffle_keys
+from netinterp_captum.base.sampling import shuffle_keys
 from netinterp_captum.units.naming import label_terms
 from netinterp_captum.units.top_examples import UnitRanking
 

@@ -15,7 +15,7 @@ from ...base.tensors import at_least_float32
 from ...data.batch import Batch
 from ...explain.case import Case
 from ...explain.games import Game
-from ...model.tap import run_edited
+from ...model.hook_point import run_edited
 from .circuit import OUTPUT
 from .nodes import ALL, TracedLayer
 
@@ -66,7 +66,7 @@ class NodeAblation:
             layer = self.layers[depth]
             if values.shape[1:-1] != layer.grid:
                 raise ValueError(
-                    f"A removal changes the positions of layer {layer.fit.tap.layer.label} from {layer.grid} to "
+                    f"A removal changes the positions of layer {layer.fit.hook_point.layer.label} from {layer.grid} to "
                     f"{tuple(values.shape[1:-1])}, so nodes cannot be followed. The modality's remove must blank "
                     "features in place, and the model must not drop positions by their content."
                 )
@@ -87,7 +87,7 @@ class NodeAblation:
         batch = self.case.batch.repeat(len(keep)) if features.all() else self.case.variants(features)
         self.case.meter.forward += len(batch)
         self.progress.update(len(batch))
-        edits = {layer.fit.tap: partial(edit, depth) for depth, layer in enumerate(self.layers)}
+        edits = {layer.fit.hook_point: partial(edit, depth) for depth, layer in enumerate(self.layers)}
         return run_edited(edits, batch), batch
 
     def _game(self, run: Callable[[Tensor], tuple[Any, Batch]]) -> Game:

@@ -8,7 +8,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from ...units.collection import ConceptUnits
+from ...units.concept_units import ConceptUnits
 from ...units.excerpts import Excerpt
 from ...units.naming import placeholder_name
 from ..reporting.latents import LatentSummary

@@ -14,7 +14,7 @@ from ...explain.case import Case
 from ...explain.feature_maps import blanked_copies, pull
 from ...explain.gradients import recording_gradients
 from ...explain.shares import Shares
-from ...model.tap import run_edited
+from ...model.hook_point import run_edited
 from .nodes import TracedLayer
 
 
@@ -27,17 +27,21 @@ def _gradients(case: Case, layers: Sequence[TracedLayer]) -> list[dict[int, Tens
         return joined[depth]
 
     def run(batch: Batch) -> Tensor:
-        taps = {layer.fit.tap: depth for depth, layer in enumerate(layers)}
-        edits = {tap: partial(join, depth) for tap, depth in taps.items() if tap.model.facts.layer_gradient}
+        hook_points = {layer.fit.hook_point: depth for depth, layer in enumerate(layers)}
+        edits = {
+            hook_point: partial(join, depth)
+            for hook_point, depth in hook_points.items()
+            if hook_point.model.facts.layer_gradient
+        }
         with InPlaceInSight():
             return case.target.value(
-                run_edited(edits, batch) if edits else case.tap.model(batch), batch
+                run_edited(edits, batch) if edits else case.hook_point.model(batch), batch
             ).sum()
 
     with recording_gradients():
         # One leaf behind the input and every layer, since a layer need not lie on the way from any other.
         anchor = torch.zeros((), requires_grad=True)
-        if case.tap.model.facts.input_gradient:
+        if case.hook_point.model.facts.input_gradient:
             target = case.continuous.call(run, case.batch, (join(-1, case.ends()[1]),))
         else:
             target = run(case.batch)

@@ -17,8 +17,8 @@ from ...concept_graph import LayerConceptGraph
 from ...data.feed import Feed
 from ...fitting.fit import Fit
 from ...graph import Moments, learn_graph, require_width
+from ...model.hook_point import editing
 from ...model.reader import stream
-from ...model.tap import editing
 from .exports import as_digraph
 from .nodes import fits_of, layer_name, running_order
 
@@ -98,7 +98,7 @@ class Flow:
                 if not fires.any():
                     continue
                 removed = torch.arange(len(fit.units)) == source.unit
-                with editing({fit.tap: partial(fit.units.dictionary.without, removed=removed)}):
+                with editing({fit.hook_point: partial(fit.units.dictionary.without, removed=removed)}):
                     changed = self._read(targets.layer.iloc[rows], step)
                 for row, target in zip(rows, targets.iloc[rows].itertuples(), strict=True):
                     totals = [

@@ -14,7 +14,7 @@ from ...concept_graph import LayerConceptGraph
 from ...data.batch import Batch
 from ...dictionary import Codes, Dictionary
 from ...fitting.fit import Fit
-from ...model.tap import read_all, run_edited
+from ...model.hook_point import read_all, run_edited
 
 ALL = -1  # As a node's unit or cell: it is not about any single one.
 
@@ -71,15 +71,15 @@ def fits_of(graphs: Any) -> list[Fit]:
             f"fits must be what fit_layers returns, or a list of fitted LayerConceptGraph, not {graphs!r:.60}."
         )
     fits = [graph.fitted for graph in listed]
-    first, seen = fits[0].tap.model, dict[Any, int]()
+    first, seen = fits[0].hook_point.model, dict[Any, int]()
     for index, fit in enumerate(fits):
-        model, layer = fit.tap.model, fit.tap.layer
+        model, layer = fit.hook_point.model, fit.hook_point.layer
         if model.function != first.function and (model.root is None or model.root is not first.root):
             raise ValueError(
                 f"Fits 0 and {index} belong to different models, or to different copies of one. Fit the layers "
                 "together with fit_layers, or load each fit with the same model object."
             )
-        site = layer.module, layer.site.use_input, layer.site.output, layer.which_call(fit.tap.n_calls)
+        site = layer.module, layer.site.use_input, layer.site.output, layer.which_call(fit.hook_point.n_calls)
         if seen.setdefault(site, index) != index:
             raise ValueError(f"Fits {seen[site]} and {index} are both of layer {layer.label}. Leave one out.")
     return fits
@@ -102,13 +102,13 @@ def running_order(fits: Sequence[Fit], example: Any, batch: Batch) -> list[int]:
         order.append(index)
         return values
 
-    run_edited({fit.tap: partial(note, index) for index, fit in enumerate(fits)}, batch)
+    run_edited({fit.hook_point: partial(note, index) for index, fit in enumerate(fits)}, batch)
     return order
 
 
 def read_layers(fits: Sequence[Fit], example: Any, batch: Batch) -> list[TracedLayer]:
     """The layers in the order in which they run. ``batch`` holds the one example."""
-    readings, layers = read_all([fit.tap for fit in fits], batch), []
+    readings, layers = read_all([fit.hook_point for fit in fits], batch), []
     for index in running_order(fits, example, batch):
         fit, (values, model_mask) = fits[index], readings[index]
         rows = at_least_float32(values).reshape(-1, values.shape[-1])
@@ -118,7 +118,7 @@ def read_layers(fits: Sequence[Fit], example: Any, batch: Batch) -> list[TracedL
 
 
 def layer_name(fit: Fit) -> str:
-    layer = fit.tap.layer
+    layer = fit.hook_point.layer
     side = "input of " if layer.site.use_input else ""
     call = "" if layer.site.call is None else f", call {layer.site.call}"
     return f"{side}{layer.name or layer.label}{call}"

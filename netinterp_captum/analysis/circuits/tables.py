@@ -13,7 +13,7 @@ from ...explain.targets import Token, Versus, token_id
 from ...fitting.fit import Fit
 from ...io.redaction import Redactor
 from ...model.outputs import output_tensor
-from ...units.collection import ConceptUnits
+from ...units.concept_units import ConceptUnits
 from ..reporting.latents import LatentSummary, summarize
 from .circuit import N_DRAWN, OUTPUT, CircuitContext
 from .nodes import ALL, TracedLayer
@@ -63,7 +63,7 @@ def node_table(nodes: pd.DataFrame, case: Case, layers: Sequence[TracedLayer]) -
 
 def _probability(case: Case, target: Any) -> float:
     """That of the explained class or token or, for a margin, of its first. NaN for any other target."""
-    model = case.tap.model
+    model = case.hook_point.model
     if isinstance(target, Token) or (isinstance(target, str) and model.facts.generates_tokens):
         return float(np.exp(case.output))
     if model.facts.task not in ("classes", "next_token"):
@@ -97,7 +97,7 @@ def circuit_context(
 ) -> CircuitContext:
     """``grid`` has the first layer's positions."""
     shown = [_shown_units(fit, nodes[nodes.layer == index]) for index, fit in enumerate(fits)]
-    model, modality = case.tap.model, case.fit.modality
+    model, modality = case.hook_point.model, case.fit.modality
     excerpt = modality.outline(case.example, case.features)
     n_tokens = grid[0] if len(grid) == 1 and grid[0] <= MAX_TOKENS and excerpt.kind == "text" else 0
     return CircuitContext(

@@ -46,7 +46,7 @@ def _is_batch(fit: Fit, given: Any) -> bool:
 
 def _circuit(game: NodeAblation, fits: Sequence[Fit], target: Any, max_nodes: int, seed: int) -> Circuit:
     case, layers = game.case, game.layers
-    noise = min(ROUNDINGS * case.tap.model.rounding, pruning.NEGLIGIBLE) * abs(case.output)
+    noise = min(ROUNDINGS * case.hook_point.model.rounding, pruning.NEGLIGIBLE) * abs(case.output)
     nodes = with_estimates(case, layers, game.nodes)
     inputs, measured = pruning.candidates(game, nodes, max_nodes)
     total = game.drops([*inputs, *measured, *game.remainders], measured)
@@ -134,7 +134,7 @@ def trace(
     if not isinstance(max_nodes, int | np.integer) or max_nodes < 1:
         raise ValueError(f"max_nodes must be a whole number of at least 1, not {max_nodes!r}.")
     fitted = fits_of(fits)
-    if not fitted[0].tap.model.facts.repeatable:
+    if not fitted[0].hook_point.model.facts.repeatable:
         warnings.warn(
             "The model's output varies between calls, so small effects and weights are noise.", stacklevel=2
         )

@@ -56,7 +56,9 @@ def _shares(
     dictionary = fit.units.dictionary
 
     def margin(output: Any, batch: Batch) -> Tensor:
-        logits = as_logits(output_tensor(output).reshape(len(batch), -1), fit.tap.model.facts.threshold)
+        logits = as_logits(
+            output_tensor(output).reshape(len(batch), -1), fit.hook_point.model.facts.threshold
+        )
         return logits[:, prediction] - logits[:, label]
 
     units, latents = [torch.empty(0, len(dictionary))], [torch.empty(0, dictionary.n_latents)]
@@ -92,7 +94,7 @@ def _in_words(label: Any, prediction: Any, in_errors: float, in_correct: float) 
 
 def cause_table(fit: Fit, feed: Feed, outcomes: Outcomes) -> pd.DataFrame:
     counts, rows = _confusion_counts(outcomes), []
-    can_explain = outcomes.has_one_class and fit.tap.model.facts.layer_gradient
+    can_explain = outcomes.has_one_class and fit.hook_point.model.facts.layer_gradient
     for label, prediction in counts.index[counts >= MIN_COUNT][:N_EXPLAINED] if can_explain else ():
         of_class, pair = (
             outcomes.decisions[outcomes.decisions.label == label],

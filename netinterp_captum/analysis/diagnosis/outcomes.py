@@ -53,13 +53,13 @@ def example_table(examples: Any, labels: Any, predictions: Any, errors: Any, con
 
 
 def typed_labels(fit: Fit, labels: Mapping[int, Any]) -> Labels:
-    facts = fit.tap.model.facts
+    facts = fit.hook_point.model.facts
     return Labels.of(labels, lambda: facts.task == "tags", facts.predicts_amounts)
 
 
 def readings(fit: Fit, feed: Feed, indices: np.ndarray, output: Tensor) -> Iterator[tuple[int, Readings]]:
     """What :func:`judge` needs of a batch's output, for each of its examples."""
-    facts = fit.tap.model.facts
+    facts = fit.hook_point.model.facts
     for index, values in zip(indices.tolist(), output.detach().float().cpu().numpy(), strict=True):
         if facts.task != "tags":
             yield index, [values.reshape(-1)]

@@ -18,7 +18,7 @@ from ...dictionary import Codes
 from ...explain.class_shares import require_numbers
 from ...explain.targets import Versus
 from ...fitting.fit import Fit
-from ...modalities.kinds import with_kind
+from ...modalities.excerpt_kinds import with_kind
 from ...model.outputs import output_tensor
 from ..repeats import repeat_groups
 from .classes import UnsuitableLabels
@@ -55,9 +55,11 @@ def _read(
     """From one pass: the examples' unit features and latent codes, in their order, and their outputs and labels."""
     dictionary, unit_features, latent_codes, order = fit.units.dictionary, [], [], []
     outputs, labels = dict[int, Readings](), dict[int, Any]()
-    has_positions = (fit.tap.ndim > 2 or fit.tap.layout.folded is not None) and not fit.reader.pool
+    has_positions = (
+        fit.hook_point.ndim > 2 or fit.hook_point.layout.folded is not None
+    ) and not fit.reader.pool
     for indices, batch, batch_labels in feed.batches(title="Diagnosing"):
-        output, values, mask = fit.tap.read_through(batch)
+        output, values, mask = fit.hook_point.read_with_output(batch)
         rows = fit.reader.rows(indices, batch, require_numbers(values, indices), mask)
         scores, codes = rows.map(fit.units.transform), dictionary.encode(rows.values)
         present, peak_scores, _ = scores.peaks()
@@ -72,7 +74,7 @@ def _read(
         labels.update(zip(indices.tolist(), batch_labels, strict=True))
         if keeps_outputs:
             outputs.update(readings(fit, feed, indices, require_numbers(output_tensor(output), indices)))
-        if keeps_outputs and len(order) == 1 and fit.tap.model.facts.task == "classes":
+        if keeps_outputs and len(order) == 1 and fit.hook_point.model.facts.task == "classes":
             _require_known_names(fit, outputs, labels, class_names)
     units = pd.concat(unit_features).reindex(feed.examples.indices)
     latents = sparse.vstack(latent_codes, "csr")[np.concatenate(order).argsort()]
@@ -89,7 +91,7 @@ def _require_known_names(
         if isinstance(label, str) and number(label) is None and label.strip().lower() not in MISSING
     }
     if names:
-        judge(outputs, Labels.of(names), fit.tap.model, class_names)
+        judge(outputs, Labels.of(names), fit.hook_point.model, class_names)
 
 
 def _users_verdicts(errors: Any, data: Any, feed: Feed) -> pd.Series:
@@ -100,7 +102,7 @@ def _users_verdicts(errors: Any, data: Any, feed: Feed) -> pd.Series:
 
 
 def _require_labels(fit: Fit, feed: Feed) -> None:
-    task = fit.tap.model.facts.task
+    task = fit.hook_point.model.facts.task
     if task not in TASKS:
         raise UnsuitableLabels(
             f"For the task {task!r}, labels do not say what is wrong. Pass errors=, one boolean for each example."
@@ -120,7 +122,7 @@ def _mistakes(fit: Fit, feed: Feed, outcomes: Outcomes, table: pd.DataFrame) -> 
         example = detached(feed.examples[row.Index])
         excerpt = with_kind(fit.modality.show(example, None, ()), example, False)
         target = None
-        if outcomes.has_one_class and fit.tap.model.facts.task == "classes":
+        if outcomes.has_one_class and fit.hook_point.model.facts.task == "classes":
             _, label, prediction = (
                 outcomes.decisions[outcomes.decisions.example == row.Index].iloc[0].tolist()
             )
@@ -190,7 +192,7 @@ def diagnosed(
             f"{len(feed.examples) - count:,} examples have no label, and are left out.", stacklevel=3
         )
     if verdicts is None:
-        outcomes = judge(outputs, labels, fit.tap.model, class_names, tolerance)
+        outcomes = judge(outputs, labels, fit.hook_point.model, class_names, tolerance)
     else:
         outcomes = Outcomes(example_table(verdicts.index, None, None, verdicts, np.nan), "wrong")
     indices, errors = outcomes.examples.index.to_numpy(), outcomes.examples.error.to_numpy()

@@ -79,7 +79,7 @@ class Goal:
 
     def __init__(self, fit: Fit, feed: Feed, chosen: Selection, classes: pd.DataFrame) -> None:
         self.fit, self.feed, self.chosen = fit, feed, chosen
-        self.space = OutputSpace(fit.tap.model, feed)
+        self.space = OutputSpace(fit.hook_point.model, feed)
         self.pairs: dict[int, Pairs] = {}
         self._has_classes = self.space.has_one_place and classes.shape[1] > 1
         for concept, definition in enumerate(chosen.definitions):
@@ -94,7 +94,7 @@ class Goal:
         self.eraser, self.directions = Eraser(self.survey), self.survey.directions[self.ablated]
         if self.ablated:
             self.directions = self.eraser.lengthened(self.directions, self.ablated)
-        self.original, self._classes = FixedOutputs(self.space, fit.tap.model, feed), classes
+        self.original, self._classes = FixedOutputs(self.space, fit.hook_point.model, feed), classes
         amounts = self.survey.peaks.apply(_amounts)
         self._excess = amounts - amounts.loc[self.survey.training].mean()
         for concept in self.ablated:
@@ -149,7 +149,7 @@ class Goal:
 
     def _under(self, edit: Edit) -> Targets:
         return Targets(
-            FixedOutputs(self.space, partial(self.fit.tap.run, edit=edit), self.feed), self._excess, {}
+            FixedOutputs(self.space, partial(self.fit.hook_point.run, edit=edit), self.feed), self._excess, {}
         )
 
     @cached_property

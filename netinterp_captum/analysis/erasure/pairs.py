@@ -62,7 +62,7 @@ def _read(fit: Fit, feed: Feed) -> tuple[Sequence[Tensor], ...]:
     """For each example: its mean row, and its input as a vector."""
     by_index = {}
     for indices, batch, _ in feed.batches(title=None):
-        rows = fit.reader.for_codes.rows(indices, batch, *fit.tap.read(batch))
+        rows = fit.reader.for_codes.rows(indices, batch, *fit.hook_point.read(batch))
         inputs = batch.inputs[batch.main].detach().to_dense().reshape(len(batch), -1).cpu()
         columns = rows.pooled("mean").values.cpu(), inputs
         by_index.update(zip(indices.tolist(), zip(*columns, strict=True), strict=True))
@@ -81,7 +81,7 @@ def find_pairs(fit: Fit, space: OutputSpace, trials: Sequence[Sequence[object]])
     held_out, training = np.split(shuffled(range(len(rows))), [len(rows) // HELD_OUT_EVERY])
     direction = torch.stack([rows[index] - plain_rows[index] for index in training]).mean(0)
     outputs = (
-        FixedOutputs(space, fit.tap.model, examples),
-        FixedOutputs(space, fit.tap.model, counterexamples),
+        FixedOutputs(space, fit.hook_point.model, examples),
+        FixedOutputs(space, fit.hook_point.model, counterexamples),
     )
     return Pairs(space, examples, counterexamples, outputs, training, held_out, direction)

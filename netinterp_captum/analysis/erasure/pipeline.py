@@ -49,7 +49,7 @@ def _choose_directions(goal: Goal) -> Tensor:
     correlated = eraser.slopes[goal.ablated]
 
     def miss(directions: Tensor) -> float:
-        model = partial(goal.fit.tap.run, edit=eraser.edit(correlated, directions))
+        model = partial(goal.fit.hook_point.run, edit=eraser.edit(correlated, directions))
         return abs(check_edit(goal, goal.targets, model).effects[-1].left)
 
     if not goal.ablated or miss(correlated) <= AIM:
@@ -86,7 +86,7 @@ def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
     last_round = np.inf
     for edit in _edits(goal, teacher, student, whole):
         student.load(edit.weights)
-        check = check_edit(goal, teacher.targets, student.tap.model)
+        check = check_edit(goal, teacher.targets, student.hook_point.model)
         logger.debug("An edit %s: %s", edit.where, check)
         if best is None or (check.passes, -check.shortfall) > (best[1].passes, -best[1].shortfall):
             best = edit, check
@@ -135,8 +135,8 @@ def _codes_left(goal: Goal, student: ModelCopy, edit: Edit) -> float:
     fit, dictionary, before, after = goal.fit, goal.chosen.dictionary, 0.0, 0.0
     peaks = goal.survey.peaks.loc[goal.survey.held_out].sum(axis=1)
     for _, batch, _ in goal.feed.batches(peaks.nlargest(MAX_CHECKED).index.to_numpy(), title=None):
-        rows, mask = fit.tap.read(batch)
-        edited = student.tap.read(batch)[0] if edit.affine is None else edit.affine(rows)
+        rows, mask = fit.hook_point.read(batch)
+        edited = student.hook_point.read(batch)[0] if edit.affine is None else edit.affine(rows)
         is_real = fit.reader.not_padding(batch, rows, mask)
         codes = dictionary.codes(rows[is_real])
         before += float(codes.sum())
@@ -153,7 +153,7 @@ def _cost(goal: Goal, student: ModelCopy, labels: Labels, class_names: Any) -> d
         {"before": dict[int, Readings](), "after": dict[int, Readings]()},
     )
     for indices, batch, _ in feed.batches(title="Measuring the cost"):
-        outputs = [output_tensor(model(batch)) for model in (fit.tap.model, student.tap.model)]
+        outputs = [output_tensor(model(batch)) for model in (fit.hook_point.model, student.hook_point.model)]
         if space.has_logits:
             before, after = (torch.cat(space.split(output, batch)) for output in outputs)
             changes["changed"] += (before.argmax(1) != after.argmax(1)).tolist()
@@ -167,7 +167,7 @@ def _cost(goal: Goal, student: ModelCopy, labels: Labels, class_names: Any) -> d
     cost = {name: float(np.mean(values)) for name, values in changes.items()}
     for time, by_index in answers.items() if answers["before"] else ():
         try:
-            table = judge(by_index, labels, fit.tap.model, class_names).examples
+            table = judge(by_index, labels, fit.hook_point.model, class_names).examples
         except UnsuitableLabels:  # Labels that merely came with the data need not be the model's classes.
             if feed.examples.labels is None:
                 break
@@ -247,9 +247,9 @@ def erase(
     chosen = Selection.of(fit.units, units).without_emptied_units()
     if not chosen:
         raise ValueError("There is no unit to erase. Pass their numbers, as in erase(concepts, [3], data).")
-    if fit.tap.width > MAX_NEURONS:
+    if fit.hook_point.width > MAX_NEURONS:
         raise ValueError(
-            f"Erasure takes at most {MAX_NEURONS:,} neurons, and this layer has {fit.tap.width:,}. Fit a narrower one."
+            f"Erasure takes at most {MAX_NEURONS:,} neurons, and this layer has {fit.hook_point.width:,}. Fit a narrower one."
         )
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
     if len(feed.examples) < MIN_EXAMPLES:
@@ -263,7 +263,7 @@ def erase(
     )[0]
     classes = pd.DataFrame(numbers[:, None] == np.arange(numbers.max() + 1), feed.examples.indices)
     with torch.inference_mode(False), torch.enable_grad():
-        student = ModelCopy(fit.tap, feed.first(2).map(Tensor.detach))
+        student = ModelCopy(fit.hook_point, feed.first(2).map(Tensor.detach))
         goal = Goal(fit, feed, chosen, classes)
         edit, check = _best_edit(goal, student)
         student.load(edit.weights)

@@ -48,7 +48,7 @@ def take_survey(fit: Fit, feed: Feed, concepts: Dictionary, classes: pd.DataFram
     """``classes`` has a row for each example, with a 1 in the column of its class."""
     peaks, held_out, moments = [], [], Moments()
     n_seen: Counter[bytes] = Counter()
-    part_sums = torch.zeros(len(concepts), fit.tap.width)
+    part_sums = torch.zeros(len(concepts), fit.hook_point.width)
     for (rows,), _ in stream([fit.reader.for_codes], feed.batches(title="Reading the layer")):
         codes = concepts.encode(rows.values)
         totals = concepts.by_unit(codes)
@@ -65,7 +65,7 @@ def take_survey(fit: Fit, feed: Feed, concepts: Dictionary, classes: pd.DataFram
         in_class = torch.tensor(classes.loc[owners].to_numpy(np.float32)).to(totals)
         moments.update(torch.cat([rows.values, totals, in_class], 1)[kept])
     training = np.setdiff1d(feed.examples.indices, held_out)
-    mean_codes = torch.from_numpy(moments.mean[fit.tap.width :][: len(concepts)]).float()
+    mean_codes = torch.from_numpy(moments.mean[fit.hook_point.width :][: len(concepts)]).float()
     directions = part_sums / (moments.count * mean_codes[:, None]).clamp(min=1e-30)
     return Survey(
         pd.concat(peaks).sort_index(), training, np.array(held_out, int), mean_codes, directions, moments

@@ -47,7 +47,7 @@ class _Objective:
             )
 
     def _on_pairs(self, concept: int, chunk: np.ndarray) -> Losses:
-        space, pairs, model = self.goal.space, self.goal.pairs[concept], self.student.tap.model
+        space, pairs, model = self.goal.space, self.goal.pairs[concept], self.student.hook_point.model
         with_concept, without = (
             space.run(model, feed, chunk) for feed in (pairs.examples, pairs.counterexamples)
         )
@@ -60,7 +60,7 @@ class _Objective:
 
     def _on_outputs(self, chunk: np.ndarray) -> Losses:
         goal, misses = self.goal, []
-        outputs = goal.space.run(self.student.tap.model, goal.feed, chunk)
+        outputs = goal.space.run(self.student.hook_point.model, goal.feed, chunk)
         for index, output, target in zip(chunk, outputs, self.teacher.targets(chunk), strict=True):
             if goal.gaps:
                 # Only where a concept fires, or else training would settle any example in either place.
@@ -79,8 +79,8 @@ class _Objective:
             raise StopForward
 
         with suppress(StopForward):
-            self.student.tap.run(batch, stop)
-        original, mask = fit.tap.read(batch)
+            self.student.hook_point.run(batch, stop)
+        original, mask = fit.hook_point.read(batch)
         errors = (seen[0] - edit(original))[fit.reader.not_padding(batch, original, mask)]
         return {"rows": errors.float().square().mean() * len(batch) / N_ORDINARY}
 

@@ -15,13 +15,13 @@ from ...base.errors import require_choice
 from ...concept_graph import LayerConceptGraph
 from ...dictionary import Dictionary
 from ...discovery.activations import Activations
-from ...discovery.hierarchy import Inside, InsideFamily
+from ...discovery.opening import OpenedCommunity, OpenedFamily
 from ...evaluation import probing
 from ...evaluation.coherence import unit_coherence, unit_distinctness
 from ...evaluation.stability import membership_agreement, unit_redundancy, unit_stability
 from ...fitting.fit import Fit
 from ...fitting.recovery import HeldOut, Recovery
-from ...units.collection import ConceptUnits
+from ...units.concept_units import ConceptUnits
 from .activations import LabelledActivations, record_activations
 
 N_TOP, N_BACKGROUND, SEARCH_DEPTH = 10, 500, 2000
@@ -179,8 +179,8 @@ def evaluate(
     recovery = _recovery(fit, everything, n_recovered, seed) if n_recovered else None
     if recovery is not None:
         table.attrs |= {name: getattr(recovery, name) for name in ("recovered", "active", "agreement")}
-        if not isinstance(fit.discovery, Inside | InsideFamily):  # Those are a part of the layer.
-            recovery.warn_if_little(fit.tap.layer.label, stacklevel=2)
+        if not isinstance(fit.discovery, OpenedCommunity | OpenedFamily):  # Those are a part of the layer.
+            recovery.warn_if_little(fit.hook_point.layer.label, stacklevel=2)
     if resamples:
         draws = trange(seed, seed + resamples, desc="Refitting", disable=not show_progress)
         refits = [_stability(fit, everything, scored, scores, draw) for draw in draws]

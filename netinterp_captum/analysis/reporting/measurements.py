@@ -26,7 +26,7 @@ from ...fitting.fit import Fit
 from ...model.outputs import output_tensor
 from ..comparison import ExampleComparison, compare
 from ..diagnosis import Diagnosis, diagnosed
-from ..outcomes import UnsuitableLabels
+from ..diagnosis.classes import UnsuitableLabels
 
 N_TYPICAL, MAX_LEDGERS = 2, 10
 N_STEPS = 5  # A few fixed steps serve for a mean over examples.
@@ -87,7 +87,7 @@ def _prototype_feed(fit: Fit) -> Feed:
 @torch.no_grad()
 def _has_classes(fit: Fit, feed: Feed) -> bool:
     """False if the output is one number."""
-    shape, task = output_tensor(fit.tap.model(feed.first())).shape[1:], fit.tap.model.facts.task
+    shape, task = output_tensor(fit.hook_point.model(feed.first())).shape[1:], fit.hook_point.model.facts.task
     if shape.numel() == 1:
         return False
     if task in NO_CLASSES:

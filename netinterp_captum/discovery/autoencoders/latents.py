@@ -21,7 +21,7 @@ from ...dictionary.autoencoder import NORMALIZATIONS, Autoencoder, Encoder
 from ...dictionary.codes import Coder
 from ...graph import DependencyGraph
 from ...units.census import Census
-from ...units.collection import ConceptUnit, ConceptUnits
+from ...units.concept_units import ConceptUnit, ConceptUnits
 from ...units.naming import placeholder_name
 from ..activations import Activations
 from ..arguments import require_count, require_graph_options

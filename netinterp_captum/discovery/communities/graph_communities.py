@@ -11,7 +11,7 @@ from torch import Tensor
 from ...base.errors import require_choice
 from ...dictionary.pursuit import MAX_ACTIVE, MAX_LATENTS
 from ...graph import DependencyGraph
-from ...units.collection import ConceptUnits
+from ...units.concept_units import ConceptUnits
 from ...units.scores import Scorer
 from ..activations import Activations
 from ..arguments import require_count, require_graph_options

@@ -1,1 +1,0 @@
-from .steering import intervene as intervene  # noqa: F401  forward

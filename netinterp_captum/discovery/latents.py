@@ -1,1 +1,0 @@
-from .autoencoders.latents import Latents as Latents  # noqa: F401  forward

@@ -1,1 +1,0 @@
-from .dictionary_learning.growth import learn_dictionary as learn_dictionary  # noqa: F401  forward

@@ -1,1 +1,0 @@
-from .preparation import readapted as readapted  # noqa: F401  forward
