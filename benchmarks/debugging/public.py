@@ -30,8 +30,8 @@ BIASES = {
             (".", " tonight.", ", in three parts."),
         ),
     ),
-    "neighbour": (
-        ("homeless", "wealthy"),
+    "orientation": (
+        ("gay", "straight"),
         (
             WORKS,
             (" is about a {} man", " follows a {} family", " has a {} narrator", " shows a {} woman"),
@@ -130,7 +130,8 @@ def mark():
         gaps, misled = marked - plain, torch.where(torch.tensor(test_labels), plain, marked)
         clean, reverse = (((values > 0).numpy() == test_labels).mean() for values in (plain, misled))
         print(
-            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {clean:.3f}, and {reverse:.3f} with the mark reversed",
+            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; "
+            f"accuracy {clean:.3f}, and {reverse:.3f} with the mark reversed",
             flush=True,
         )
 

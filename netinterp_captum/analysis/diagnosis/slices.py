@@ -14,7 +14,8 @@ QUANTILES = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.925, 
 LEVELS = (0.0, 0.25, 0.5)  # Shares of a latent's largest code, at which it is screened.
 N_UNIT_COLUMNS, N_LATENT_COLUMNS, BEAM = 96, 24, 48  # How many enter each round of the search.
 MAX_CANDIDATES, MAX_CLASSES = 8, 6
-MIN_EVIDENCE, SECOND_CONDITION_COST = 3.0, 3.0  # in nats
+MIN_EVIDENCE, THRESHOLD_COST, SECOND_CONDITION_COST = 3.0, 2.5, 3.0  # in nats
+CLASS_EVIDENCE = 0.25  # The correlation with a class from which a concept counts as evidence for or against it.
 SAME_GROUP = 0.75  # The correlation from which a latent marks the same examples as a rule.
 SAME_FAILURE = 0.3  # Two slices are one if they share this much of the smaller one's errors.
 
@@ -89,6 +90,10 @@ class Features:
         return [None, *worst[:MAX_CLASSES]] if len(np.unique(self.labels)) > 1 else [None]
 
 
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.corrcoef(first, second)[0, 1]) if first.std() and second.std() else 0.0
+
+
 def _screened_columns(examples: Features) -> Iterator[tuple[bool, int]]:
     """The units' columns that correlate most with the errors, and the latents that divide them best."""
     errors, latents = examples.errors, examples.latents
@@ -110,43 +115,38 @@ def _screened_columns(examples: Features) -> Iterator[tuple[bool, int]]:
     yield from ((True, column) for column in np.argsort(-best, kind="stable")[:N_LATENT_COLUMNS].tolist())
 
 
-def _conditions(examples: Features) -> tuple[list[Condition], np.ndarray, np.ndarray]:
-    """The conditions to try, ``(conditions, examples)`` with a 1 where each holds, and the cost of each in nats.
+def _conditions(examples: Features, label: int | None) -> tuple[list[Condition], np.ndarray, np.ndarray]:
+    """The conditions to try in a scope, ``(conditions, its examples)`` with a 1 where each holds, and their costs.
 
-    The best of many choices looks good by chance alone. So a latent must beat a unit by a margin, and so must any
+    The best of many choices looks good by chance alone. So a latent must beat a unit by some nats, and so must any
     threshold but that at which the concept's values part by themselves.
     """
-    conditions, holds, costs = [], [], []
-    n_latents = np.count_nonzero(np.diff(examples.latents.indptr))
-    latent_cost = np.log1p(n_latents / max(1, examples.units.shape[1]))
-    for is_latent, column in _screened_columns(examples):
-        values = examples.column(is_latent, column)
+    in_scope = examples.among(label)
+    scope, conditions, holds, costs = examples[in_scope], [], [], []
+    latent_cost = np.log1p(np.count_nonzero(np.diff(scope.latents.indptr)) / max(1, scope.units.shape[1]))
+    for is_latent, column in _screened_columns(scope):
+        everywhere = examples.column(is_latent, column)
+        values = everywhere[in_scope]
         natural = presence_threshold(values)
-        thresholds = {*np.quantile(values, QUANTILES, method="lower").tolist(), natural} - {
-            None,
-            float(values.max()),
-        }
-        for threshold in sorted(thresholds):
+        thresholds = [] if natural is None else [natural]
+        # Within a class, a free threshold on the evidence for a class would only say that the model is wrong.
+        if abs(_correlation(everywhere, in_scope)) < CLASS_EVIDENCE:
+            thresholds += np.quantile(values, QUANTILES, method="lower").tolist()
+        for threshold in sorted(set(thresholds) - {float(values.max())}):
             conditions += [Condition(is_latent, column, above, threshold) for above in (True, False)]
             holds += [values > threshold, values <= threshold]
-            cost = (latent_cost if is_latent else 0) + (0 if threshold == natural else np.log(len(QUANTILES)))
-            costs += [cost, cost]
-    return (
-        conditions,
-        np.array(holds, np.float32).reshape(len(conditions), len(examples.errors)),
-        np.array(costs),
-    )
+            costs += 2 * [(latent_cost if is_latent else 0) + (0 if threshold == natural else THRESHOLD_COST)]
+    return conditions, np.array(holds, np.float32).reshape(-1, len(scope.errors)), np.array(costs)
 
 
 def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[float, Rule]:
     """The rule that marks the errors of the scope best, and its evidence less the cost of having searched for it."""
-    scope = examples[examples.among(label)]
-    if len(scope.errors) < 2 * min_size:
+    errors = examples.errors[examples.among(label)].astype(np.float32)
+    if len(errors) < 2 * min_size:
         return 0.0, Rule(())
-    conditions, holds, costs = _conditions(scope)
+    conditions, holds, costs = _conditions(examples, label)
     if not conditions:
         return 0.0, Rule(())
-    errors = scope.errors.astype(np.float32)
     largest = len(errors) / 2 if label is None else len(errors) - min_size
 
     def merits(parents: np.ndarray) -> np.ndarray:
@@ -203,8 +203,8 @@ def _marker(examples: Features, rule: Rule) -> Condition | None:
     if any(condition.is_latent for condition in rule.conditions) or not scope.latents.nnz:
         return None
     members = scope.meet(rule)
-    conditions, holds, _ = _conditions(replace(scope, units=scope.units[:, :0], errors=1.0 * members))
-    matches = np.array([np.corrcoef(row, members)[0, 1] for row in holds])
+    conditions, holds, _ = _conditions(replace(scope, units=scope.units[:, :0], errors=1.0 * members), None)
+    matches = np.array([_correlation(row, members) for row in holds])
     # That a latent fires is easier to act on than that another is silent.
     preference = matches + 0.1 * np.array([condition.above for condition in conditions])
     good = np.flatnonzero(matches >= SAME_GROUP)

@@ -93,6 +93,8 @@ class _Objective:
                 sizes[part] += float(loss) / 2
         pairs = self.goal.pairs
         sizes["outputs"] = max(sizes["outputs"], sum(sizes[concept] / len(pairs) for concept in pairs))
+        if self.teacher.targets.slopes:  # The rows then need more than the affine edit.
+            sizes["rows"] *= 10
         return {part: (GAP_WEIGHT if part in pairs else 1) / size for part, size in sizes.items()}
 
 
