@@ -7,6 +7,7 @@ from sklearn.exceptions import NotFittedError
 from ..analysis.circuits.circuit import Circuit
 from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.counterfactuals import Flip, Flips
+from ..analysis.diagnosis import Diagnosis
 from ..analysis.reporting.latents import Latent, leading_latents
 from ..concept_graph import LayerConceptGraph
 from ..units.concept_units import ConceptUnit, ConceptUnits
@@ -66,6 +67,7 @@ def register_views() -> None:
         Flips: lambda flips: render("notebook/flips.html", flips=flips),
         Flip: lambda flip: render("notebook/flips.html", flips=[flip]),
         Circuit: circuit_html,
+        Diagnosis: lambda diagnosis: render("notebook/diagnosis.html", diagnosis=diagnosis),
     }
     for result_type, view in views.items():
         result_type._repr_html_ = view  # type: ignore[attr-defined]

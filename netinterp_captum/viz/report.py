@@ -204,7 +204,7 @@ def write_report(
     mentioned = {entry.latent for ledger in ledgers for entry in ledger.entries() if entry.latent is not None}
     if diagnosis is not None:
         diagnosis = redacted_diagnosis(diagnosis, concepts)
-        mentioned.update(*diagnosis.slices.latents)
+        mentioned.update(diagnosis.causes.latent.dropna(), *diagnosis.slices.latents)
     latents = latents_by_unit(concepts.fitted, mentioned)
     layer = concepts.fitted.hook_point.layer
     cache: ImageCache = {}

@@ -1,9 +1,11 @@
 """Notebook views, through IPython's own formatter."""
 
+import re
+
 import numpy as np
 from IPython.core.formatters import DisplayFormatter
 
-from netinterp_captum import SVD, LayerConceptGraph, find_units
+from netinterp_captum import SVD, LayerConceptGraph, diagnose, find_units
 
 
 def test_results_show_as_html_with_their_text_intact(topics, comparison, visit, tmp_path):
@@ -21,6 +23,13 @@ def test_results_show_as_html_with_their_text_intact(topics, comparison, visit, 
     assert (
         page.evaluate("getComputedStyle(document.querySelector('p')).marginTop") == "16px"
     )  # No style leaks.
+
+
+def test_a_diagnosis_shows_its_confusions_as_text(topics):
+    examples = [[word, "word1", f"word{index}"] for index in range(40) for word in ("apple", "<b>bold</b>")]
+    view = diagnose(topics, examples, [0] * 80, class_names=["<u>a", "b", "c", "d"])._repr_html_()
+    assert "&lt;u&gt;a is taken for b in 40 of 80 cases" in re.sub("<.*?>", "", view)
+    assert "&lt;b&gt;bold" in view and "<u>" not in view and "<a " not in view
 
 
 def test_views_of_little_or_much(network, empty, many, spots):

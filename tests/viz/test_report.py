@@ -99,8 +99,8 @@ def test_the_model_sees_a_bounded_number_of_examples(many, written):
         written(many, effects=False, stability=False)
         assert seen == []
         effects = measure_effects(many.fitted, None, None, None, False)
-    # Each example takes one pass for its class, one for its rows, and four for the steps.
-    assert 100 < effects.n_examples <= 256 and sum(seen) <= 6 * effects.n_examples + 4
+    # Each example takes five steps and three other passes, and each batch of eight takes one trial.
+    assert 100 < effects.n_examples <= 256 and sum(seen) <= (8 + 1 / 8) * effects.n_examples + 4
 
 
 def test_class_names_come_from_the_configuration_unless_given(network, written):
