@@ -34,7 +34,8 @@ def differentiate(
     """
     if not hook_point.model.facts.layer_gradient:
         raise NoGradient(
-            f"The gradient at layer {hook_point.layer.label} misses changes in the output: a later part of the model is "
+            f"The gradient at layer {hook_point.layer.label} misses changes in the output: a "
+            "later part of the model is "
             "quantised, detached, under no_grad or without a sound backward pass. "
             'Use method="ablation", unit_importance or intervene, '
             'or a float copy of the model. To use the gradient anyway, pass facts={"layer_gradient": True}.'

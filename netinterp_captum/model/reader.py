@@ -156,5 +156,6 @@ def _require_finite(checks: list[tuple[Reader, np.ndarray, Tensor]]) -> None:
         if not is_finite.all():
             raise ValueError(
                 f"Example {examples[~is_finite.cpu().numpy()][0]} gives NaN or infinite activations at layer "
-                f"{reader.hook_point.layer.label}. Remove or repair it; if the model runs in float16, try bfloat16 or float32."
+                f"{reader.hook_point.layer.label}. Remove or repair it; if the model runs in "
+                "float16, try bfloat16 or float32."
             )

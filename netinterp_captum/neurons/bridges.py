@@ -15,7 +15,8 @@ from ..units.concept_units import ConceptUnit, ConceptUnits
 def _require_one_call(hook_point: HookPoint) -> None:
     if hook_point.n_calls > 1:
         raise ValueError(
-            f"Layer {hook_point.layer.label} is called {hook_point.n_calls} times, and Captum's classes cannot tell its calls "
+            f"Layer {hook_point.layer.label} is called {hook_point.n_calls} times, and "
+            "Captum's classes cannot tell its calls "
             "apart. Use attribute(), or a module that runs once."
         )
 

@@ -15,7 +15,9 @@ LEVELS = (0.0, 0.25, 0.5)  # Shares of a latent's largest code, at which it is s
 N_UNIT_COLUMNS, N_LATENT_COLUMNS, BEAM = 96, 24, 48  # How many enter each round of the search.
 MAX_CANDIDATES, MAX_CLASSES = 8, 6
 MIN_EVIDENCE, THRESHOLD_COST, SECOND_CONDITION_COST = 3.0, 2.5, 3.0  # in nats
-CLASS_EVIDENCE = 0.25  # The correlation with a class from which a concept counts as evidence for or against it.
+CLASS_EVIDENCE = (
+    0.25  # The correlation with a class from which a concept counts as evidence for or against it.
+)
 SAME_GROUP = 0.75  # The correlation from which a latent marks the same examples as a rule.
 SAME_FAILURE = 0.3  # Two slices are one if they share this much of the smaller one's errors.
 
