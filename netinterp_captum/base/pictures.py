@@ -12,6 +12,11 @@ from PIL import ExifTags, Image, ImageOps
 from .files import PathLike
 
 WITH_ALPHA = ("RGBA", "RGBa", "LA", "La", "PA")
+PLACES = (
+    ("upper left", "top", "upper right"),
+    ("left", "centre", "right"),
+    ("lower left", "bottom", "lower right"),
+)
 
 
 class DamagedPicture(OSError, ValueError):
@@ -20,6 +25,12 @@ class DamagedPicture(OSError, ValueError):
 
 class UnsuitablePicture(ValueError):
     """A whole picture, of which the model would get only a part."""
+
+
+def place_name(across: float, down: float) -> str:
+    """A point of a picture in words. It is given in fractions of the sides."""
+    column, row = np.clip([3 * across, 3 * down], 0, 2).astype(int)
+    return str(PLACES[row][column])
 
 
 @contextmanager

@@ -94,6 +94,16 @@ class Feed:
             for places in self._groups(alike):
                 yield places, replace(self.only(indices[places]), show_progress=False)
 
+    def encoded_parts(self) -> Iterator[tuple[np.ndarray, "Feed", Batch]]:
+        """The :meth:`parts` with their batches. A part whose examples encode to several shapes is split."""
+        for places, part in self.parts():
+            indices = part.examples.indices
+            examples = next(part.examples.read([indices]))[0]
+            for chosen, batch, chosen_places in self._encoded(
+                list(zip(indices, examples, places, strict=True))
+            ):
+                yield np.array(chosen_places), part.only(chosen), batch
+
     def first(self, count: int = 2) -> Batch:
         """Up to ``count`` examples from the start."""
         return next(self.batches(self.examples.indices[: min(count, self.batch_size)], title=None))[1]

@@ -18,6 +18,7 @@ from ..model.reader import Reader
 from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import latent_name
+from ..units.phrases import shared_words
 from .promotion import latent_promotions
 
 N_PROTOTYPES, N_ORDINARY = 10, 1000
@@ -142,6 +143,21 @@ class LatentSequence(Sequence[Latent]):
         read = read or (lambda _: ())
         return read, Counter(word for example in examples for word in set(read(example))), len(examples)
 
+    def _share_of(self, word: str) -> float:
+        _, counts, n_examples = self._ordinary
+        return (counts[word] + 1) / (n_examples + 1)
+
+    def words(self, latent: int, example: Any) -> tuple[str, ...]:
+        """Those of the example's words, or of its extreme columns, that mark the latent's best examples too."""
+        unit, read = self._sole_unit(latent), self._ordinary[0]
+        if unit is not None and self.units[unit].top_words:
+            words = list(self.units[unit].top_words)
+        else:
+            best = [self._table.examples.get(index) for index in self._table.of(latent)["example"].tolist()]
+            words = shared_words([read(other) for other in best if other is not None], self._share_of)
+        present = set(read(example))
+        return tuple(word for word in words if word in present)
+
     def name(self, latent: int) -> str:
         table, unit = self._table, self._sole_unit(latent)
         if unit is not None:
@@ -154,7 +170,7 @@ class LatentSequence(Sequence[Latent]):
             table.names[latent] = latent_name(
                 peaks,
                 lambda: [self._ordinary[0](table.examples[example]) for example, _ in held],
-                lambda word: (self._ordinary[1][word] + 1) / (self._ordinary[2] + 1),
+                self._share_of,
                 [
                     table.predictions.get(example, table.labels.get(example))
                     for example in hits["example"].tolist()

@@ -190,6 +190,10 @@ class Modality(_ModelBinding):
         cell = ", ".join(map(str, np.unravel_index(position, grid)))
         return self.show(example, position, grid).word or f"position {cell}"
 
+    def boxes(self, example: Any, grid: tuple[int, ...]) -> np.ndarray | None:
+        """For a picture, ``(positions, 4)``: the ``Excerpt.box`` of each flat position, or NaN if it has none."""
+        return None
+
     def outline(self, example: Any, features: Features) -> Excerpt:
         """The example as a whole, on which its features' scores are drawn. A ``"record"`` lists their names."""
         are_cells = features.index.squeeze().ndim > 1 or list(features.names[:1]) == ["0"]

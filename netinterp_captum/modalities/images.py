@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from ..base.pictures import converted, for_model
+from ..base.pictures import converted, for_model, place_name
 from ..base.roles import ORDINARY, PADDING
 from ..data.batch import Batch, Key
 from ..model.hook_point import HookPoint
@@ -183,33 +183,38 @@ class Images(Modality):
         names = [f"row {row}, column {column}" for row, column in np.ndindex(n_rows, n_columns)]
         return Features(names, rows[:, None] * n_columns + columns)
 
+    def _boxes(self, source: Image.Image | Tensor, grid: tuple[int, ...]) -> np.ndarray | None:
+        (left, top, right, bottom), height, width = self._view(source)
+        cells = self._cells(grid, height, width)
+        if cells is None:
+            return None
+        down, across = self._cell_size(cells, height, width)
+        size = np.array([across * (right - left) / width, down * (bottom - top) / height])
+        corners = (left, top) + size * np.array(list(np.ndindex(cells[:2])))[:, ::-1]
+        return np.pad(np.hstack([corners, corners + size]), (cells[2:], (0, 0)), constant_values=np.nan)
+
+    def boxes(self, example: Any, grid: tuple[int, ...]) -> np.ndarray | None:
+        return self._boxes(self._source(example), grid)
+
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         caption = os.path.basename(example) if isinstance(example, str | os.PathLike) else ""
         if position is None:
             return Excerpt(caption, kind="picture")
-        (left, top, right, bottom), height, width = self._view(self._source(example))
-        cells = self._cells(grid, height, width)
-        if cells is None:
+        boxes = self.boxes(example, grid)
+        if boxes is None or np.isnan(boxes[position]).any():
             return Excerpt(caption, kind="bare picture")
-        row, column = divmod(position - cells[2], cells[1])
-        down, across = self._cell_size(cells, height, width)
-        down, across = down * (bottom - top) / height, across * (right - left) / width
-        x, y = left + column * across, top + row * down
-        return Excerpt(caption, box=(x, y, x + across, y + down), kind="picture")
+        return Excerpt(caption, box=tuple(boxes[position].tolist()), kind="picture")
 
     def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
-        """The name of the region that holds the cell's centre."""
-        _, height, width = self._view(self._source(example))
-        cells = self._cells(grid, height, width)
-        if cells is None:
+        """The ninth of the visible picture that holds the cell's centre, such as "upper left"."""
+        source = self._source(example)
+        boxes = self._boxes(source, grid)
+        if boxes is None:
             return super().place(example, position, grid)
-        if not 0 <= position - cells[2] < cells[0] * cells[1]:
+        if np.isnan(boxes[position]).any():
             return f"extra token {position}" if position else "class token"
-        row, column = divmod(position - cells[2], cells[1])
-        down, across = self._cell_size(cells, height, width)
-        y, x = int((row + 0.5) * down), int((column + 0.5) * across)
-        features = self.features(example)
-        return features.names[int(features.index[y, x])]
+        start, end = np.reshape(self._view(source)[0], (2, 2))
+        return place_name(*(boxes[position].reshape(2, 2).mean(0) - start) / (end - start))
 
     def outline(self, example: Any, features: Features) -> Excerpt:
         return Excerpt(box=self._view(self._source(example))[0], kind="picture")
