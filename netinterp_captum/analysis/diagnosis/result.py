@@ -65,7 +65,7 @@ class Diagnosis:
             the examples of that label which the model gets right. ``latent`` is missing in a unit's row.
             ``text`` says the same in words, after the concept's name.
         surest: The errors of which the model is surest.
-        slices: A row for each confirmed group of examples, the one with the most errors beyond the usual first.
+        slices: A row for each confirmed group of examples, worst first.
             ``description`` says in words which examples belong, and ``rule`` gives the thresholds. Both name
             ``units`` or ``latents``, and maybe a ``label``. ``size`` says how many belong, and ``examples`` lists
             them, errors first. ``error_rate`` and the corrected ``p_value`` come from the examples that the search

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from ..repeats import one_per_group
 
 MAX_SEARCHED = 10_000
+SHRINKAGE = 15  # examples
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,16 @@ def evidence(n_wrong: Any, size: Any, errors: np.ndarray) -> np.ndarray:
     all_wrong, total = float(errors.sum()), len(errors)
     split = likelihood(n_wrong, size) + likelihood(all_wrong - n_wrong, total - size)
     return np.where(n_wrong * total > all_wrong * size, split - likelihood(all_wrong, total), 0)
+
+
+def merit(n_wrong: Any, size: Any, errors: np.ndarray, cost: Any = 0) -> np.ndarray:
+    """The evidence beyond its ``cost``, times the excess of the error rate.
+
+    Evidence alone favours a wide part that holds the failing group among others, and a user needs the group itself.
+    The excess is shrunk, or a lucky piece of the group would beat the whole.
+    """
+    excess = (n_wrong - size * errors.mean()) / (size + SHRINKAGE)
+    return np.asarray((evidence(n_wrong, size, errors) - cost).clip(min=0) * excess)
 
 
 def p_value(errors: np.ndarray, inside: np.ndarray) -> float:

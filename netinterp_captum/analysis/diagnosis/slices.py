@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from ..presence import presence_threshold
-from .significance import Halves, evidence, p_value
+from .significance import Halves, evidence, merit, p_value
 
 QUANTILES = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.925, 0.95, 0.965, 0.98, 0.99)
 LEVELS = (0.0, 0.25, 0.5)  # Shares of a latent's largest code, at which it is screened.
@@ -142,7 +142,7 @@ def _conditions(examples: Features, label: int | None) -> tuple[list[Condition],
 
 
 def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[float, Rule]:
-    """The rule that marks the errors of the scope best, and its evidence less the cost of having searched for it."""
+    """The rule that marks the errors of the scope best, and its merit. That is 0 if chance could give it."""
     errors = examples.errors[examples.among(label)].astype(np.float32)
     if len(errors) < 2 * min_size:
         return 0.0, Rule(())
@@ -151,19 +151,20 @@ def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[fl
         return 0.0, Rule(())
     largest = len(errors) / 2 if label is None else len(errors) - min_size
 
-    def merits(parents: np.ndarray) -> np.ndarray:
-        """``(parents, conditions)``: the evidence where both hold."""
+    def merits(parents: np.ndarray, parent_costs: np.ndarray) -> np.ndarray:
+        """``(parents, conditions)``: the merit where both hold."""
         size, n_wrong = parents @ holds.T, (parents * errors) @ holds.T
-        return np.where((size >= min_size) & (size <= largest), evidence(n_wrong, size, errors) - costs, 0)
+        is_allowed = (size >= min_size) & (size <= largest)
+        return np.where(is_allowed, merit(n_wrong, size, errors, parent_costs[:, None] + costs + MIN_EVIDENCE), 0)
 
-    alone = merits(np.ones((1, len(errors)), np.float32))[0]
+    alone = merits(np.ones((1, len(errors)), np.float32), np.zeros(1))[0]
     best, chosen = alone.max(), [alone.argmax()]
     if label is None:
         order = np.argsort(costs - evidence(holds @ errors, holds.sum(1), errors), kind="stable")
         best_of_column = {(conditions[i].is_latent, conditions[i].column): i for i in order[::-1]}
         beam = order[np.isin(order, list(best_of_column.values()))][:BEAM]
         for _ in range(3):
-            together = merits(holds[beam]) - costs[beam, None] - SECOND_CONDITION_COST
+            together = merits(holds[beam], costs[beam] + SECOND_CONDITION_COST)
             first, second = np.unravel_index(together.argmax(), together.shape)
             if together.max() > best:
                 best, chosen = together.max(), [beam[first], second]
@@ -174,10 +175,10 @@ def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[fl
 def _candidates(examples: Features, min_size: int) -> Iterator[Rule]:
     """Each is the best for the examples that the earlier ones leave."""
     for _ in range(MAX_CANDIDATES):
-        merit, rule = max(
+        best, rule = max(
             (_best_rule(examples, label, min_size) for label in examples.scopes()), key=lambda x: x[0]
         )
-        if merit < MIN_EVIDENCE:
+        if best <= 0:
             return
         yield rule
         examples = examples[~examples.meet(rule)]
@@ -191,7 +192,7 @@ def _merged(confirmed: Sequence[Slice], errors: np.ndarray) -> list[Slice]:
             shared, union = earlier.members & later.members, earlier.members | later.members
             if errors[shared].sum() >= SAME_FAILURE * min(errors @ earlier.members, errors @ later.members):
                 parts = np.array([earlier.members, union])
-                if evidence(parts @ errors, parts.sum(1), errors).argmax() == 1:
+                if merit(parts @ errors, parts.sum(1), errors).argmax() == 1:
                     slices[place] = replace(earlier, rules=earlier.rules + later.rules, members=union)
                 break
         else:
@@ -214,7 +215,7 @@ def _marker(examples: Features, rule: Rule) -> Condition | None:
 
 
 def find_slices(examples: Features, halves: Halves, alpha: float, min_size: int) -> tuple[list[Slice], int]:
-    """The confirmed slices, those with the most errors beyond the usual first, and the number of rules tried.
+    """The confirmed slices, worst first, and the number of rules tried.
 
     A rule within a class is tested against the rest of that class. It is also tested without the examples of the
     rules that were confirmed before it, so that it is no mere echo of them.
@@ -231,7 +232,7 @@ def find_slices(examples: Features, halves: Halves, alpha: float, min_size: int)
             confirmed.append(Slice((rule,), members, len(candidates) * chance, _marker(examples, rule)))
             unexplained = unexplained & ~members
     slices = _merged(confirmed, errors)
-    return sorted(slices, key=lambda part: (errors.mean() - errors) @ part.members), len(candidates)
+    return sorted(slices, key=lambda part: -float(merit(errors @ part.members, part.members.sum(), errors))), len(candidates)
 
 
 def failing_words(
