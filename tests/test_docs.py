@@ -98,6 +98,13 @@ def run_page(page, names):
     return run("\n".join(blocks(f"docs/{page}.md")), names)
 
 
+def test_architecture():
+    result = run_page("architecture", {})
+    logits = result.model(result.Digits().encode(["2048"]))
+    assert result.ledger.output == pytest.approx(logits.std().item()) and len(result.concepts.units) == 3
+    assert all(unit.top_words[0].isdigit() for unit in result.concepts.units)
+
+
 def test_circuits(names):
     result = run_page("circuits", names)
     assert len(result.circuit.nodes) > 0 and "never" in Path("circuit.html").read_text(encoding="utf-8")

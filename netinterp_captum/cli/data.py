@@ -166,7 +166,10 @@ def _read_images(folder: Path) -> tuple[list[Any], Labels]:
 def _read_text(path: Path, encoding: str) -> str:
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding=encoding) as file:
-            return str(file.read())
+            content = str(file.read())
+        if "\0" in content:  # UTF-16 without a byte order mark decodes as UTF-8, into nonsense.
+            raise UnicodeError("it holds NUL characters, which no text does")
+        return content
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"it is not a whole gzip archive ({error}). Copy or pack it again") from error
     except UnicodeError as error:
