@@ -19,8 +19,6 @@ class Definition:
         weights, bias: The reading. Its weights times the direction make 1.
         threshold: The reading above which the unit fires. Its code is then the whole reading.
         spread: The reading's standard deviation on the counterexamples, in which the score is given.
-        traces: ``(kinds, neurons)``: what the concept adds to the rows where it fires, and to the other rows.
-        at_input: The same concept in the input of a first linear layer, if it shows at least as clearly there.
         trials: A few of the examples and of the counterexamples, on which an erasure is checked.
     """
 
@@ -29,8 +27,6 @@ class Definition:
     bias: float
     threshold: float
     spread: float
-    traces: Tensor
-    at_input: "Definition | None" = None
     trials: tuple[Sequence[Any], Sequence[Any]] = ((), ())
 
     def reading(self, rows: Tensor) -> Tensor:

@@ -15,9 +15,6 @@ from .special_positions import special_means
 N_FOLDS, PEAK_ROUNDS = 4, 3
 MAX_ROWS = 2048
 MIN_SHRINKAGE, MAX_SHRINKAGE = 1e-3, 0.9
-SURE, NEAR_THE_SUREST = 3.0, 0.3  # standard errors, and a share of the most
-MAX_TRACES, LEFT_OVER = 8, 0.03
-CLEAR = 4.0  # A trace's squared length over that of its sampling error.
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,70 +120,15 @@ def _learn(positives: Examples, negatives: Examples) -> Definition:
     weights = weights / (weights @ direction)
     high, low = ((_peak_rows(side, weights) - mean) @ weights for side in sides)
     spread = max(float((background.rows.float() @ weights).std()), 0.01 * float(high.mean()))
-    return Definition(
-        direction, weights, -float(weights @ mean), _best_threshold(high, low), spread, direction[None]
-    )
+    return Definition(direction, weights, -float(weights @ mean), _best_threshold(high, low), spread)
 
 
-def _learn_on_few_columns(yes: Sequence[ExampleRows], no: Sequence[ExampleRows]) -> Definition:
-    """Columns that differ only a little go along with the concept by chance, or by way of the label."""
-    one, other = (torch.cat([bag.rows for bag in bags]) for bags in (yes, no))
-    error = (
-        one.var(0) / len(one) + other.var(0) / len(other) + torch.cat([one, other]).var(0) / len(one)
-    ).sqrt()
-    surety = ((one.mean(0) - other.mean(0)).abs() / error).nan_to_num(0)
-    kept = surety >= max(min(SURE, most := float(surety.max())), NEAR_THE_SUREST * most)
-    found = _learn(*([replace(bag, rows=bag.rows[:, kept]) for bag in bags] for bags in (yes, no)))
-    direction, weights = (
-        torch.zeros(len(kept)).masked_scatter(kept, x) for x in (found.direction, found.weights)
-    )
-    return replace(found, direction=direction, weights=weights)
-
-
-def _place_traces(yes: Sequence[ExampleRows], no: Sequence[ExampleRows]) -> Tensor:
-    """Where all examples have the same positions, as pictures do, a concept may look different at each."""
-    if len({bag.rows.shape for bag in (*yes, *no)}) > 1 or len(yes[0].rows) == 1:
-        return yes[0].rows[:0]
-    one, other = (torch.stack([bag.rows for bag in bags]) for bags in (yes, no))
-    differences, noise = (
-        one.mean(0) - other.mean(0),
-        (one.var(0) / len(one) + other.var(0) / len(other)).sum(1),
-    )
-    _, sizes, axes = torch.linalg.svd(
-        differences[differences.square().sum(1) > 4 * CLEAR * noise], full_matrices=False
-    )
-    is_needed = sizes.square().flip(0).cumsum(0).flip(0) > LEFT_OVER * sizes.square().sum()
-    return axes[is_needed][: min(MAX_TRACES, one.shape[2] // 4)]
-
-
-def _traces(definition: Definition, yes: Sequence[ExampleRows], no: Sequence[ExampleRows]) -> Tensor:
-    """A model spreads a concept from where it stands to the other positions, along other directions."""
-
-    def quiet_means(bags: Sequence[ExampleRows], special: bool) -> Tensor:
-        parts = (bag.rows[~bag.counts] if special else bag.ordinary for bag in bags)
-        quiet = (rows if special else rows[definition.code(rows)[:, 0] == 0] for rows in parts)
-        return torch.cat([rows.mean(0, True) if len(rows) else rows for rows in quiet])
-
-    traces = [definition.direction]
-    for special in (False, True) if any(len(bag.rows) > 1 for bag in yes) else ():
-        one, other = quiet_means(yes, special), quiet_means(no, special)
-        if min(len(one), len(other)) > 2:
-            noise = one.var(0).sum() / len(one) + other.var(0).sum() / len(other)
-            noise = min(noise, (one - other).var(0).sum() / len(one)) if one.shape == other.shape else noise
-            if (difference := one.mean(0) - other.mean(0)).square().sum() > CLEAR * noise:
-                traces.append(normalize(difference, dim=0))
-    return torch.cat([torch.stack(traces), _place_traces(yes, no)])
-
-
-def learn_definition(
-    positives: Examples, negatives: Examples, few_columns: bool = False
-) -> tuple[Definition, float]:
+def learn_definition(positives: Examples, negatives: Examples) -> tuple[Definition, float]:
     """Also its balanced accuracy by cross-validation. The two lists' n-th examples, often twins, share a fold."""
     n_folds, sides = min(N_FOLDS, len(positives), len(negatives)), (positives, negatives)
-    learn = _learn_on_few_columns if few_columns else _learn
     high, low, n_found, n_rejected = [], [], 0, 0
     for fold in range(n_folds):
-        trained = learn(*([rows for i, rows in enumerate(side) if i % n_folds != fold] for side in sides))
+        trained = _learn(*([rows for i, rows in enumerate(side) if i % n_folds != fold] for side in sides))
         peaks = [trained.reading(_peak_rows(side[fold::n_folds], trained.weights))[:, 0] for side in sides]
         n_found += int((peaks[0] > trained.threshold).sum())
         n_rejected += int((peaks[1] <= trained.threshold).sum())
@@ -195,5 +137,4 @@ def learn_definition(
     accuracy = (n_found * len(negatives) + n_rejected * len(positives)) / (
         2 * len(positives) * len(negatives)
     )
-    definition = replace(learn(*sides), threshold=_best_threshold(torch.cat(high), torch.cat(low)))
-    return replace(definition, traces=_traces(definition, *sides)), accuracy
+    return replace(_learn(*sides), threshold=_best_threshold(torch.cat(high), torch.cat(low))), accuracy
