@@ -235,7 +235,8 @@ def _coder(record: Record, width: int, encoder: Function | None) -> Coder:
 
 
 def _definition(record: Record) -> Definition:
-    return _build(Definition, record, at_input=record["at_input"] and _definition(record["at_input"]))
+    names = ("direction", "weights", "bias", "threshold", "spread", "trials")
+    return Definition(**{name: record[name] for name in names})
 
 
 def _graph(record: Record) -> DependencyGraph:

@@ -167,8 +167,7 @@ def _coder(coder: Coder) -> Record:
 
 def _definition(definition: Definition) -> Record:
     return {
-        **_fields(definition, "direction weights bias threshold spread traces"),
-        "at_input": definition.at_input and _definition(definition.at_input),
+        **_fields(definition, "direction weights bias threshold spread"),
         "trials": definition.trials if can_pack(definition.trials) else ((), ()),
     }
 

@@ -44,6 +44,11 @@ def test_variants(tmp_path, name):
     assert read(tmp_path, name, VARIANTS[name]) == (TEXTS, LABELS)
 
 
+def test_utf_16_without_its_mark_is_not_taken_for_utf_8(tmp_path):
+    with pytest.raises(ValueError, match="--encoding utf-16"):
+        read(tmp_path, "a.txt", "a fine film".encode("utf-16-le"))
+
+
 def test_other_containers(tmp_path):
     assert read(tmp_path, "a.csv.gz", gzip.compress(CLEAN.encode())) == (TEXTS, LABELS)
     assert read(tmp_path, "a.csv", CLEAN.encode("utf-16"), encoding="utf-16") == (TEXTS, LABELS)
