@@ -101,7 +101,10 @@ def run_page(page, names):
 def test_architecture():
     result = run_page("architecture", {})
     logits = result.model(result.Digits().encode(["2048"]))
-    assert result.ledger.output == pytest.approx(logits.std().item()) and len(result.concepts.units) == 3
+    assert (
+        result.ledger.output == pytest.approx((logits[0, 0] - logits.mean()).item(), abs=1e-6)
+        and len(result.concepts.units) == 3
+    )
     assert all(unit.top_words[0].isdigit() for unit in result.concepts.units)
 
 
