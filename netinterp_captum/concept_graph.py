@@ -322,7 +322,7 @@ class LayerConceptGraph(LayerAttribution):
             (['name', 'share', 'code', 'where'], True)
         """
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-        return ledgers(cases(self.fitted, feed, target), n_steps, batch_size, self.latents.name)
+        return ledgers(cases(self.fitted, feed, target), n_steps, batch_size, self.latents)
 
     def prototypes(
         self,

@@ -84,9 +84,9 @@ def batch_targets(
     A batch's ``origin`` has its examples' places in ``feed``. With ``pad_together``, all batches have one length.
     """
     whole = feed.whole() if pad_together else None
-    for places, part in feed.parts():
+    for places, part, alone in feed.encoded_parts():
         origin = torch.from_numpy(places).long()
-        batch = replace(part.whole(), origin=origin) if whole is None else whole.take(origin)
+        batch = replace(alone, origin=origin) if whole is None else whole.take(origin)
         yield part, batch, _batch_value(fit, part, batch, target, len(feed.examples))
 
 

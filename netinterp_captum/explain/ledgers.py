@@ -19,6 +19,7 @@ from ..data.batch import Batch
 from ..data.feed import Feed
 from .batches import batch_targets, batches_of_cases, measure_batches
 from .case import Case, Fitted
+from .illustrations import Illustrations, Latents, pushes_by_position
 from .shares import Shares, estimate_shares
 from .targets import ValueFunction
 
@@ -63,6 +64,7 @@ class Ledger:
         names, places, n_latents: For each unit, its name, the words or regions where it fired and added most, and
             how many latents it has.
         latent_names, latent_places: The same for each latent that fired.
+        illustrations: What ``plot_explanation`` draws beside the numbers.
     """
 
     example: Any
@@ -79,6 +81,7 @@ class Ledger:
     n_latents: Sequence[int]
     latent_names: Mapping[int, str]
     latent_places: Mapping[int, tuple[str, ...]]
+    illustrations: Illustrations
 
     @property
     def shares(self) -> np.ndarray:
@@ -112,15 +115,20 @@ class Ledger:
         return bool(abs(self.delta) <= UNTRUSTED * size + 1e-5 * abs(self.output))
 
     def to_dataframe(self, *, of: str = "units") -> pd.DataFrame:
-        """The ``"units"`` or ``"latents"`` that fired, largest absolute share first, with their largest code."""
+        """The ``"units"`` or ``"latents"`` that fired, largest absolute share first, with their largest code.
+
+        For a picture, ``box`` is the cell at which each added most: left, top, right and bottom, in its pixels.
+        """
         require_choice("of", of, ("units", "latents"))
         if of == "latents":
             table = self.firings.groupby("latent").agg({"unit": "first", "share": "sum", "code": "max"})
             table.insert(0, "name", [self.latent_names[latent] for latent in table.index])
-            return _largest_first(table.assign(where=[_joined(self.latent_places[i]) for i in table.index]))
+            table = table.assign(where=[_joined(self.latent_places[i]) for i in table.index])
+            return _largest_first(self.illustrations.with_boxes(table))
         peaks = self.codes.max(tuple(range(self.codes.ndim - 1)), initial=0)
         table = pd.DataFrame({"name": self.names, "share": self.shares, "code": peaks}).rename_axis("unit")
-        return _largest_first(table.assign(where=[_joined(places) for places in self.places])[peaks > 0])
+        table = table.assign(where=[_joined(places) for places in self.places])[peaks > 0]
+        return _largest_first(self.illustrations.with_boxes(table))
 
     def entries(self) -> list[Entry]:
         """The leading units, the others, the remainder, the base, any error, and last their sum, the output.
@@ -222,7 +230,7 @@ class Ledgers(list[Ledger]):
 
 def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> dict[int, tuple[str, ...]]:
     """For each unit or latent, the names of the positions where it added most."""
-    sizes = firings.groupby([by, "position"]).share.sum().abs().sort_values(ascending=False, kind="stable")
+    sizes = pushes_by_position(firings, by)
     sizes = sizes[sizes >= WORTH_NAMING * sizes.groupby(level=by).transform("max")]
     places: dict[int, dict[str, None]] = defaultdict(dict)
     for owner, position in sizes.groupby(level=by).head(N_PLACES).index:
@@ -230,7 +238,7 @@ def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> di
     return defaultdict(tuple, {owner: tuple(names) for owner, names in places.items()})
 
 
-def _ledger(case: Case, shares: Shares, row: int, name_of_latent: Callable[[int], str]) -> Ledger:
+def _ledger(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
     """The ledger of the example in this ``row`` of the shares."""
 
     def array(tensor: Tensor) -> np.ndarray:
@@ -264,14 +272,13 @@ def _ledger(case: Case, shares: Shares, row: int, name_of_latent: Callable[[int]
         names=[unit.name for unit in units],
         places=[unit_places[unit.index] for unit in units],
         n_latents=[len(unit.latents) for unit in units],
-        latent_names={latent: name_of_latent(latent) for latent in firings.latent.unique().tolist()},
+        latent_names={latent: latents.name(latent) for latent in firings.latent.unique().tolist()},
         latent_places=_places(placed, "latent", name_of),
+        illustrations=Illustrations(modality, case.example, case.features, grid, firings, latents),
     )
 
 
-def _ledgers_by_case(
-    cases: list[Case], n_steps: int, name_of_latent: Callable[[int], str]
-) -> dict[Case, Ledger]:
+def _ledgers_by_case(cases: list[Case], n_steps: int, latents: Latents) -> dict[Case, Ledger]:
     by_case = {}
     for group, batch, value in batches_of_cases(cases):
         fit, max_rows = group[0].fit, group[0].batch_size
@@ -280,19 +287,17 @@ def _ledgers_by_case(
         )
         for row, case in enumerate(group):
             if len(group) == 1 or math.isclose(shares.output[row], case.output, rel_tol=1e-2, abs_tol=1e-5):
-                by_case[case] = _ledger(case, shares, row, name_of_latent)
+                by_case[case] = _ledger(case, shares, row, latents)
             else:  # The model's output depends on the rest of the batch.
-                by_case |= _ledgers_by_case([case], n_steps, name_of_latent)
+                by_case |= _ledgers_by_case([case], n_steps, latents)
     return by_case
 
 
-def ledgers(
-    cases: Iterator[Case], n_steps: int, batch_size: int, name_of_latent: Callable[[int], str]
-) -> Ledgers:
+def ledgers(cases: Iterator[Case], n_steps: int, batch_size: int, latents: Latents) -> Ledgers:
     """A ledger for each case, in their order."""
     results = Ledgers()
     while chunk := list(islice(cases, batch_size)):
-        by_case = _ledgers_by_case(chunk, n_steps, name_of_latent)
+        by_case = _ledgers_by_case(chunk, n_steps, latents)
         results += [by_case[case] for case in chunk]
     failed = [number for number, ledger in enumerate(results) if not ledger.adds_up]
     if failed:
