@@ -146,7 +146,7 @@ def test_evaluation(names, pretrained):
     pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
     sentences = [text.split() for text in names["texts"]]
     modality = Text(names["tokenizer"], split_into_words=True)
-    concepts = LayerConceptGraph(names["model"], modality=modality).fit(sentences)
+    concepts = LayerConceptGraph(names["model"], "bert.encoder.layer.0", modality=modality).fit(sentences)
     names.update(concepts=concepts, texts=sentences, held_out_texts=sentences)
     names.update(sentences=sentences, tags=[[min(i, 2) for i in range(len(words))] for words in sentences])
     result = run_page("evaluation", names)

@@ -9,7 +9,16 @@ from typing import Any, NoReturn
 from .. import __version__
 from .data import UTF_8
 
-METHODS = ("concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission", "random")
+METHODS = (
+    "concepts",
+    "balanced",
+    "saliency",
+    "gradient_x_input",
+    "integrated_gradients",
+    "lime",
+    "omission",
+    "random",
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -107,9 +116,14 @@ def _add_fit(command: Parser) -> None:
 def _add_explain(command: Parser) -> None:
     _add_loading(command)
     _add_prediction(command)
-    add, known = command.add_argument, (*METHODS, "balanced")
+    add = command.add_argument
     add(
-        "--methods", metavar="NAME", nargs="+", choices=known, default=METHODS, help=f"of: {', '.join(known)}"
+        "--methods",
+        metavar="NAME",
+        nargs="+",
+        choices=METHODS,
+        default=METHODS,
+        help=f"of: {', '.join(METHODS)}",
     )
     add("--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value")
 

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 MAX_SCAN = 5_000
-FIRST_ROUND = 4
+LOOKAHEAD = 0.25  # A call of the model tries this share of the counts that have been tried, and one more.
 MIN_JUDGED = 5  # With fewer features, chance too often gives the best order.
 DEGENERATE = ("no features", "not finite", "all zeros", "all equal")
 
@@ -54,12 +54,13 @@ def switching_point(game: Playable, order: np.ndarray) -> float:
 
     A decision can flip and come back, so every count is tried in turn rather than bisected.
     """
-    counts, size = even_counts(game.n_players, MAX_SCAN)[1:], FIRST_ROUND
-    while len(counts):
-        _, flipped = curve(game, order, counts[:size])
+    counts, n_tried = even_counts(game.n_players, MAX_SCAN)[1:], 0
+    while n_tried < len(counts):
+        trials = counts[n_tried : n_tried + min(game.batch_size, 1 + int(LOOKAHEAD * n_tried))]
+        _, flipped = curve(game, order, trials)
         if flipped.any():
-            return float(counts[flipped.argmax()] / game.n_players)
-        counts, size = counts[size:], min(size + size // 2, max(FIRST_ROUND, game.batch_size))
+            return float(trials[flipped.argmax()] / game.n_players)
+        n_tried += len(trials)
     return float("nan")
 
 
