@@ -1,6 +1,7 @@
 """What a unit or a latent promotes: the outputs that fall when it is removed from its prototypes.
 
-A removal measures all the outputs in one pass, where shares would take a backward pass for each class or token.
+A removal measures all the outputs in one pass, where shares would take a backward pass for each class or token. A
+language model's latent is instead added to an empty row, which is cheap enough to do whenever one is printed.
 """
 
 from collections import ChainMap, defaultdict
@@ -34,6 +35,7 @@ LATENT_PROTOTYPES = 3
 N_LISTED, MOST_OUTPUTS = 5, 256
 WEAK, NEAR_THE_BEST = 0.05, 0.5  # of the strongest unit's effect, and of this unit's largest
 NEGLIGIBLE = 1e-3  # of the largest output
+NEUTRAL_TEXT, LATENTS_A_PASS = "and the", 64
 
 Place = tuple[int, Any]  # A unit, and the position of its prototype.
 
@@ -97,13 +99,14 @@ def _promoted_names(mean: np.ndarray, least: float, reader: Reader, modality: Mo
     if len(mean) == 1:
         return (f"a {'higher' if mean[0] > 0 else 'lower'} output",) if abs(mean[0]) > least else ()
     falling = np.flatnonzero(mean > max(least, NEAR_THE_BEST * mean.max()))
-    best = falling[np.argsort(-mean[falling], kind="stable")[:N_LISTED]].tolist()
+    best = falling[np.argsort(-mean[falling], kind="stable")[: 2 * N_LISTED]].tolist()
     task, names = reader.hook_point.model.facts.task, configured_names(reader.hook_point.model.config)
     if isinstance(modality, Text) and task in AT_A_POSITION and len(mean) >= modality.tokenizer.vocab_size:
-        return tuple(modality.tokenizer.decode([index]) for index in best)
-    return tuple(
-        names.get(index, f"{'output' if task == 'regression' else 'class'} {index}") for index in best
-    )
+        tokens = (modality.tokenizer.decode([index]) for index in best)
+        # A token that is only some of a character's bytes cannot be shown.
+        return tuple(token for token in tokens if token and "\ufffd" not in token)[:N_LISTED]
+    kind = "output" if task == "regression" else "class"
+    return tuple(names.get(index, f"{kind} {index}") for index in best[:N_LISTED])
 
 
 def is_named_by_classes(reader: Reader, modality: Modality, example: Any) -> bool:
@@ -174,4 +177,40 @@ def latent_promotions(
     for latent, latent_drops in drops.items():
         least = NEGLIGIBLE * max(drop.size for drop in latent_drops)
         promotions[latent] = _promoted_names(_agreed_drop(latent_drops), least, reader, modality)
+    return promotions
+
+
+def promotes_next_tokens(reader: Reader, modality: Modality) -> bool:
+    """Whether :func:`next_tokens` applies."""
+    point = reader.hook_point
+    return isinstance(modality, Text) and point.model.facts.task == "next_token" and point.ndim == 3
+
+
+@torch.no_grad()
+def next_tokens(
+    largest_codes: Mapping[int, float],
+    dictionary: Dictionary,
+    reader: Reader,
+    modality: Modality,
+    extra: tuple[Any, ...],
+) -> dict[int, tuple[str, ...]]:
+    """For each latent, the tokens that rise when a short text's last row is its offset and that latent alone."""
+    text, promotions = Batch.of(modality.encode([NEUTRAL_TEXT]), extra).map(Tensor.detach), {}
+
+    def roots(parts: Tensor) -> Tensor:
+        def edit(values: Tensor) -> Tensor:
+            codes = dictionary.encode(values[:1, -1:])
+            rows = codes.offset + codes.scale * parts[:, None].to(codes.offset)
+            return torch.cat([values[:, :-1], rows.to(values)], 1)
+
+        scores = at_least_float32(output_tensor(reader.hook_point.run(text.repeat(len(parts)), edit))[:, -1])
+        return log_if_probabilities(scores, scores).softmax(-1).sqrt().nan_to_num(0).cpu()
+
+    for latents in torch.tensor(list(largest_codes)).split(LATENTS_A_PASS):
+        codes = torch.tensor([largest_codes[latent] for latent in latents.tolist()], dtype=torch.float32)
+        parts = codes[:, None] * dictionary.directions(latents)
+        without, *each_alone = roots(torch.cat([torch.zeros_like(parts[:1]), parts]))
+        for latent, alone in zip(latents.tolist(), each_alone, strict=True):
+            least = NEGLIGIBLE * float(without.max())
+            promotions[latent] = _promoted_names((alone - without).numpy(), least, reader, modality)
     return promotions

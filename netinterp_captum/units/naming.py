@@ -71,3 +71,11 @@ def latent_name(
             return f"mostly on {SLASH.join(as_text(label) for label, _ in leaders[:count])}"
     # Where each class has few examples, no label can lead, and the best example's is all that the data tells.
     return f"shared, strongest on {labels[0]}" if len(labels) and isinstance(labels[0], str) else ""
+
+
+def caption(name: str, promoted: Sequence[str]) -> str:
+    """A name beside the first tokens that its latent promotes. A token that is no word stands in quotes."""
+    shown = dict.fromkeys(
+        token.strip() if token.strip().isalnum() else repr(token.strip(" ")) for token in promoted
+    )
+    return f"{name} → {', '.join(list(shown)[:3])}" if shown else name
