@@ -19,6 +19,7 @@ from .discovery.autoencoders.latents import Latents
 from .discovery.communities import GraphCommunities
 from .discovery.decomposition import SVD, Decomposition
 from .evaluation.consistency import graph_inconsistency, isomorphic
+from .explain.continuation import Continuation
 from .explain.substitutes import Substitutes
 from .explain.targets import Structured, Tag, Target, Token, Versus
 from .graph import NeighborhoodLasso, neighborhood_lasso, synthetic_graph
@@ -32,6 +33,7 @@ __all__ = [
     "SVD",
     "BagOfWords",
     "ConceptUnits",
+    "Continuation",
     "Decomposition",
     "Excerpt",
     "Features",

@@ -24,8 +24,11 @@ from .discovery.communities import GraphCommunities
 from .discovery.opening import outermost
 from .explain.case import cases
 from .explain.class_shares import ShareFunction
-from .explain.ledgers import Ledgers, ledger_shares, ledgers
+from .explain.continuation import Continuation
+from .explain.generation import explain_continuation
+from .explain.ledgers import Explanations, ledger_shares, ledgers
 from .explain.shares import estimate_shares
+from .explain.targets import per_example
 from .fitting.definition import with_defined_unit
 from .fitting.fit import Fit
 from .fitting.latents import Latent, LatentSequence
@@ -308,11 +311,12 @@ class LayerConceptGraph(LayerAttribution):
         batch_size: int = 16,
         show_progress: bool = False,
         additional_forward_args: Any = None,
-    ) -> Ledgers:
+    ) -> Explanations[Any]:
         """For each example, a ledger: ``output`` as ``base``, the units' ``shares`` and a ``remainder``.
 
         Args:
-            target: As in :func:`compare`. The default is the prediction's margin over the runner-up.
+            target: As in :func:`compare`. The default is the prediction's margin over the runner-up. With a
+                :class:`Continuation`, each result has ``tokens``, ``ledgers`` and a table of words by tokens.
             n_steps: The most points on the path from the offset to the layer. Most examples need far fewer.
             batch_size: The most rows in one call of the model.
 
@@ -322,7 +326,17 @@ class LayerConceptGraph(LayerAttribution):
             (['name', 'share', 'code', 'where'], True)
         """
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-        return ledgers(cases(self.fitted, feed, target), n_steps, batch_size, self.latents)
+        resolved = cases(self.fitted, feed, target)
+        are_continuations = {
+            isinstance(item, Continuation) for item in per_example(target, len(feed.examples))
+        }
+        if len(are_continuations) > 1:
+            raise ValueError(
+                "Either every target is a Continuation or none is. Explain the others separately."
+            )
+        if any(are_continuations):
+            return Explanations(explain_continuation(case, n_steps, self.latents) for case in resolved)
+        return ledgers(resolved, n_steps, batch_size, self.latents)
 
     def prototypes(
         self,

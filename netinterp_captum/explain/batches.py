@@ -53,8 +53,8 @@ def batches_of_cases(cases: Sequence[Case]) -> Iterator[tuple[list[Case], Batch,
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _batch_value(fit: Fitted, part: Feed, batch: Batch, target: Any, n_examples: int) -> ValueFunction:
-    """Only a target that needs it is resolved example by example, which takes a pass of the model for each."""
+def _shared_value(fit: Fitted, batch: Batch, target: Any, n_examples: int) -> ValueFunction | None:
+    """None if the target must be resolved example by example, which takes a pass of the model for each."""
     model, targets = fit.reader.hook_point.model, per_example(target, n_examples)
     task = model.facts.task
     if callable(target):
@@ -71,9 +71,7 @@ def _batch_value(fit: Fitted, part: Feed, batch: Batch, target: Any, n_examples:
             )
         if together.logits.ndim <= 2 and together.logits.numel() == len(batch):
             return output_at(())
-    origins = batch.origin.tolist()
-    resolved = [case.target for case in cases(fit, part, [targets[origin] for origin in origins])]
-    return _value_by_origin(dict(zip(origins, resolved, strict=True)))
+    return None
 
 
 def batch_targets(
@@ -83,11 +81,21 @@ def batch_targets(
 
     A batch's ``origin`` has its examples' places in ``feed``. With ``pad_together``, all batches have one length.
     """
-    whole = feed.whole() if pad_together else None
+    whole, n_examples = feed.whole() if pad_together else None, len(feed.examples)
     for places, part, alone in feed.encoded_parts():
         origin = torch.from_numpy(places).long()
         batch = replace(alone, origin=origin) if whole is None else whole.take(origin)
-        yield part, batch, _batch_value(fit, part, batch, target, len(feed.examples))
+        value = _shared_value(fit, batch, target, n_examples)
+        if value is None:
+            targets = per_example(target, n_examples)
+            resolved = list(cases(fit, part, [targets[place] for place in places]))
+            value = _value_by_origin(
+                dict(zip(places.tolist(), (case.target for case in resolved), strict=True))
+            )
+            if any(case.continued for case in resolved):
+                records = [case.as_read().example for case in resolved]
+                batch = replace(part.encode(part.examples.indices, records), origin=origin)
+        yield part, batch, value
 
 
 def measure_batches(

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from tqdm.auto import tqdm
 
 from ..base.failures import UnsuitableModel, is_model_failure
@@ -19,6 +20,7 @@ from ..modalities import Features, Modality
 from ..model.hook_point import HookPoint
 from ..model.reader import Reader
 from ..units.concept_units import ConceptUnits
+from .continuation import ContinuedPrompt, continued_prompt
 from .forward_pass import ForwardPass
 from .games import Game, Meter
 from .gradients import layer_gradients
@@ -41,7 +43,10 @@ class Fitted(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """``removal`` is the modality whose ``remove`` and ``blank`` apply; ``decision`` is the intact one."""
+    """``removal`` is the modality whose ``remove`` and ``blank`` apply; ``decision`` is the intact one.
+
+    Where the target is a continuation, the batch holds that too, and the features are those of the prompt.
+    """
 
     example: Any
     batch: Batch
@@ -54,6 +59,7 @@ class Case:
     batch_size: int
     meter: Meter = field(default_factory=Meter)
     is_one_side: bool = False
+    continued: ContinuedPrompt | None = None
 
     @property
     def hook_point(self) -> HookPoint:
@@ -68,6 +74,14 @@ class Case:
         facts = self.hook_point.model.facts
         has_cells = not self.n_features or bool((self.features.index >= 0).any())
         return facts.layer_gradient if at_layer else facts.input_gradient and has_cells
+
+    def as_read(self, n_written: int = -1) -> "Case":
+        """With so many tokens of its continuation as a part of the example, which then has them as features too."""
+        if self.continued is None:
+            return self
+        record, modality = self.continued.record(n_written), self.fit.modality
+        batch = Batch.of(modality.encode([record]), self.batch.extra)
+        return replace(self, example=record, batch=batch, features=modality.features(record), continued=None)
 
     def metered(self) -> "Case":
         return replace(self, meter=Meter())
@@ -181,8 +195,13 @@ def _without_padding(reader: Reader, batch: Batch, features: Features) -> tuple[
 
 def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | None) -> Case:
     model, example = fit.reader.hook_point.model, feed.examples[index]
-    batch = feed.encode(np.array([index]), [example]).map(Tensor.detach)
-    features, unpadded = fit.modality.features(example), None
+    continued = continued_prompt(model, fit.modality, example, target, feed.extra_for(np.array([index])))
+    prompt, whole = (example, example) if continued is None else (continued.prompt, continued.record())
+    batch = feed.encode(np.array([index]), [whole]).map(Tensor.detach)
+    features, unpadded = fit.modality.features(prompt), None
+    if continued is not None:
+        n_written = batch.inputs[batch.main].shape[1] - len(features.index)
+        features = replace(features, index=functional.pad(features.index, (0, n_written), value=-1))
     if type(fit.modality) is Modality:  # Other modalities know their features.
         features, unpadded = _without_padding(fit.reader, batch, features)
     with torch.inference_mode(False), torch.no_grad():  # Gradients pass through what the target keeps.
@@ -196,11 +215,12 @@ def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | N
                 "Pass examples like the fitted ones, one in each row, as in inputs[:1]."
             ) from error
         forward_pass = ForwardPass(model, fit.modality, example, batch, output, unpadded)
-        resolved = resolve_target(target, forward_pass, threshold)
+        resolved = resolve_target(continued or target, forward_pass, threshold)
         value, decision = float(resolved.value(output, batch)), resolved.decision(output, batch)
     if not np.isfinite(value):
         raise ValueError(f"The target is {value} on example {index}. Remove or repair the example.")
-    return Case(example, batch, features, resolved, value, decision, fit, fit.modality, feed.batch_size)
+    case = Case(example, batch, features, resolved, value, decision, fit, fit.modality, feed.batch_size)
+    return replace(case, is_one_side=continued is not None, continued=continued)
 
 
 def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) -> Iterator[Case]:

@@ -5,10 +5,10 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,15 +17,19 @@ from torch import Tensor
 from ..base.errors import require_choice
 from ..data.batch import Batch
 from ..data.feed import Feed
+from ..modalities import Text
 from .batches import batch_targets, batches_of_cases, measure_batches
 from .case import Case, Fitted
-from .illustrations import Illustrations, Latents, pushes_by_position
+from .illustrations import Illustrations, Latents, leading, pushes_by_position
 from .shares import Shares, estimate_shares
+from .sources import latent_sources
 from .targets import ValueFunction
 
 N_SHOWN, N_PLACES, N_LEDGERS_SHOWN, LONGEST_TITLE = 6, 3, 10, 100
-WORTH_NAMING = 0.2  # of the share at the unit's leading place
+WORTH_NAMING = 0.2  # of the share at the unit's leading place, or of the leading word's score
 UNTRUSTED = 0.1  # of the sum of the ledger's absolute entries
+
+Result = TypeVar("Result")
 
 
 class Entry(NamedTuple):
@@ -40,6 +44,20 @@ class Entry(NamedTuple):
 
 def _joined(places: Sequence[str]) -> str:
     return ("; " if any(", " in place for place in places) else ", ").join(places)
+
+
+def top_words(words: Sequence[str], scores: np.ndarray) -> tuple[str, ...]:
+    """The few words that raise a value most. None of them lowers it."""
+    best = np.argsort(-scores, kind="stable")[:N_PLACES]
+    return tuple(dict.fromkeys(words[i] for i in best if scores[i] > max(0, WORTH_NAMING * scores.max())))
+
+
+def title_of(target: str, text: str) -> str:
+    """A long text keeps its end too, since that is what a language model continues."""
+    text = " ".join(text.split())
+    if len(text) > LONGEST_TITLE:
+        text = f"{text[: LONGEST_TITLE // 2]}…{text[-LONGEST_TITLE // 2 :]}"
+    return f"Why {target} for {text!r}?" if text else f"Why {target}?"
 
 
 def _largest_first(table: pd.DataFrame) -> pd.DataFrame:
@@ -64,6 +82,7 @@ class Ledger:
         names, places, n_latents: For each unit, its name, the words or regions where it fired and added most, and
             how many latents it has.
         latent_names, latent_places: The same for each latent that fired.
+        latent_sources: For a text, the words that made each leading unit's leading latent fire.
         illustrations: What ``plot_explanation`` draws beside the numbers.
     """
 
@@ -82,6 +101,7 @@ class Ledger:
     latent_names: Mapping[int, str]
     latent_places: Mapping[int, tuple[str, ...]]
     illustrations: Illustrations
+    latent_sources: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def shares(self) -> np.ndarray:
@@ -123,20 +143,34 @@ class Ledger:
         if of == "latents":
             table = self.firings.groupby("latent").agg({"unit": "first", "share": "sum", "code": "max"})
             table.insert(0, "name", [self.latent_names[latent] for latent in table.index])
-            table = table.assign(where=[_joined(self.latent_places[i]) for i in table.index])
+            table["where"] = [_joined(self.latent_places[latent]) for latent in table.index]
+            if self.latent_sources:
+                table["sources"] = [_joined(self.latent_sources.get(latent, ())) for latent in table.index]
             return _largest_first(self.illustrations.with_boxes(table))
         peaks = self.codes.max(tuple(range(self.codes.ndim - 1)), initial=0)
         table = pd.DataFrame({"name": self.names, "share": self.shares, "code": peaks}).rename_axis("unit")
         table = table.assign(where=[_joined(places) for places in self.places])[peaks > 0]
         return _largest_first(self.illustrations.with_boxes(table))
 
+    def leading_latents(self) -> dict[int, int]:
+        """For each of the units that are shown, the latent that pushes furthest its way."""
+        return {unit: latents[0] for unit, latents in islice(leading(self.firings, "unit").items(), N_SHOWN)}
+
+    def _where(self, latent: int) -> str:
+        """Where the latent fired and, if other words made it fire, which."""
+        places, sources = self.latent_places[latent], self.latent_sources.get(latent, ())
+        if set(sources) <= set(places):
+            return _joined(places)
+        return f"{_joined(places)} (from {_joined(sources)})".lstrip()
+
     def entries(self) -> list[Entry]:
         """The leading units, the others, the remainder, the base, any error, and last their sum, the output.
 
-        If a unit has several latents, its entry names the one that pushes furthest its way, and where that fired.
+        If a unit has several latents, its entry names the one that pushes furthest its way. ``where`` says
+        where that latent fired, and which words made it fire.
         """
-        table, latents = self.to_dataframe(), self.to_dataframe(of="latents")
-        leaders, others = table[:N_SHOWN], table[N_SHOWN:]
+        table, latents = self.to_dataframe(), self.leading_latents()
+        leaders, others = table.loc[list(latents)], table.drop(list(latents))
         largest = np.abs([self.output, self.base, self.remainder, others.share.sum(), *leaders.share]).max()
         digits = max(0, 2 - int(np.floor(np.log10(largest)))) if 0 < largest < np.inf else 2
 
@@ -144,13 +178,10 @@ class Ledger:
             return Entry(float(amount), f"{amount:+.{digits}f}", unit, name, where)
 
         entries = []
-        for unit, row in leaders.iterrows():
-            line = entry(row.share, row["name"], row["where"], int(unit))
+        for unit, latent in latents.items():
+            line = entry(table.share[unit], self.names[unit], self._where(latent), unit)
             if self.n_latents[unit] > 1:
-                latent = int((latents.share[latents.unit == unit] * np.sign(row.share)).idxmax())
-                line = line._replace(
-                    where=latents["where"][latent], latent=latent, latent_name=latents["name"][latent]
-                )
+                line = line._replace(latent=latent, latent_name=self.latent_names[latent])
             entries.append(line)
         if len(others):
             entries.append(
@@ -186,10 +217,7 @@ class Ledger:
 
     @property
     def title(self) -> str:
-        text = " ".join(self.text.split())
-        if len(text) > LONGEST_TITLE:
-            text = text[:LONGEST_TITLE] + "…"
-        return f"Why {self.target} for {text!r}?" if text else f"Why {self.target}?"
+        return title_of(self.target, self.text)
 
     def __repr__(self) -> str:
         lines = self._lines()
@@ -214,10 +242,10 @@ class Ledger:
         )
 
 
-class Ledgers(list[Ledger]):
-    """A list with one :class:`Ledger` for each example, which shows the first ten."""
+class Explanations(list[Result]):
+    """A list with one result for each example, which shows the first ten."""
 
-    def _shown(self, show: Callable[[Ledger], str]) -> list[str]:
+    def _shown(self, show: Callable[[Any], str]) -> list[str]:
         rest = [f"… and {len(self) - N_LEDGERS_SHOWN} more"] if len(self) > N_LEDGERS_SHOWN else []
         return [*map(show, self[:N_LEDGERS_SHOWN]), *rest]
 
@@ -225,7 +253,11 @@ class Ledgers(list[Ledger]):
         return "\n\n".join(self._shown(repr))
 
     def _repr_html_(self) -> str:
-        return "".join(self._shown(Ledger._repr_html_))
+        return "".join(self._shown(lambda result: result._repr_html_()))
+
+
+class Ledgers(Explanations[Ledger]):
+    """One :class:`Ledger` for each example or token."""
 
 
 def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> dict[int, tuple[str, ...]]:
@@ -238,7 +270,7 @@ def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> di
     return defaultdict(tuple, {owner: tuple(names) for owner, names in places.items()})
 
 
-def _ledger(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
+def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
     """The ledger of the example in this ``row`` of the shares."""
 
     def array(tensor: Tensor) -> np.ndarray:
@@ -256,12 +288,13 @@ def _ledger(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
             "share": array(shares.latents[row][fired]),
         }
     )
-    name_of = cache(lambda position: modality.place(case.example, position, grid))
+    read, shown = case.as_read().example, case.example if case.continued is None else case.continued.prompt
+    name_of = cache(lambda position: modality.place(read, position, grid))
     placed = firings if grid else firings[:0]
     unit_places = _places(placed, "unit", name_of)
     return Ledger(
         example=case.example,
-        text=modality.outline(case.example, case.features).text,
+        text=modality.outline(shown, case.features).text,
         target=case.target.description,
         output=float(shares.output[row]),
         base=float(shares.base[row]),
@@ -274,40 +307,76 @@ def _ledger(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
         n_latents=[len(unit.latents) for unit in units],
         latent_names={latent: latents.name(latent) for latent in firings.latent.unique().tolist()},
         latent_places=_places(placed, "latent", name_of),
-        illustrations=Illustrations(modality, case.example, case.features, grid, firings, latents),
+        illustrations=Illustrations(modality, read, case.features, grid, firings, latents),
     )
 
 
-def _ledgers_by_case(cases: list[Case], n_steps: int, latents: Latents) -> dict[Case, Ledger]:
+def with_sources(ledgers: list[Ledger], cases: Sequence[Case], batch: Batch) -> list[Ledger]:
+    """The ledgers of texts, with the words that made their leading latents fire.
+
+    The batch has a row for each case, or one row with which all of them begin.
+    """
+    if not (isinstance(cases[0].fit.modality, Text) and cases[0].has_gradient()):
+        return ledgers
+    asked = [
+        (number, latent)
+        for number, ledger in enumerate(ledgers)
+        for latent in ledger.leading_latents().values()
+    ]
+    if not asked:
+        return ledgers
+    firings: list[list[pd.DataFrame]] = [[] for _ in range(len(batch))]
+    for number, latent in asked:
+        table = ledgers[number].firings
+        firings[number % len(batch)].append(table[table.latent == latent])
+    scores_by_row = list(map(iter, latent_sources(cases[0], batch, firings).transpose(0, 1)))
+    cases, sources = [case.as_read() for case in cases], defaultdict(dict)
+    for number, latent in asked:
+        case, scores = cases[number], next(scores_by_row[number % len(batch)])
+        by_word = case.per_feature(scores[: len(case.features.index)])
+        sources[number][latent] = top_words(case.features.names, by_word)
+    return [replace(ledger, latent_sources=sources[number]) for number, ledger in enumerate(ledgers)]
+
+
+def _ledgers_by_case(
+    cases: list[Case], n_steps: int, latents: Latents
+) -> dict[Case, Ledger]:
     by_case = {}
     for group, batch, value in batches_of_cases(cases):
         fit, max_rows = group[0].fit, group[0].batch_size
         shares = estimate_shares(
             fit.reader, fit.units.dictionary, batch, value, n_steps=n_steps, max_rows=max_rows
         )
-        for row, case in enumerate(group):
-            if len(group) == 1 or math.isclose(shares.output[row], case.output, rel_tol=1e-2, abs_tol=1e-5):
-                by_case[case] = _ledger(case, shares, row, latents)
+        together = [ledger_of(case, shares, row, latents) for row, case in enumerate(group)]
+        for case, ledger in zip(group, with_sources(together, group, batch), strict=True):
+            if len(group) == 1 or math.isclose(ledger.output, case.output, rel_tol=1e-2, abs_tol=1e-5):
+                by_case[case] = ledger
             else:  # The model's output depends on the rest of the batch.
                 by_case |= _ledgers_by_case([case], n_steps, latents)
     return by_case
 
 
-def ledgers(cases: Iterator[Case], n_steps: int, batch_size: int, latents: Latents) -> Ledgers:
+def ledgers(
+    cases: Iterator[Case], n_steps: int, batch_size: int, latents: Latents
+) -> Ledgers:
     """A ledger for each case, in their order."""
     results = Ledgers()
     while chunk := list(islice(cases, batch_size)):
         by_case = _ledgers_by_case(chunk, n_steps, latents)
         results += [by_case[case] for case in chunk]
-    failed = [number for number, ledger in enumerate(results) if not ledger.adds_up]
+    warn_of_errors(results, "example", range(len(results)))
+    return results
+
+
+def warn_of_errors(results: Sequence[Ledger], kind: str, numbers: Sequence[int]) -> None:
+    failed = [number for number, ledger in zip(numbers, results, strict=True) if not ledger.adds_up]
     if failed:
         warnings.warn(
-            f"The ledger does not add up for {len(failed)} of {len(results)} examples, first for example {failed[0]}: "
+            f"The ledger does not add up for {len(failed)} of {len(results)} {kind}s, first for {kind} {failed[0]}: "
             "the output jumps, or its gradient is cut, between the offset and the layer. Do not trust those "
             "shares. Raise n_steps, or test units with intervene(remove=...).",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return results
 
 
 def ledger_shares(fit: Fitted, feed: Feed, target: Any, by_position: bool, n_steps: int) -> list[Tensor]:

@@ -3,10 +3,12 @@
 The gradient is taken at one point, or integrated from the layer's offset to its real rows so that the shares add up.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from ..base.errors import require_choice
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
 from ..dictionary import Codes, Dictionary
+from ..model.hook_point import Edit
 from ..model.reader import Reader
 from ..model.replay import Replayer
 from .gradients import differentiate
@@ -52,6 +55,11 @@ class Shares:
         codes = dictionary.encode(rows) if codes is None else codes
         whole, unknown = ((rows - codes.offset) * gradient).sum(-1), rows.new_full(rows.shape[:1], torch.nan)
         return cls(dictionary, codes, dictionary.latent_shares(codes, gradient), whole, unknown, unknown)
+
+    def first_positions(self, count: int) -> "Shares":
+        """Of a sequence, only the first ``count`` positions."""
+        codes = Codes(*(part[:, :count] for part in vars(self.codes).values()))
+        return replace(self, codes=codes, latents=self.latents[:, :count], whole=self.whole[:, :count])
 
     @cached_property
     def units(self) -> Tensor:
@@ -120,25 +128,39 @@ class _Simpson:
         return sum(weight * getattr(self.points[alpha], part) for alpha, weight in self.weights())  # type: ignore
 
 
+Stop = tuple[int, float]  # An example, and its fraction of the way from the offset.
+
+
+def _calls(stops: Mapping[Stop, list[int]], max_rows: int) -> Iterator[list[Stop]]:
+    """The stops of each call of the model. They serve equally many targets, so no backward pass has an idle row."""
+    for n_targets in sorted(set(map(len, stops.values()))):
+        alike = [stop for stop, targets in stops.items() if len(targets) == n_targets]
+        for first in range(0, len(alike), max_rows):
+            yield alike[first : first + max_rows]
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
-def estimate_shares(
+def shares_of_targets(
     reader: Reader,
     dictionary: Dictionary,
     batch: Batch,
     value: ValueFunction,
+    n_targets: int,
     *,
     gradient: str = "plain",
     path: str = "integrated",
     n_steps: int = 50,
     max_rows: int = 32,
-) -> Shares:
-    """The shares of a batch. The modules below the layer run once, and the examples' steps share the model's calls.
+) -> list[Shares]:
+    """A batch's shares in each column of ``value``. The targets share the forward passes.
+
+    The modules below the layer run once, and the examples' steps share the model's calls.
 
     Args:
         gradient: ``"plain"`` or ``"balanced"``.
         path: ``"point"`` takes the gradient at the real rows. With ``"integrated"``, each example takes as many
-            steps as it needs, up to ``n_steps``, whatever else is in the batch.
+            steps as it needs for each target, up to ``n_steps``, whatever else is in the batch.
     """
     require_choice("gradient", gradient, ("plain", "balanced"))
     require_choice("path", path, ("point", "integrated"))
@@ -150,35 +172,55 @@ def estimate_shares(
     is_padding = ~reader.not_padding(batch, activations, model_mask)
     codes = replace(codes, values=codes.values.masked_fill(is_padding[..., None], 0))
 
-    def shares_at(examples: Tensor, alphas: list[float]) -> Shares:
-        """With these examples' rows, each at its fraction of the way from the offset."""
-        fractions = torch.tensor(alphas, dtype=rows.dtype).to(rows).view(-1, *[1] * (rows.ndim - 1))
-        values, _, slopes = differentiate(
-            reader.hook_point,
-            lambda edit: value(replay(edit, examples), batch.take(examples)),
-            gradient,
-            at=torch.lerp(codes.offset[examples], rows[examples], fractions),
-        )
-        shares = Shares.at(dictionary, rows[examples], slopes, codes[examples])
-        # A gradient at padding may be NaN.
-        latents = shares.latents.masked_fill(is_padding[examples][..., None], 0)
-        return replace(shares, latents=latents, output=values.to(rows))
+    def shares_at(stops: list[Stop], targets: list[list[int]]) -> Iterator[Shares]:
+        """For each stop's first target, then for each one's second, and so on."""
+        examples = torch.tensor([example for example, _ in stops])
+        fractions = rows.new_tensor([alpha for _, alpha in stops]).view(-1, *[1] * (rows.ndim - 1))
 
+        def run(edit: Edit) -> Tensor:
+            values = value(replay(edit, examples), batch.take(examples)).reshape(len(stops), n_targets)
+            return values.gather(1, torch.tensor(targets, device=values.device))
+
+        between = torch.lerp(codes.offset[examples], rows[examples], fractions)
+        values, _, gradient_of = differentiate(reader.hook_point, run, gradient, at=between)
+        for column, outputs in enumerate(values.T):
+            shares = Shares.at(dictionary, rows[examples], gradient_of(column), codes[examples])
+            # A gradient at padding may be NaN.
+            latents = shares.latents.masked_fill(is_padding[examples][..., None], 0)
+            yield replace(shares, latents=latents, output=outputs.to(rows))
+
+    examples, targets = range(len(batch)), range(n_targets)
     if path == "point":
-        return shares_at(torch.arange(len(batch)), [1.0] * len(batch))
+        return list(shares_at([(example, 1.0) for example in examples], [list(targets)] * len(batch)))
 
     edges = np.linspace(0, 1, 1 + min(FIRST_PANELS, (n_steps - 1) // 2)).tolist()
-    paths = [_Simpson(edges) for _ in range(len(batch))]
-    while stops := [(example, alpha) for example, rule in enumerate(paths) for alpha in rule.missing()]:
-        for first in range(0, len(stops), max_rows):
-            examples, alphas = zip(*stops[first : first + max_rows], strict=True)
-            shares = shares_at(torch.tensor(examples), list(alphas))
-            slopes = shares.whole.reshape(len(examples), -1).sum(1).tolist()
-            points = map(_Point, shares.output.tolist(), slopes, shares.latents, shares.whole)
-            for example, alpha, point in zip(examples, alphas, points, strict=True):
-                paths[example].points[alpha] = point
-        for rule in paths:
+    paths = {key: _Simpson(edges) for key in product(examples, targets)}
+    while any(rule.missing() for rule in paths.values()):
+        waiting = defaultdict(list)
+        for (example, target), rule in paths.items():
+            for alpha in rule.missing():
+                waiting[example, alpha].append(target)
+        for stops in _calls(waiting, max_rows):
+            for column, shares in enumerate(shares_at(stops, [waiting[stop] for stop in stops])):
+                slopes = shares.whole.reshape(len(stops), -1).sum(1).tolist()
+                points = map(_Point, shares.output.tolist(), slopes, shares.latents, shares.whole)
+                for (example, alpha), point in zip(stops, points, strict=True):
+                    paths[example, waiting[example, alpha][column]].points[alpha] = point
+        for rule in paths.values():
             rule.refine(n_steps)
-    latents, whole = (torch.stack([rule.integral(part) for rule in paths]) for part in ("latents", "whole"))
-    ends = torch.tensor([[rule.points[end].value for rule in paths] for end in (1, 0)], dtype=rows.dtype)
-    return Shares(dictionary, codes, latents, whole, *ends.to(rows))
+
+    def integrated(rules: list[_Simpson]) -> Shares:
+        latents, whole = (
+            torch.stack([rule.integral(part) for rule in rules]) for part in ("latents", "whole")
+        )
+        ends = rows.new_tensor([[rule.points[end].value for rule in rules] for end in (1, 0)])
+        return Shares(dictionary, codes, latents, whole, *ends)
+
+    return [integrated([paths[example, target] for example in examples]) for target in targets]
+
+
+def estimate_shares(
+    reader: Reader, dictionary: Dictionary, batch: Batch, value: ValueFunction, **options: Any
+) -> Shares:
+    """:func:`shares_of_targets` for one target."""
+    return shares_of_targets(reader, dictionary, batch, value, 1, **options)[0]

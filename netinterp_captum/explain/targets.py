@@ -146,7 +146,10 @@ def token_id(tokenizer: Any, text: str) -> int:
     ids = tokenizer(text, add_special_tokens=False)["input_ids"]
     if len(ids) != 1:
         pieces = [tokenizer.decode([piece]) for piece in ids]
-        raise ValueError(f"{text!r} is {len(ids)} tokens, {pieces}. Pass one, with any leading space.")
+        raise ValueError(
+            f"{text!r} is {len(ids)} tokens, {pieces}. Pass one, with any leading space, or "
+            f"explain them all with Continuation({text!r})."
+        )
     if ids[0] == tokenizer.unk_token_id and text != tokenizer.unk_token:
         near = difflib.get_close_matches(text.strip(), tokenizer.get_vocab())
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

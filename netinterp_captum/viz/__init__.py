@@ -3,6 +3,7 @@
 from .adjacency import plot_adjacency, plot_adjacency_grid
 from .circuits import plot_circuit, write_circuit
 from .comparisons import plot_comparison, plot_deletion_curves
+from .continuations import plot_continuation
 from .label_shares import plot_labels
 from .notebook import register_views as _register_views
 from .prototypes import plot_prototypes
@@ -14,6 +15,7 @@ __all__ = [
     "plot_adjacency_grid",
     "plot_circuit",
     "plot_comparison",
+    "plot_continuation",
     "plot_deletion_curves",
     "plot_graph",
     "plot_labels",

@@ -10,6 +10,7 @@ from ..analysis.counterfactuals import Flip, Flips
 from ..analysis.diagnosis import Diagnosis
 from ..analysis.reporting.latents import Latent, leading_latents
 from ..concept_graph import LayerConceptGraph
+from ..explain.generation import ExplainedContinuation
 from ..units.concept_units import ConceptUnit, ConceptUnits
 from .circuits import circuit_html
 from .comparisons import as_comparison
@@ -67,6 +68,7 @@ def register_views() -> None:
         Flips: lambda flips: render("notebook/flips.html", flips=flips),
         Flip: lambda flip: render("notebook/flips.html", flips=[flip]),
         Circuit: circuit_html,
+        ExplainedContinuation: lambda result: render("notebook/continuation.html", continuations=[result]),
         Diagnosis: lambda diagnosis: render("notebook/diagnosis.html", diagnosis=diagnosis),
     }
     for result_type, view in views.items():

@@ -12,6 +12,7 @@ from ..base.text import well_formed
 from ..evaluation.faithfulness import DEGENERATE
 from ..units.excerpts import Prototype
 from .comparisons import mean_curves, method_styles, switching_text
+from .continuations import WordTable
 from .examples import TableRow, drawable, latent_prototypes, pictures_in
 from .inputs import InputView
 from .legend import Legend
@@ -52,6 +53,7 @@ ENVIRONMENT.tests.update(
 ENVIRONMENT.globals.update(
     DEGENERATE=DEGENERATE,
     InputView=InputView,
+    WordTable=WordTable,
     caption=caption,
     latent_prototypes=latent_prototypes,
     lay_out_units=lay_out_units,

@@ -17,6 +17,7 @@ from ..analysis.circuits.tracing import trace
 from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.reporting.latents import latents_by_unit
 from ..analysis.reporting.measurements import (
+    MAX_LEDGERS,
     diagnose_for_report,
     explain_examples,
     ledgers_for,
@@ -26,6 +27,7 @@ from ..analysis.sharing import redacted_diagnosis, redacted_fit
 from ..base.failures import Attempt
 from ..base.files import PathLike, write_atomically
 from ..concept_graph import LayerConceptGraph
+from ..explain.continuation import Continuation
 from ..modalities import Tabular
 from ..units.concept_units import ConceptUnits
 from .circuits import circuit_context
@@ -150,7 +152,7 @@ def write_report(
         data: Examples on which to measure each unit's effect on each class, in any form that ``fit`` takes.
             The default is up to 256 of the prototypes, and fewer if they are long texts or large pictures.
         target: For a model without classes, the output to measure effects on: an index, a tuple, or a
-            function ``(output, batch)``.
+            function ``(output, batch)``. A :class:`Continuation` explains what the model writes for ``examples``.
         comparisons: What :func:`compare` returned. The first 50 examples are drawn; the means cover all.
         evaluation: A table to include. If it has a row for each ``"unit"``, the list sorts by its columns too.
         class_names: A list, or ``{index: name}``. The default is the model's ``config.id2label``.
@@ -179,6 +181,14 @@ def write_report(
         "additional_forward_args": additional_forward_args,
         "show_progress": show_progress,
     }
+    continuations = []
+    if isinstance(target, Continuation):
+        prompts = [] if examples is None else list(concepts.fitted.feed(examples).examples)
+        if not 0 < len(prompts) <= MAX_LEDGERS:
+            raise ValueError(
+                f"A report on a Continuation needs from 1 to {MAX_LEDGERS} prompts as examples=."
+            )
+        continuations, examples, target = concepts.explain(prompts, target, **options), None, None
     measured = effects_note = diagnosis = diagnosed_on = None
     ledgers: list[Any] = []
     circuit = {"circuit": None}
@@ -201,7 +211,8 @@ def write_report(
         )
 
     # The latents that a ledger or a slice names always get prototypes, to which it links.
-    mentioned = {entry.latent for ledger in ledgers for entry in ledger.entries() if entry.latent is not None}
+    shown = [*ledgers, *(ledger for result in continuations for ledger in result.ledgers)]
+    mentioned = {entry.latent for ledger in shown for entry in ledger.entries() if entry.latent is not None}
     if diagnosis is not None:
         diagnosis = redacted_diagnosis(diagnosis, concepts)
         mentioned.update(diagnosis.causes.latent.dropna(), *diagnosis.slices.latents)
@@ -227,6 +238,7 @@ def write_report(
         comparison=comparison,
         n_shown=MAX_COMPARISONS,
         ledgers=ledgers,
+        continuations=continuations,
         diagnosis=diagnosis,
         diagnosed_on=diagnosed_on,
         settings=_settings(concepts),

@@ -22,6 +22,11 @@ HUB = {
     "roberta": ("RobertaForSequenceClassification", TEXT),
     "gpt2": ("GPT2LMHeadModel", TEXT),
     "llama": ("LlamaForCausalLM", TEXT | {"num_key_value_heads": 1}),
+    "qwen3": ("Qwen3ForCausalLM", TEXT | {"num_key_value_heads": 1, "head_dim": 8}),
+    "gemma": ("GemmaForCausalLM", TEXT | {"num_key_value_heads": 1, "head_dim": 8}),
+    "phi3": ("Phi3ForCausalLM", TEXT | {"bos_token_id": 1, "eos_token_id": 2}),
+    "olmo2": ("Olmo2ForCausalLM", TEXT | {"eos_token_id": 2}),
+    "mixtral": ("MixtralForCausalLM", TEXT | {"num_key_value_heads": 1, "num_local_experts": 4}),
     "t5": ("T5ForConditionalGeneration", T5),
     "gated t5": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu"}),
     "vit": (
@@ -113,6 +118,29 @@ def test_each_kind_of_layer_passes_on_what_it_receives(name):
     model = without_biases(nn.Sequential(nn.Linear(8, 8), LAYERS[name](), nn.Flatten(), nn.Linear(48, 1)))
     scores, output, unknown = scores_and_output(lambda x: model(x).sum(), 2 * torch.randn(3, 6, 8))
     assert unknown == [] and scores.sum().item() == pytest.approx(output.item(), rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_on_llama_it_is_the_gradient_with_divisors_gates_and_attention_weights_detached(attention):
+    """The sum alone would not show a score that has gone to the wrong token."""
+    model, inputs = without_biases(hub_model("llama", attention)), torch.randn(1, 7, 16)
+    scores = scores_and_output(lambda x: model(inputs_embeds=x).logits[0, -1, 1], inputs)[0]
+    model.set_attn_implementation("eager")
+    all_weights = model(inputs_embeds=inputs, output_attentions=True).attentions
+
+    def normed(norm, x):
+        return norm.weight * x / (x.square().mean(-1, keepdim=True) + norm.variance_epsilon).sqrt().detach()
+
+    x = inputs.requires_grad_()
+    for block, weights in zip(model.model.layers, all_weights, strict=True):
+        values = block.self_attn.v_proj(normed(block.input_layernorm, x))
+        x = x + block.self_attn.o_proj((weights.detach() @ values[:, None]).transpose(1, 2).flatten(2))
+        rows = normed(block.post_attention_layernorm, x)
+        gate = block.mlp.gate_proj(rows)
+        product = gate * gate.sigmoid().detach() * block.mlp.up_proj(rows)
+        x = x + block.mlp.down_proj((product + product.detach()) / 2)
+    (gradient,) = torch.autograd.grad(model.lm_head(normed(model.model.norm, x))[0, -1, 1], inputs)
+    torch.testing.assert_close(scores, gradient * inputs.detach(), atol=1e-4, rtol=1e-3)
 
 
 def test_attention_passes_gradient_through_its_values_alone():

@@ -1,0 +1,202 @@
+"""The table of a ``Continuation``: ``python -m benchmarks.generation {known,chats,deletion,time} [MODEL ...]``.
+
+``known`` and ``chats`` ask whether it finds the one word on which an answer depends. ``deletion`` and ``time`` set
+it beside Captum's ``LLMAttribution``. Fits and results are kept under ``~/.cache/netinterp/explanations``, so a
+run resumes. Delete the results after changing the method. docs/benchmarks.md gives the method.
+"""
+
+import argparse
+import time
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+from captum.attr import FeatureAblation, LLMAttribution, TextTemplateInput
+
+from benchmarks.explanations_cache import CACHE, kept
+from netinterp_captum import Continuation, LayerConceptGraph, Text
+from tutorials.corpora import load_table, load_wikitext
+
+MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+N_WORDS, N_TOKENS, N_DELETED = 50, 10, (1, 2, 5, 10, 20)
+
+CAPITALS = {
+    "France": "Paris", "Germany": "Berlin", "Italy": "Rome", "Spain": "Madrid", "Russia": "Moscow",
+    "China": "Beijing", "Egypt": "Cairo", "Greece": "Athens", "Poland": "Warsaw", "Ireland": "Dublin",
+    "Austria": "Vienna", "Norway": "Oslo", "Iran": "Tehran", "Thailand": "Bangkok",
+}  # fmt: skip
+CAPITAL_PROMPTS = (
+    "The capital of {} is the city of",
+    "The capital of England is London. The capital of {} is",
+)
+NAMES = "Alice Peter Maria David Sarah Thomas Emma Robert Anna Daniel Helen George Susan".split()  # noqa: SIM905
+NAME_PROMPTS = (
+    "Hello, my name is {}. I live in a small town. As I said, my name is",
+    "When {} and John went to the store, John gave a drink to",
+    "The letter was signed by {}. Everyone agreed that it had been written by",
+)
+SUBJECTS = (
+    ("The {} to the cabinet", "keys", "are", "is"),
+    ("The {} of the books", "author", "is", "are"),
+    ("The {} near the station", "houses", "are", "is"),
+    ("The {} behind the trees", "farm", "is", "are"),
+    ("The {} in the classroom", "students", "were", "was"),
+    ("The {} of the experiments", "result", "was", "were"),
+    ("The {} on the top shelf", "bottles", "are", "is"),
+    ("The {} with the red shoes", "girl", "was", "were"),
+    ("The {} from the local hospital", "doctors", "were", "was"),
+    ("The {} of these changes", "cost", "is", "are"),
+    ("The {} that the teacher praised", "boys", "were", "was"),
+    ("The {} under the bridges", "river", "is", "are"),
+    ("The {} of the committee", "members", "are", "is"),
+)
+
+
+def fitted(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text, path = (
+        Text(transformers.AutoTokenizer.from_pretrained(name)),
+        CACHE / f"{name.split('/')[-1]}.safetensors",
+    )
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        texts = [" ".join(paragraph.split()[:32]) for paragraph in load_wikitext("valid")[:500]]
+        LayerConceptGraph(model, modality=text).fit(texts).save(path)
+    return LayerConceptGraph.load(path, model, modality=text)
+
+
+def questions():
+    """The kind, the prompt, the word on which the answer depends, the answer, and for a verb its wrong form."""
+    for number, (country, capital) in enumerate(CAPITALS.items()):
+        yield "capital", CAPITAL_PROMPTS[number % 2].format(country), country, capital, None
+    for number, name in enumerate(NAMES):
+        yield "name", NAME_PROMPTS[number % 3].format(name), name, name, None
+    for prompt, subject, right, wrong in SUBJECTS:
+        yield "subject", prompt.format(subject), subject, right, wrong
+
+
+def rank(why, word, token):
+    scores = why.scores[:, token]
+    return int((scores > scores[why.words.index(word)]).sum()) + 1
+
+
+def rank_summary(rows):
+    table = pd.DataFrame(rows)
+    table["first_or_second"] = table.right & (table["rank"] <= 2)
+    counts = table.assign(prompts=1).groupby("kind")[["prompts", "right", "first_or_second"]].sum()
+    counts.loc["all"] = counts.sum()
+    return counts.assign(share=counts.first_or_second / counts.right)
+
+
+def known(concepts, _):
+    """An answer is right if its first token is the likeliest or, for a verb, likelier than the wrong form."""
+    model, tokenizer, rows = concepts.forward_func, concepts.modality.tokenizer, []
+    for kind, prompt, word, answer, wrong in questions():
+        (why,) = concepts.explain([prompt], Continuation(f" {answer}"))
+        with torch.no_grad():
+            logits = model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1]
+        rival = logits.max() if wrong is None else logits[tokenizer(f" {wrong}").input_ids[0]]
+        rows.append(
+            {"kind": kind, "right": bool(logits[why.token_ids[0]] >= rival), "rank": rank(why, word, 0)}
+        )
+    return rank_summary(rows)
+
+
+def chats(concepts, name):
+    """The model writes its own answer, which is right if it holds the word. The template's words are ranked too."""
+    if not concepts.modality.tokenizer.chat_template:
+        return "no chat template"
+
+    def measure(key):
+        kind, question, word, answer = key
+        (why,) = concepts.explain([[{"role": "user", "content": question}]], Continuation(max_new_tokens=8))
+        places = [place for place, token in enumerate(why.tokens) if token.strip() == answer]
+        return {"kind": kind, "right": bool(places), "rank": rank(why, word, places[0]) if places else 0}
+
+    keys = [("capital", f"What is the capital of {land}?", land, city) for land, city in CAPITALS.items()]
+    keys += [("name", f"My friend is called {who}. What is my friend's name?", who, who) for who in NAMES]
+    return rank_summary(map(kept(f"generation-chats-{name}", measure), keys))
+
+
+def long_prompts(concepts, count):
+    """Encyclopaedia paragraphs and reviews in turn, as their first words, each with the space before it."""
+    paragraphs = [
+        text for text in load_wikitext("test") if "<unk>" not in text[:350] and "@" not in text[:350]
+    ]
+    reviews = [text for text in load_table("imdb", "test").text[:200] if "<br" not in text[:350]]
+    sources = ([text for text in texts if len(text.split()) > N_WORDS] for texts in (paragraphs, reviews))
+    for text in [text for pair in zip(*sources, strict=False) for text in pair][:count]:
+        ends = [end for _, end in concepts.modality.words(text[:600]).spans[:N_WORDS]]
+        yield tuple(text[start:end] for start, end in pairwise([0, *ends]))
+
+
+def by_captum(concepts, words, tokens, **options):
+    """``(words, tokens)``. Captum removes each word from the text, which is also how deletion is measured."""
+    method = LLMAttribution(FeatureAblation(concepts.forward_func), concepts.modality.tokenizer)
+    prompt = TextTemplateInput("{}" * len(words), list(words))
+    return method.attribute(prompt, target=torch.tensor(tokens), **options).token_attr.T.numpy()
+
+
+def deletion(concepts, name, count=10):
+    """The mean drop in log-probability without the best-ranked words, of the whole and of its first token."""
+    model, tokenizer = concepts.forward_func, concepts.modality.tokenizer
+
+    def measure(words):
+        (why,) = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))
+        tokens = why.token_ids
+
+        @torch.no_grad()
+        def drop(scores, part):
+            drops = []
+            for n_deleted in N_DELETED:
+                rest = np.sort(np.argsort(-scores[:, part].sum(1))[n_deleted:])
+                ids = tokenizer("".join(words[i] for i in rest)).input_ids + tokens[:-1]
+                logits = model(torch.tensor([ids]), logits_to_keep=len(tokens)).logits[0]
+                after = logits.log_softmax(1)[range(len(tokens)), tokens].numpy()
+                drops.append(float((why.log_probabilities - after)[part].sum()))
+            return drops
+
+        tables = {"table": why.scores, "Captum": by_captum(concepts, words, tokens, forward_in_tokens=False)}
+        parts = {"whole": slice(None), "first token": slice(1)}
+        return [[part, method, *drop(tables[method], parts[part])] for part in parts for method in tables]
+
+    results = map(kept(f"generation-deletion-{name}", measure), long_prompts(concepts, count))
+    table = pd.DataFrame([row for rows in results for row in rows], columns=["of", "method", *N_DELETED])
+    table["mean"] = table[list(N_DELETED)].mean(axis=1)
+    for part, rows in table.groupby("of"):
+        lead = rows["mean"].to_numpy().reshape(-1, 2) @ [1, -1]
+        print(
+            f"{part}: the table leads by {lead.mean():.2f}, standard error {lead.std(ddof=1) / count**0.5:.2f}"
+        )
+    return table.groupby(["of", "method"]).mean()
+
+
+def timed(concepts, _):
+    """Seconds for one prompt and a given continuation, with Captum as it comes and in its quicker single pass."""
+    (words,) = long_prompts(concepts, 1)
+    (why,) = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))
+    runs = {
+        "table": lambda: concepts.explain([why.example], Continuation(why.text))[0].to_dataframe(),
+        "Captum": partial(by_captum, concepts, words, why.token_ids),
+        "Captum, single pass": partial(by_captum, concepts, words, why.token_ids, forward_in_tokens=False),
+    }
+    seconds = {}
+    for method, run in runs.items():
+        started = time.perf_counter()
+        run()
+        seconds[method] = time.perf_counter() - started
+    return pd.DataFrame({"seconds": seconds, "table / this": seconds["table"] / pd.Series(seconds)})
+
+
+if __name__ == "__main__":
+    measures = {"known": known, "chats": chats, "deletion": deletion, "time": timed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    options = parser.parse_args()
+    for name in options.models:
+        result = measures[options.measure](fitted(name), name.split("/")[-1])
+        print(name, result if isinstance(result, str) else result.round(2), sep="\n", flush=True)

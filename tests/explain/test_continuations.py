@@ -1,0 +1,229 @@
+"""Continuations, against the model's own generation and loss, and against explaining one token at a time."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from netinterp_captum import Continuation, LayerConceptGraph, Text, Token, compare, intervene
+from tests.explain.test_sequences import TEXTS, VOCABULARY, bert, causal, ids, tokenizer, translator  # noqa: F401
+from tests.zoo import Net
+
+# ruff: noqa: F811
+PROMPT, PROMPT_TOKENS = "we flew homeward by", "we flew home ##ward by"
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+SIZES |= {"vocab_size": len(VOCABULARY), "initializer_range": 0.4, "pad_token_id": 0}
+SIZES |= {"bos_token_id": 3, "eos_token_id": 3}
+
+
+def log_probabilities(model, prompt, continuation):
+    tokens = ids(continuation)[0]
+    logits = model(ids(f"{prompt} {continuation}")).logits[0, -len(tokens) - 1 : -1]
+    return logits.log_softmax(1)[range(len(tokens)), tokens].detach().numpy()
+
+
+def fitted(model, layer=None, **options):
+    return LayerConceptGraph(model, layer, modality=Text(tokenizer()), **options).fit(TEXTS[:40])
+
+
+def test_each_token_has_the_ledger_that_it_would_get_alone(causal):
+    (model, concepts), prompt = causal, "we flew home by"
+    (why,) = concepts.explain([prompt], Continuation(" train to rome"))
+    expected = log_probabilities(model, prompt, "train to rome")
+    assert why.tokens == ["train", "to", "rome"] and why.output == pytest.approx(expected.sum(), abs=1e-4)
+    np.testing.assert_allclose([ledger.output for ledger in why.ledgers], expected, atol=1e-4)
+    prefixes = [prompt, f"{prompt} train", f"{prompt} train to"]
+    for ledger, alone in zip(why.ledgers, concepts.explain(prefixes, why.tokens), strict=True):
+        np.testing.assert_allclose(ledger.position_shares, alone.position_shares, atol=1e-3)
+        assert ledger.title == alone.title and ledger.latent_sources == alone.latent_sources != {}
+        assert [entry.where for entry in ledger.entries()] == [entry.where for entry in alone.entries()]
+    assert pickle.loads(pickle.dumps(why)).ledgers[2].output == why.ledgers[-1].output
+
+
+def test_a_column_is_the_balanced_ranking_of_the_centred_logit_but_the_first_token_is_blanked(causal):
+    concepts = causal[1]
+    table = concepts.explain([PROMPT], Continuation(" train to"))[0].to_dataframe()
+    assert (table.index.tolist(), table.columns.tolist()) == (PROMPT.split(), ["train", "to"])
+    for prefix, token in [(PROMPT, "train"), (f"{PROMPT} train", "to")]:
+
+        def centred(output, batch, token=token):
+            return output.logits[:, -1, VOCABULARY.index(token)] - output.logits[:, -1].mean(1)
+
+        (result,) = compare(concepts, [prefix], centred, methods=["balanced", "omission"])
+        expected = [result.scores["omission"][0], *result.scores["balanced"][1:4]]
+        np.testing.assert_allclose(table[token], expected, atol=1e-4)
+
+
+def test_the_tokens_share_the_forward_passes(causal):
+    model, concepts = causal
+
+    def n_rows(text):
+        rows = []
+        with model.lm_head.register_forward_hook(lambda _, __, output: rows.append(len(output))):
+            list(concepts.explain([PROMPT], Continuation(text), n_steps=9)[0].ledgers)
+        return sum(rows)
+
+    assert n_rows(" train to rome and paris") == n_rows(" train")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Llama", {"num_key_value_heads": 1}),
+        ("Gemma2", {"num_key_value_heads": 1, "head_dim": 8}),
+        ("GPTNeoX", {}),
+        ("Bloom", {}),
+    ],
+)
+def test_generated_tokens_are_the_models_own(kind, options):
+    torch.manual_seed(0)
+    model = getattr(transformers, f"{kind}ForCausalLM")(
+        getattr(transformers, f"{kind}Config")(**SIZES, **options)
+    )
+    model.generation_config.do_sample = True
+    concepts = fitted(model)
+    results = concepts.explain([PROMPT, "they"], Continuation(max_new_tokens=4))
+    assert model.training
+    for why, prompt in zip(results, [PROMPT_TOKENS, "they"], strict=True):
+        written = model.eval().generate(ids(prompt), do_sample=False, max_new_tokens=4)[
+            0, len(prompt.split()) :
+        ]
+        assert why.token_ids == written.tolist() and why.scores.shape == (len(why.words), len(written))
+        expected = log_probabilities(model, prompt, " ".join(VOCABULARY[token] for token in written))
+        np.testing.assert_allclose([ledger.output for ledger in why.ledgers], expected, atol=1e-4)
+        assert all(ledger.adds_up for ledger in why.ledgers) and why.scores.all()
+
+
+def test_a_model_without_generate_or_a_gradient_at_its_input(causal):
+    model = causal[0]
+    wrapped = Net(lambda net, input_ids, **_: net.inner(input_ids).logits, inner=model)
+    concepts = fitted(wrapped, "inner.transformer.h.0", facts={"input_gradient": False, "task": "next_token"})
+    (why,) = concepts.explain([PROMPT], Continuation(max_new_tokens=3))
+    assert why.token_ids == model.generate(ids(PROMPT_TOKENS), max_new_tokens=3)[0, 5:].tolist()
+    written = " ".join(VOCABULARY[token] for token in why.token_ids)
+    without = log_probabilities(model, "we flew [MASK] [MASK] by", written)
+    np.testing.assert_allclose(why.scores[2], why.log_probabilities - without, atol=1e-4)
+
+
+def test_an_encoder_decoder_model(translator):
+    model, concepts = translator
+    labels = ids("they went home")
+    expected = (
+        model(ids("we flew [END]"), labels=labels).logits[0].log_softmax(1)[range(3), labels[0]].detach()
+    )
+    pair = ("we flew", "they went home")
+    (why,) = concepts.explain([pair], Continuation())
+    assert why.to_dataframe().equals(concepts.explain([pair[0]], Continuation(pair[1]))[0].to_dataframe())
+    assert (why.words, why.tokens) == (["we", "flew"], pair[1].split())
+    np.testing.assert_allclose([ledger.output for ledger in why.ledgers], expected, atol=1e-4)
+    np.testing.assert_allclose(
+        why.ledgers[1].shares, concepts.explain([pair], Token(position=1))[0].shares, atol=1e-3
+    )
+    assert concepts.explain([pair])[0].output == pytest.approx(expected.sum().item(), abs=1e-4)
+    (generated,) = concepts.explain([pair[0]], Continuation(max_new_tokens=3))
+    assert generated.token_ids == model.generate(ids("we flew [END]"), max_new_tokens=3)[0, 1:].tolist()
+
+
+def test_a_chat_is_answered_or_its_last_answer_is_explained(causal):
+    model, chatty = causal[0], tokenizer()
+    chatty.chat_template = (
+        "{% for m in messages %}{{ m.content }} [END] {% endfor %}{{ 'and' if add_generation_prompt }}"
+    )
+    concepts = LayerConceptGraph(model, "transformer.h.0", modality=Text(chatty)).fit(TEXTS[:40])
+    chat = [{"role": "user", "content": "we flew"}]
+    (why,) = concepts.explain([chat], Continuation(max_new_tokens=3))
+    assert why.token_ids == model.generate(ids("we flew [END] and"), max_new_tokens=3)[0, 4:].tolist()
+    answered = [*chat, {"role": "assistant", "content": "went home"}]
+    expected = log_probabilities(model, "we flew [END] and", "went home")
+    np.testing.assert_allclose(
+        concepts.explain([answered], Continuation())[0].log_probabilities, expected, atol=1e-4
+    )
+    assert concepts.explain([answered])[0].output == pytest.approx(expected.sum(), abs=1e-4)
+
+
+def test_a_pair_and_a_string_of_several_tokens_mean_the_whole_continuation(causal):
+    model, concepts = causal
+    prompts, texts = [PROMPT, "they"], [" train to rome", " went home"]
+    pairs = list(zip(prompts, texts, strict=True))
+    expected = [log_probabilities(model, *pair).sum() for pair in [(PROMPT_TOKENS, texts[0]), pairs[1]]]
+    ledgers = concepts.explain(prompts, texts)
+    assert ledgers[1].title == "Why the continuation 'went home' for 'they'?"
+    for results in (ledgers, concepts.explain(pairs), compare(concepts, pairs, methods="random")):
+        np.testing.assert_allclose([result.output for result in results], expected, atol=1e-4)
+    np.testing.assert_allclose(concepts.attribute(pairs), [ledger.shares for ledger in ledgers], atol=1e-3)
+    (result,) = compare(concepts, [PROMPT], texts[0], methods=["omission", "integrated_gradients"])
+    without = log_probabilities(model, "we [MASK] home ##ward by", texts[0]).sum()
+    assert result.features == PROMPT.split()
+    assert result.scores["omission"][1] == pytest.approx(expected[0] - without, abs=1e-4)
+    blank = log_probabilities(model, "[MASK] " * 5, texts[0]).sum()
+    assert result.scores["integrated_gradients"].sum() == pytest.approx(expected[0] - blank, abs=0.1)
+
+
+def test_a_padded_prompt_is_continued_from_its_text(causal):
+    model, concepts = causal
+    padded = {"input_ids": ids("we flew [PAD] [PAD]")[0], "attention_mask": torch.tensor([1, 1, 0, 0])}
+    (why,) = concepts.explain([padded], Continuation(" to rome"))
+    np.testing.assert_allclose(
+        why.log_probabilities, log_probabilities(model, "we flew", "to rome"), atol=1e-4
+    )
+
+
+def test_a_line_names_the_word_that_made_its_latent_fire():
+    """Every position holds a copy of the second word and nothing else, and the output reads the last."""
+    torch.manual_seed(0)
+
+    def run(net, input_ids, **_):
+        vectors = net.table(input_ids)
+        return net.head(net.moved(vectors[:, 1:2].expand_as(vectors))[:, -1])
+
+    model = Net(run, table=nn.Embedding(len(VOCABULARY), 16), moved=nn.Linear(16, 16), head=nn.Linear(16, 2))
+    ledgers = fitted(model, "moved").explain(["we flew to rome", "they went by train"])
+    for ledger, where in zip(ledgers, ["rome (from flew)", "train (from went)"], strict=True):
+        assert ledger.entries()[0].where == where and where in repr(ledger)
+
+
+def test_top_words_raise_the_target_even_if_it_was_not_predicted(causal):
+    model, concepts = causal
+    unlikely = VOCABULARY[4 + model(ids(PROMPT_TOKENS)).logits[0, -1, 4:].argmin()]
+    (result,) = compare(concepts, [PROMPT], unlikely, methods="balanced")
+    (why,) = concepts.explain([PROMPT], Continuation(unlikely))
+    assert result.direction == -1
+    for line, table in [(repr(why).splitlines()[2], why), (repr(result).splitlines()[3], result)]:
+        scores, printed = table.to_dataframe().iloc[:, 0], line.replace(",", "").split()[2:]
+        assert (
+            scores.min() < 0 < scores.max() and scores.idxmax() in printed and scores.idxmin() not in printed
+        )
+
+
+def test_ledgers_that_are_read_after_the_model_has_changed_are_refused(causal):
+    concepts = causal[1]
+    with intervene(concepts, steer={0: 5.0}):
+        (why,) = concepts.explain([PROMPT], Continuation(" train to"))
+        assert why.ledgers[0].output == pytest.approx(why.log_probabilities[0], abs=1e-4)
+    with pytest.raises(RuntimeError, match="before the model changes"):
+        copy.copy(why).ledgers[1]
+
+
+@pytest.mark.parametrize(
+    ("example", "target", "message"),
+    [
+        (PROMPT, Continuation(""), "has no tokens"),
+        ("", Continuation(), "prompt has no tokens"),
+        (PROMPT, " to london", "cannot write"),
+        ((PROMPT, " train"), Continuation(" rome"), "Pass one"),
+        (PROMPT, Continuation(max_new_tokens=2000), "at most 1024 tokens"),
+        (PROMPT, [Continuation(), "rome"], "every target"),
+    ],
+)
+def test_mistakes_are_named(causal, example, target, message):
+    with pytest.raises(ValueError, match=message):
+        causal[1].explain([example] * 2, target)
+
+
+def test_a_classifier_writes_nothing():
+    with pytest.raises(ValueError, match="AutoModelForCausalLM"):
+        fitted(bert(transformers.DistilBertForSequenceClassification)).explain([PROMPT], Continuation())
