@@ -1,6 +1,7 @@
 """What makes a unit fire, and how much the units matter to the output."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..base.classes import class_index, class_name
 from ..base.errors import require_choice
 from ..concept_graph import LayerConceptGraph
+from ..data.batch import Batch
 from ..dictionary import Dictionary
 from ..evaluation.faithfulness import curve, deletion_order
 from ..explain.case import cases
 from ..explain.class_shares import mean_class_shares
 from ..explain.feature_maps import into_units, through_units
 from ..explain.games import lime, shapley
-from ..explain.shares import Shares
-from ..explain.targets import Target
+from ..explain.shares import Shares, estimate_shares
+from ..explain.targets import Target, ValueFunction
 from ..explain.tasks import require_known_threshold
+from ..fitting.fit import Fit
 from ..fitting.latents import Latent
 from ..model.outputs import output_tensor
 from .selection import Selection, UnitOrLatent
@@ -171,12 +175,31 @@ def unit_deletion(
     return pd.DataFrame(rows, columns=["example", "grouping", "draw", "deleted", "drop", "flipped"])
 
 
+def _latent_totals(fit: Fit, max_rows: int, batch: Batch, value: ValueFunction) -> Tensor:
+    """``(batch, latents)``. A latent in no unit counts as remainder."""
+    dictionary = fit.units.dictionary
+    shares = estimate_shares(fit.reader, dictionary, batch, value, max_rows=max_rows)
+    latents = shares.codes.indices.flatten(1).long()
+    amounts = shares.latents.flatten(1).where(dictionary.latent_units[latents] >= 0, 0)
+    return amounts.new_zeros(len(batch), dictionary.n_latents).scatter_add(1, latents, amounts)
+
+
+def _two_classes(between: Sequence[int | str], config: Any) -> tuple[int, int]:
+    given = [between] if isinstance(between, str | int) else between
+    indices = [class_index(config, item) if isinstance(item, str) else int(item) for item in given]
+    if len(indices) != 2 or indices[0] == indices[1]:
+        raise ValueError(f"between takes two different classes, such as (0, 1), not {between!r:.60}.")
+    return indices[0], indices[1]
+
+
 def class_importance(
     concepts: LayerConceptGraph,
     data: Any,
     labels: Any = None,
     *,
     method: str = "code",
+    of: str = "units",
+    between: Sequence[int | str] | None = None,
     threshold: float | None = None,
     batch_size: int = 32,
     additional_forward_args: Any = None,
@@ -193,20 +216,42 @@ def class_importance(
             its neurons. ``"firing"`` sums gradient times activation over the positions where the unit is in the
             top tenth of the units' scores, or the top three. ``"gradient"`` sums it over all positions, where a
             unit's silence counts too. ``"ablation"`` runs the model once for each unit.
+        of: ``"latents"`` gives a row for each latent, which is finer. It needs ``method="code"``.
+        between: Two classes, by index or name. Each one's column then has the shares in its logit's lead over the
+            other's, which is what tells them apart. Examples of other classes do not count.
         threshold: For a model with one output, the value above which it predicts class 1. The default is
             0.5 for a probability, and otherwise 0.
 
     Example:
         >>> leading = class_importance(concepts, texts, [1] * 48 + [0] * 48)[1].nlargest(5)
     """
+    require_choice("of", of, ("units", "latents"))
     fit, measure = concepts.fitted, concepts.share_function(method, batch_size)
+    if of == "latents":
+        if method != "code":
+            raise ValueError(f'method={method!r} acts on neurons. Use method="code" with of="latents".')
+        measure = partial(_latent_totals, fit, batch_size)
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
+    pair = None if between is None else _two_classes(between, fit.hook_point.model.config)
+    if pair is not None and labels is not None and fit.hook_point.model.facts.task == "classes":
+        wanted = [index for index, label in feed.labels().items() if label in pair]
+        feed = feed.only(wanted) if wanted else feed
     means, counts = mean_class_shares(
-        fit.reader, feed, measure, use_labels=labels is not None, threshold=threshold
+        fit.reader, feed, measure, use_labels=labels is not None, threshold=threshold, between=pair
     )
+    for index in pair or ():
+        if index not in means:
+            raise ValueError(
+                f"No example is {'predicted' if labels is None else 'labelled'} as "
+                f"{class_name(fit.hook_point.model.config, index)}. Pass examples of both classes, with their labels."
+            )
     if labels is None and threshold is None and list(counts) == [1]:
         with torch.no_grad():
             output = output_tensor(fit.hook_point.model(feed.first(batch_size)))
         if output[0].numel() == 1 and output.max() <= 1:  # It may be a probability, which is always above 0.
             require_known_threshold(fit.hook_point.model, feed.first(1))
-    return pd.DataFrame(means, pd.RangeIndex(len(fit.units), name="unit")).rename_axis(columns="class")
+    rows = pd.RangeIndex(len(fit.units if of == "units" else fit.latents), name=of[:-1])
+    table = pd.DataFrame(means, rows, pair).rename_axis(columns="class")
+    if pair is not None:
+        table.attrs["between"] = pair
+    return table

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from .files import PathLike
 
 WITH_ALPHA = ("RGBA", "RGBa", "LA", "La", "PA")
+MAX_MARGIN, LEAST_CROP = 0.17, 0.33  # As shares of a picture's shorter side.
 PLACES = (
     ("upper left", "top", "upper right"),
     ("left", "centre", "right"),
@@ -31,6 +32,18 @@ def place_name(across: float, down: float) -> str:
     """A point of a picture in words. It is given in fractions of the sides."""
     column, row = np.clip([3 * across, 3 * down], 0, 2).astype(int)
     return str(PLACES[row][column])
+
+
+def square_around(
+    box: Sequence[float], bounds: Sequence[float], margin: float
+) -> tuple[float, float, float, float]:
+    """A square within ``bounds`` that shows the box, with a margin in which to recognise it."""
+    (start, end), (low, high) = np.reshape(box, (2, 2)), np.reshape(bounds, (2, 2))
+    shorter_side = (high - low).min()
+    margin = min(margin, MAX_MARGIN * shorter_side)
+    side = np.clip((end - start).max() + 2 * margin, LEAST_CROP * shorter_side, shorter_side)
+    left, top = np.clip((start + end - side) / 2, low, high - side).tolist()
+    return left, top, left + float(side), top + float(side)
 
 
 @contextmanager

@@ -83,7 +83,12 @@ class Feed:
 
     def whole(self) -> Batch:
         """All the examples as one batch."""
-        return self.encode(self.examples.indices, next(self.examples.read([self.examples.indices]))[0])
+        indices = self.examples.indices
+        examples = next(self.examples.read([indices]))[0]
+        try:
+            return self.encode(indices, examples)
+        except DifferentShapes:
+            return Batch.of(self.encoder.encode_padded(examples), self.extra_for(indices))
 
     def parts(self) -> Iterator[tuple[np.ndarray, "Feed"]]:
         """Feeds of one batch each, with their examples' places in this one. The order holds where padding allows."""

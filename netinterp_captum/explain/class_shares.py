@@ -82,8 +82,12 @@ def mean_class_shares(
     *,
     use_labels: bool = False,
     threshold: float | None = None,
+    between: tuple[int, int] | None = None,
 ) -> tuple[dict[int, np.ndarray], Counter[int]]:
-    """For each class that occurs, the units' mean shares in its logit, and how often it occurs."""
+    """For each class that occurs, the units' mean shares in its logit, and how often it occurs.
+
+    With ``between``, only those two classes count, and each one's logit is less the other's.
+    """
     facts = reader.hook_point.model.facts
     if facts.task in NO_CLASSES:
         raise UnsuitableModel(
@@ -93,7 +97,12 @@ def mean_class_shares(
 
     def shares_in(chosen: Tensor, examples: np.ndarray, batch: Batch) -> np.ndarray:
         def total(output: Any, rows: Batch) -> Tensor:
-            return _class_logits(output, boundary).where(chosen[rows.origin], 0).flatten(1).sum(1)
+            logits = _class_logits(output, boundary)
+            if between is not None:
+                rivals = torch.arange(logits.shape[-1])
+                rivals[list(between)] = torch.tensor(between[::-1])
+                logits = logits - logits[..., rivals]
+            return logits.where(chosen[rows.origin], 0).flatten(1).sum(1)
 
         return require_numbers(measure(batch, total), examples).cpu().double().numpy()
 
@@ -102,6 +111,14 @@ def mean_class_shares(
     for examples, batch, labels in feed.batches():
         counted = _counted_logits(reader, examples, batch, labels if use_labels else None, boundary)
         classes = torch.arange(counted.shape[-1], device=counted.device)
+        if between is not None:
+            if not all(index in range(len(classes)) for index in between):
+                raise ValueError(
+                    f"between is {between}, but the model's classes are 0 to {len(classes) - 1}."
+                )
+            counted = counted & torch.isin(classes, classes[list(between)])
+            if not counted.any():
+                continue
         occurrences = counted.reshape(len(batch), -1, len(classes)).sum(1).cpu().numpy()
         # Where no example has two classes, one measurement serves them all.
         is_single = np.count_nonzero(occurrences, axis=1).max() <= 1

@@ -1,23 +1,32 @@
 """What a drawing of a ledger needs beside its numbers."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
 from ..modalities import Features, Modality
+from ..modalities.excerpt_kinds import with_kind
+from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 
 MAX_CONCEPTS = 10  # The most that a drawing shows.
-LATENTS_PER_UNIT = 3
+LATENTS_PER_UNIT = 1
+
+# A concept's prototypes, and the words or extreme columns that the explained example has in common with them.
+Illustration = tuple[tuple[Prototype, ...], tuple[str, ...]]
 
 
 class Latents(Protocol):
     """The part of a fit's latents that a ledger needs."""
 
+    units: ConceptUnits
+
     def name(self, latent: int) -> str: ...
-    def prototypes(self, latent: int) -> tuple[Prototype, ...]: ...
-    def words(self, latent: int, example: Any) -> tuple[str, ...]: ...
+    def illustration(self, kind: str, index: int, example: Any) -> Illustration: ...
 
 
 def pushes_by_position(firings: pd.DataFrame, by: str) -> pd.Series:
@@ -43,6 +52,7 @@ class Illustrations:
     Attributes:
         excerpt: The example as a whole, with its tokens' spans, its fields, or the box that the model saw.
         boxes: ``(positions, 4)``: each flat position's cell in a picture's own pixels. NaN for a class token.
+        has_directions: False if the latents are only the neurons again.
     """
 
     def __init__(
@@ -54,17 +64,27 @@ class Illustrations:
         firings: pd.DataFrame,
         latents: Latents,
     ) -> None:
-        outline = modality.outline(example, features)
-        self.excerpt: Excerpt = outline if outline.kind == "picture" else modality.show(example, None, grid)
-        self.boxes = modality.boxes(example, grid)
-        self._example, self._firings, self._latents = example, firings, latents
-        self._known: dict[int, tuple[tuple[Prototype, ...], tuple[str, ...]]] = {}
+        self.excerpt: Excerpt = with_kind(modality.show(example, None, grid), example, len(grid) == 1)
+        if self.excerpt.kind == "picture":
+            self.excerpt = replace(self.excerpt, box=modality.outline(example, features).box)
+        self.boxes, self.has_directions = modality.boxes(example, grid), latents.units.has_directions
+        self._firings, self._look_up = firings, partial(latents.illustration, example=example)
+        self._known: dict[tuple[str, int], Illustration] = {}
 
-    def of_latent(self, latent: int) -> tuple[tuple[Prototype, ...], tuple[str, ...]]:
-        """Its prototypes, and the words or columns that this example has in common with them."""
-        if latent not in self._known:
-            self._known[latent] = self._latents.prototypes(latent), self._latents.words(latent, self._example)
-        return self._known[latent]
+    def of(self, kind: str, index: int) -> Illustration:
+        """Of a ``"unit"`` or a ``"latent"``."""
+        if (kind, index) not in self._known:
+            self._known[kind, index] = self._look_up(kind, index)
+        return self._known[kind, index]
+
+    def map_prototypes(self, change: Callable[[Prototype], Prototype]) -> "Illustrations":
+        def look_up(kind: str, index: int) -> Illustration:
+            prototypes, words = self.of(kind, index)
+            return tuple(map(change, prototypes)), words
+
+        changed = Illustrations.__new__(Illustrations)
+        vars(changed).update(vars(self), _look_up=look_up, _known={})
+        return changed
 
     def with_boxes(self, table: pd.DataFrame) -> pd.DataFrame:
         """For a picture, a table of units or latents gains the ``box`` of the cell at which each added most."""
@@ -78,8 +98,7 @@ class Illustrations:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled ledger still draws, and holds no model."""
-        for by in ("unit", "latent"):
-            for latents in leading(self._firings, by).values():
-                for latent in latents:
-                    self.of_latent(latent)
-        return vars(self) | {"_latents": None}
+        for kind in ("unit", "latent"):
+            for index in leading(self._firings, kind):
+                self.of(kind, index)
+        return vars(self) | {"_look_up": None}

@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, overload
@@ -11,17 +12,20 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..base.failures import Attempt
 from ..base.sampling import subsample
+from ..explain.illustrations import Illustration
 from ..modalities import Images, Modality
 from ..modalities.excerpt_kinds import with_kind
 from ..model.reader import Reader
+from ..units.class_names import class_terms
 from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
-from ..units.naming import latent_name
+from ..units.naming import SLASH, caption, latent_name
 from ..units.phrases import shared_words
-from .promotion import latent_promotions
+from .promotion import latent_promotions, next_tokens, promotes_next_tokens
 
-N_PROTOTYPES, N_ORDINARY = 10, 1000
+N_PROTOTYPES, N_DRAWN, N_ORDINARY = 10, 5, 1000
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,11 +62,20 @@ class Latent:
 
     @property
     def promotes(self) -> tuple[str, ...]:
-        """The classes or tokens that fall when it is removed from its best prototypes. The model runs to tell."""
+        """The classes that fall when it is removed from its best prototypes, or the next tokens that it raises alone.
+
+        The model runs to tell.
+        """
         return self._latents.promotes([self.index])[0]
 
+    @property
+    def caption(self) -> str:
+        """Its name and, in a language model, the tokens that it promotes: ``"coffee / tea → shop, cup"``."""
+        return self._latents.captions([self.index])[0]
+
     def __repr__(self) -> str:
-        return f"<Latent {self.index}: {self.name!r}, in {'no unit' if self.unit is None else f'unit {self.unit}'}>"
+        unit = "no unit" if self.unit is None else f"unit {self.unit}"
+        return f"<Latent {self.index}: {self.caption!r}, in {unit}>"
 
 
 class LatentSequence(Sequence[Latent]):
@@ -117,19 +130,24 @@ class LatentSequence(Sequence[Latent]):
         grid = self._table.grids[example]
         return self._modality.show(self._table.examples[example], position if grid else None, grid)
 
-    def prototypes(self, latent: int) -> tuple[Prototype, ...]:
+    def prototypes(self, latent: int, k: int = N_PROTOTYPES) -> tuple[Prototype, ...]:
         table, prototypes = self._table, []
-        hits, unit = table.of(latent).tolist(), self._sole_unit(latent)
+        rows, unit = table.rows_of(latent), self._sole_unit(latent)
+        hits = list(enumerate(table.hits[rows].tolist(), rows.start))
         if not hits and unit is not None:  # Files before format 4 have only the units' prototypes.
             return self.units[unit].prototypes
-        shown = [hit for hit in hits if hit[2] in table.examples] if table.examples else hits
-        for _, code, example, position in shown[:N_PROTOTYPES]:
+        shown = [(row, hit) for row, hit in hits if hit[2] in table.examples] if table.examples else hits
+        for row, (_, code, example, position) in shown[:k]:
             grid = table.grids[example]
             place = tuple(map(int, np.unravel_index(position, grid))) if len(grid) > 1 else position
             prototype = Prototype(example, code, None, place if grid else None, table.labels.get(example))
             if table.examples.get(example) is not None:
                 item = table.examples[example]
-                excerpt = with_kind(self._show(example, position), item, len(grid) == 1)
+                if isinstance(self._modality, Images) and grid:
+                    others = [] if table.areas is None else table.areas[row].tolist()
+                    excerpt = self._modality.show_area(item, [position, *others], grid)
+                else:
+                    excerpt = with_kind(self._show(example, position), item, len(grid) == 1)
                 prototype = replace(prototype, example=item, excerpt=excerpt)
             prototypes.append(prototype)
         return tuple(prototypes)
@@ -147,16 +165,18 @@ class LatentSequence(Sequence[Latent]):
         _, counts, n_examples = self._ordinary
         return (counts[word] + 1) / (n_examples + 1)
 
-    def words(self, latent: int, example: Any) -> tuple[str, ...]:
-        """Those of the example's words, or of its extreme columns, that mark the latent's best examples too."""
-        unit, read = self._sole_unit(latent), self._ordinary[0]
-        if unit is not None and self.units[unit].top_words:
-            words = list(self.units[unit].top_words)
+    def illustration(self, kind: str, index: int, example: Any = None) -> Illustration:
+        """A ``"unit"``'s or ``"latent"``'s first prototypes and its words, or those that an ``example`` has too."""
+        unit, read = index if kind == "unit" else self[index].unit, self._ordinary[0]
+        # Files before format 4 have only the units' prototypes.
+        if unit is not None and (kind == "unit" or not len(self._table.hits)):
+            prototypes, words = self.units[unit].prototypes[:N_DRAWN], list(self.units[unit].top_words)
         else:
-            best = [self._table.examples.get(index) for index in self._table.of(latent)["example"].tolist()]
+            prototypes = self.prototypes(index, N_DRAWN)
+            best = map(self._table.examples.get, self._table.of(index)["example"].tolist())
             words = shared_words([read(other) for other in best if other is not None], self._share_of)
-        present = set(read(example))
-        return tuple(word for word in words if word in present)
+        present = set(words if example is None else read(example))
+        return prototypes, tuple(word for word in words if word in present)
 
     def name(self, latent: int) -> str:
         table, unit = self._table, self._sole_unit(latent)
@@ -167,15 +187,16 @@ class LatentSequence(Sequence[Latent]):
             held = [hit[2:] for hit in hits.tolist() if table.examples.get(hit[2]) is not None]
             # Pictures have no word at a peak, and showing one would open its file.
             peaks = [] if isinstance(self._modality, Images) else [self._show(*place) for place in held]
-            table.names[latent] = latent_name(
+            name_by_words = latent_name(
                 peaks,
                 lambda: [self._ordinary[0](table.examples[example]) for example, _ in held],
                 self._share_of,
-                [
-                    table.predictions.get(example, table.labels.get(example))
-                    for example in hits["example"].tolist()
-                ],
             )
+            # The name says where the latent fires, not what it promotes: it may mark a breed's usual background.
+            best = hits["example"][:N_PROTOTYPES].tolist()
+            classes, otherwise = class_terms(map(table.class_of, best), table.n_classes)
+            name_by_classes = f"mostly on {SLASH.join(classes)}" if classes else otherwise
+            table.names[latent] = name_by_words or name_by_classes
         return table.names[latent] or f"latent {latent}"
 
     def promotes(self, latents: Iterable[int | Latent] | None = None) -> list[tuple[str, ...]]:
@@ -184,12 +205,24 @@ class LatentSequence(Sequence[Latent]):
             latent.index if isinstance(latent, Latent) else self[latent].index
             for latent in (self if latents is None else latents)
         ]
-        missing = {latent: self.prototypes(latent) for latent in chosen if latent not in self._promotes}
-        if missing:
-            self._promotes |= latent_promotions(
-                missing, self.units.dictionary, self._reader, self._modality, self._extra_for
-            )
+        missing = [latent for latent in chosen if latent not in self._promotes]
+        setting = self.units.dictionary, self._reader, self._modality
+        if missing and promotes_next_tokens(self._reader, self._modality):
+            codes = {latent: self.largest_codes[latent] for latent in missing}
+            self._promotes |= next_tokens(codes, *setting, self._extra_for(0))
+        elif missing:
+            prototypes = {latent: self.prototypes(latent) for latent in missing}
+            self._promotes |= latent_promotions(prototypes, *setting, self._extra_for)
         return [self._promotes[latent] for latent in chosen]
+
+    def captions(self, latents: Sequence[int]) -> list[str]:
+        """Each one's name and, in a language model, the tokens that it promotes. Many share one short pass."""
+        promoted: list[tuple[str, ...]] = [()] * len(latents)
+        if promotes_next_tokens(self._reader, self._modality):
+            # A print must not fail because the model cannot run now, or lacks its further arguments.
+            with suppress(ValueError), Attempt():
+                promoted = self.promotes(latents)
+        return [caption(self.name(latent), tokens) for latent, tokens in zip(latents, promoted, strict=True)]
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each latent: its ``name``, its ``unit``, and its ``largest_code`` on the fitted data."""
@@ -201,6 +234,7 @@ class LatentSequence(Sequence[Latent]):
         return pd.DataFrame(columns, pd.RangeIndex(len(self), name="latent"))
 
     def __repr__(self) -> str:
+        self.captions(range(min(10, len(self))))  # In one pass, where each line would take its own.
         lines = [f"{len(self):,} latents in {len(self.units)} units", *map(repr, self[:10])]
         if len(self) > 10:
             lines.append(f"… and {len(self) - 10:,} more")

@@ -26,7 +26,6 @@ from ..model.reader import Reader
 from ..model.replay import Replayer
 from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Prototype
-from ..units.naming import unique_names
 
 AT_A_POSITION = ("tags", "next_token", "sequence_to_sequence")
 MEASURED_TASKS = (*AT_A_POSITION, "classes", "labels", "score", "similarity", "regression")
@@ -145,9 +144,6 @@ def with_promotions(
         described[number] = replace(
             units[number], promotes=_promoted_names(_agreed_drop(unit_drops), least, reader, modality)
         )
-    if not first and is_named_by_classes(reader, modality, chosen[0].prototypes[0].example):
-        names = unique_names([unit.promotes for unit in described])
-        described = [replace(unit, name=name) for unit, name in zip(described, names, strict=True)]
     return replace(units, units=tuple(described))
 
 

@@ -1,7 +1,7 @@
 """The fifth stage: a pass over the recorded rows, which finds each unit's and each latent's best examples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,20 +10,26 @@ import torch
 
 from ..base.classes import configured_names
 from ..base.hashing import size_in_bytes
+from ..base.labels import as_parts
 from ..base.processes import ALONE, Processes
 from ..base.rows import Rows
 from ..base.sampling import shuffle_keys
 from ..dictionary import Codes
 from ..discovery.activations import Activations
-from ..modalities.base import Modality
+from ..modalities import Images, Modality
 from ..model.recording import Recording
+from ..units.class_names import class_terms, names_of_labels
 from ..units.concept_units import ConceptUnits
 from ..units.description import DEPTH, describe
 from ..units.excerpts import Prototype
+from ..units.naming import unique_names
 from ..units.top_examples import LatentExamples, LatentRanking, UnitRanking, most_used_examples
 from .catalog import ExampleCatalog
 
 EXAMPLE_BYTES = 2**28  # The most that copies of the latents' examples take.
+
+# Each batch's examples, the shape of its positions, and its predicted classes if they are known.
+Batches = list[tuple[np.ndarray, tuple[int, ...], np.ndarray | None]]
 
 
 def with_prototypes(
@@ -44,7 +50,9 @@ def with_prototypes(
     def known_codes(rows: Rows) -> Codes | None:
         return None if activations is None else activations.known_codes(dictionary, rows)
 
-    unit_ranking, latent_ranking, batches = UnitRanking(DEPTH), LatentRanking(dictionary.n_latents), []
+    unit_ranking = UnitRanking(DEPTH)
+    latent_ranking = LatentRanking(dictionary.n_latents, isinstance(modality, Images))
+    batches: Batches = []
     for rows in processes.paced(recording.replay(among)):
         codes = known_codes(rows) or dictionary.encode(rows.values)
         _rank(
@@ -61,7 +69,10 @@ def with_prototypes(
 
     catalog = ExampleCatalog(recording, modality, processes)
     units = describe(units, unit_ranking, catalog, processes)
-    latent_examples = _latent_examples(latent_ranking.finish(processes), batches, catalog, processes)
+    classes = _classes(batches, catalog, processes)
+    if isinstance(modality, Images) or recording.reader.predicts:  # Pictures have no words.
+        units = _named_by_classes(units, classes)
+    latent_examples = _latent_examples(latent_ranking, batches, classes, catalog, processes)
     locate = _locator(
         [unit.all_prototypes for unit in units],
         recording,
@@ -97,31 +108,66 @@ def _rank(
     ranking.add(examples, sampling_keys(examples), peaks, positions, fires)
 
 
+def _predictions(batches: Batches, catalog: ExampleCatalog) -> dict[int, str]:
+    """The names of the predicted classes. Where the model has no names, labels that are words tell more."""
+    class_names = configured_names(catalog.recording.reader.hook_point.model.config)
+    return {
+        example: class_names.get(predicted, f"class {predicted}")
+        for examples, _, classes in batches
+        if classes is not None
+        for example, predicted in zip(examples.tolist(), classes.tolist(), strict=True)
+        if class_names or not isinstance(catalog.labels.get(example), str)
+    }
+
+
+def _classes(batches: Batches, catalog: ExampleCatalog, processes: Processes) -> LatentExamples:
+    """A table without hits, which knows the class of every example."""
+    predictions = processes.union(_predictions(batches, catalog))
+    labels: dict[int, Any] = catalog.labels
+    if catalog.labels.kind == "tags":
+        tags = {tag for label in catalog.labels.values() for tag in as_parts(label) if tag is not None}
+        labels = dict(enumerate(tags))
+    class_names = configured_names(catalog.recording.reader.hook_point.model.config)
+    return LatentExamples(
+        labels={} if catalog.labels.kind == "tags" else labels,
+        predictions=predictions,
+        label_names=names_of_labels(labels, predictions, class_names),
+    )
+
+
+def _named_by_classes(units: ConceptUnits, classes: LatentExamples) -> ConceptUnits:
+    candidates = []
+    for unit in units:
+        best = [prototype.index for prototype in unit.prototypes]
+        terms, otherwise = class_terms(map(classes.class_of, best), classes.n_classes)
+        candidates.append(terms or [otherwise])
+    return units.renamed(dict(enumerate(unique_names(candidates))))
+
+
 def _latent_examples(
-    hits: np.ndarray,
-    batches: Iterable[tuple[np.ndarray, tuple[int, ...], np.ndarray | None]],
+    ranking: LatentRanking,
+    batches: Batches,
+    classes: LatentExamples,
     catalog: ExampleCatalog,
     processes: Processes,
 ) -> LatentExamples:
-    """``batches`` has each batch's examples, the shape of its positions, and its predicted classes if known."""
+    hits = ranking.finish(processes)
     wanted = dict.fromkeys(most_used_examples(hits).tolist())
-    class_names = configured_names(catalog.recording.reader.hook_point.model.config)
-    grids, predictions = {}, {}
-    for examples, grid, classes in batches:
-        for row, example in enumerate(examples.tolist()):
-            if example not in wanted:
-                continue
-            grids[example] = grid
-            # The model's names, which also name the units, go before the labels, which may be codes.
-            if classes is not None and (class_names or not isinstance(catalog.labels.get(example), str)):
-                predictions[example] = class_names.get(int(classes[row]), f"class {classes[row]}")
+    grids = {index: grid for examples, grid, _ in batches for index in examples.tolist() if index in wanted}
     copies, room = {}, EXAMPLE_BYTES / processes.size
     for example in processes.paced(index for index in wanted if index in grids and room > 0):
         copies[example] = catalog.example(example)
         room -= size_in_bytes(copies[example])
-    labels = {} if catalog.labels.kind == "tags" else {index: catalog.labels.get(index) for index in grids}
-    tables: list[dict[int, Any]] = [copies, labels, predictions, grids]
-    return LatentExamples(hits, *map(processes.union, tables))
+    copies, grids = processes.union(copies), processes.union(grids)
+    return replace(
+        classes,
+        hits=hits,
+        areas=ranking.areas,
+        examples=copies,
+        grids=grids,
+        labels={} if catalog.labels.kind == "tags" else {index: catalog.labels.get(index) for index in grids},
+        predictions={index: classes.predictions[index] for index in grids if index in classes.predictions},
+    )
 
 
 def _locator(

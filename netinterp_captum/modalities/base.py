@@ -137,6 +137,10 @@ class Modality(_ModelBinding):
             self._require_passed(examples[0], inputs)
         return self._intake.with_positions(inputs)
 
+    def encode_padded(self, examples: Sequence[Any]) -> Any:
+        """As :meth:`encode`, where examples that it cannot stack must make one batch."""
+        return self.encode(examples)
+
     def _require_passed(self, record: Mapping[Any, Any], passed: Iterable[Any]) -> None:
         """Refuse to leave out a field for which the model has a parameter."""
         lost = sorted(self._intake.keywords.intersection(record).difference(passed))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -12,15 +12,18 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from ..base.pictures import converted, for_model, place_name
+from ..base.pictures import converted, for_model, place_name, square_around
 from ..base.roles import ORDINARY, PADDING
 from ..data.batch import Batch, Key
+from ..data.columns import DifferentShapes
 from ..model.hook_point import HookPoint
 from ..model.model import Model
 from ..units.excerpts import Excerpt
 from .base import Features, Modality
 from .image_inputs import as_arguments, as_picture, other_inputs, picture_in, split_pixels
 from .patches import Grid, find_grid, patch_size, rows_and_columns
+
+CELLS_AROUND = 1.2  # A cell responds to the pixels of its neighbours too, so a crop shows those.
 
 Box = tuple[float, float, float, float]
 
@@ -72,6 +75,22 @@ class Images(Modality):
         if len(set(map(type, inputs))) > 1:
             raise ValueError("Some pictures come with inputs that others lack. Give all the same fields.")
         return super().encode(inputs)
+
+    def encode_padded(self, examples: Sequence[Any]) -> Any:
+        """With zeros below and to the right, as Hugging Face's processors pad."""
+        records: list[Any] = [self._inputs(example) for example in examples]
+        if not all(isinstance(record, Mapping) and "pixel_mask" in record for record in records):
+            raise DifferentShapes(
+                "The pictures have different shapes, and the model takes no pixel_mask that would hide padding. "
+                "Pass pictures of one shape, or one at a time."
+            )
+        height, width = np.max([record["pixel_mask"].shape for record in records], axis=0).tolist()
+        for record in records:
+            size = record["pixel_mask"].shape
+            for name, value in record.items():
+                if value.shape[-2:] == size:
+                    record[name] = functional.pad(value, (0, width - size[1], 0, height - size[0]))
+        return super().encode(records)
 
     def layer_facts(self, hook_point: HookPoint, batch: Batch | None) -> dict[str, Any]:
         return {} if batch is None else {"patch_grid": find_grid(hook_point, batch)}
@@ -204,6 +223,20 @@ class Images(Modality):
         if boxes is None or np.isnan(boxes[position]).any():
             return Excerpt(caption, kind="bare picture")
         return Excerpt(caption, box=tuple(boxes[position].tolist()), kind="picture")
+
+    def show_area(self, example: Any, positions: Sequence[int], grid: tuple[int, ...]) -> Excerpt:
+        """As :meth:`show` at the first position, with the ``area`` of all. A class token's is all that is visible."""
+        source = self._source(example)
+        excerpt, boxes = self.show(source, positions[0], grid), self._boxes(source, grid)
+        size = source.shape[:0:-1] if isinstance(source, Tensor) else source.size
+        area = visible = np.clip(self._view(source)[0], 0, (*size, *size)).tolist()
+        margin = 0.0
+        if boxes is not None and excerpt.box is not None:
+            cells = boxes[list(positions)]
+            area = [*np.nanmin(cells[:, :2], axis=0), *np.nanmax(cells[:, 2:], axis=0)]
+            margin = CELLS_AROUND * (excerpt.box[2] - excerpt.box[0])
+        caption = self.show(example, None, grid).text
+        return replace(excerpt, text=caption, area=square_around(area, visible, margin))
 
     def place(self, example: Any, position: int, grid: tuple[int, ...]) -> str:
         """The ninth of the visible picture that holds the cell's centre, such as "upper left"."""

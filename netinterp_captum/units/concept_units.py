@@ -46,6 +46,7 @@ class ConceptUnit:
         promotes: The classes or next tokens that fall when it is removed from its best prototypes.
         correlation: With continuous labels, that of its score with them. They have no ``label_counts``.
         accuracy: For a unit from ``define``, its balanced accuracy on held-out examples.
+        label_names: The model's names for the labels, if those are its classes.
     """
 
     index: int
@@ -62,6 +63,7 @@ class ConceptUnit:
     accuracy: float | None = field(default=None, kw_only=True)
     latents: np.ndarray = field(default_factory=lambda: np.empty(0, int), kw_only=True)
     member_kind: str = field(default="neuron", kw_only=True)
+    label_names: Mapping[Hashable, str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.neurons.setflags(write=False)
@@ -93,7 +95,9 @@ class ConceptUnit:
         size = f"latent {self.members[0]}" if is_single else f"{len(self.members)} {self.member_kind}s"
         parts = [repr(self.name), size]
         if self.label_counts:
-            parts.append(f"{self.purity:.0%} {as_text(self.label)}")
+            parts.append(
+                f"{self.purity:.0%} {(self.label_names or {}).get(self.label) or as_text(self.label)}"
+            )
         if self.correlation is not None:
             parts.append(f"correlation {self.correlation:+.2f}")
         if self.accuracy is not None:
@@ -129,8 +133,11 @@ class ConceptUnits(Sequence[ConceptUnit]):
         latent_units = self.dictionary.latent_units.cpu().numpy()
         order = latent_units.argsort(kind="stable")
         members = np.split(order, latent_units[order].searchsorted(np.arange(len(self))))[1:]
+        names = self.latent_examples.label_names
         units = (
-            unit if np.array_equal(unit.latents, latents) else replace(unit, latents=latents)
+            unit
+            if np.array_equal(unit.latents, latents) and unit.label_names is names
+            else replace(unit, latents=latents, label_names=names)
             for unit, latents in zip(self.units, members, strict=True)
         )
         object.__setattr__(self, "units", tuple(units))

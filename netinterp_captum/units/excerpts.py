@@ -24,6 +24,7 @@ class Excerpt:
             a row of ``"token ids"``. If a modality leaves it out, it follows from the example's type. A
             ``"bare picture"`` gets no heat map, since the layer's positions do not follow it.
         fields: A record's names and values.
+        area: For a latent's picture, a square around the cells at which it responds, in the form of ``box``.
     """
 
     text: str = ""
@@ -35,6 +36,7 @@ class Excerpt:
     _: KW_ONLY
     kind: str | None = field(default=None, repr=False, compare=False)
     fields: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
+    area: tuple[float, float, float, float] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_choice("kind", self.kind, (None, "text", "picture", "bare picture", "record", "token ids"))

@@ -52,9 +52,8 @@ def latent_name(
     peaks: Sequence[Excerpt],
     documents: Callable[[], Sequence[Iterable[str]]],
     share_of: Callable[[str], float],
-    labels: Sequence[Hashable],
 ) -> str:
-    """From the words at its peaks; else from the words of its examples; else from their labels. It may be empty.
+    """From the words at its peaks, or else from the words of its examples. It may be empty.
 
     ``share_of`` gives the share of ordinary examples that hold a word.
     """
@@ -62,15 +61,7 @@ def latent_name(
     if 2 * len(worded) > len(peaks):
         return SLASH.join(peak_terms(worded)[:3])
     words = SLASH.join(shared_words(documents(), share_of)[:3])
-    if words:
-        return f"texts with {words}" if any(peak.token_spans for peak in peaks) else words
-    # The name says where the latent fires, which need not be what it promotes: it may mark a breed's usual background.
-    leaders = Counter(label for label in labels if label is not None).most_common(2)
-    for count, share in ((1, 2 / 3), (2, 0.9)):  # Two labels reach a share more easily by chance.
-        if sum(size for _, size in leaders[:count]) >= share * len(labels) > 0:
-            return f"mostly on {SLASH.join(as_text(label) for label, _ in leaders[:count])}"
-    # Where each class has few examples, no label can lead, and the best example's is all that the data tells.
-    return f"shared, strongest on {labels[0]}" if len(labels) and isinstance(labels[0], str) else ""
+    return f"texts with {words}" if words and any(peak.token_spans for peak in peaks) else words
 
 
 def caption(name: str, promoted: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ A *hit* is an example at the position where a unit's score, or a latent's code, 
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ from ..dictionary import Codes
 HIT = np.dtype([("latent", np.int32), ("code", np.float32), ("example", np.int64), ("position", np.int32)])
 RANKED = np.dtype([("owner", np.int32), ("score", np.float32), ("example", np.int64), ("position", np.int32)])
 LATENT_DEPTH = 12
+N_NEARBY, NEARBY_CODE = (
+    8,
+    0.5,
+)  # The other positions that are kept of a hit, and their least share of its code.
 MERGE_AT = 2**18  # hits
 SAMPLE_SIZE, MIN_SAMPLE_SIZE = 4096, 256
 MAX_SAMPLE_CELLS = 2**22  # With thousands of units, fewer examples are sampled.
@@ -45,12 +50,13 @@ class Ranking:
         self._n_waiting = 0
 
     def offer(
-        self, owners: np.ndarray, scores: np.ndarray, examples: np.ndarray, positions: np.ndarray
+        self, owners: np.ndarray, scores: np.ndarray, examples: np.ndarray, positions: np.ndarray, **more: Any
     ) -> None:
-        """The arrays broadcast against each other. A score of minus infinity is no hit."""
+        """The four arrays broadcast against each other. A score of minus infinity is no hit."""
         entering = (scores > -np.inf) & (scores >= self._thresholds.take(owners, mode="clip"))
         columns = [column[entering] for column in np.broadcast_arrays(owners, scores, examples, positions)]
-        self._waiting.append(np.rec.fromarrays(columns, RANKED).view(np.ndarray))
+        columns += [column[entering] for column in more.values()]
+        self._waiting.append(np.rec.fromarrays(columns, self._hits.dtype).view(np.ndarray))
         self._n_waiting += len(columns[0])
         if self._n_waiting > max(MERGE_AT, len(self._hits)):
             self._merge([self._hits, *self._waiting])
@@ -81,17 +87,39 @@ class Ranking:
 
 
 class LatentRanking(Ranking):
-    """Ranks the examples by each latent's code."""
+    """Ranks the examples by each latent's code. With ``keeps_areas``, a hit also says where else the code is high."""
 
-    def __init__(self, n_latents: int) -> None:
+    def __init__(self, n_latents: int, keeps_areas: bool = False) -> None:
         super().__init__(LATENT_DEPTH)
-        self.n_latents = n_latents
+        self.n_latents, self.keeps_areas = n_latents, keeps_areas
+        if keeps_areas:
+            self._hits = np.empty(0, [*RANKED.descr, ("area", np.int32, (N_NEARBY,))])
 
     def add(self, rows: Rows, codes: Codes) -> None:
         values = codes.values.float().cpu().numpy()
         examples, positions = rows.keys()
-        scores = np.where(values > 0, values, -np.inf)
-        self.offer(codes.indices.cpu().numpy(), scores, examples[:, None], positions[:, None])
+        latents = codes.indices.cpu().numpy()
+        if self.keeps_areas:
+            row_numbers, slots = np.nonzero(values > 0)
+            fired = latents[row_numbers, slots], values[row_numbers, slots]
+            self._offer_areas(*fired, examples[row_numbers], positions[row_numbers])
+        else:
+            self.offer(latents, np.where(values > 0, values, -np.inf), examples[:, None], positions[:, None])
+
+    def _offer_areas(
+        self, latents: np.ndarray, codes: np.ndarray, examples: np.ndarray, positions: np.ndarray
+    ) -> None:
+        """Each latent's peak in each example, with its next highest positions. The peak's own fills the gaps."""
+        pairs = examples.astype(np.int64) * self.n_latents + latents
+        order = np.lexsort((positions, -codes, pairs))
+        ranks = _ranks(pairs[order])
+        peaks, hit_numbers = order[ranks == 0], np.cumsum(ranks == 0) - 1
+        is_kept = (
+            (ranks > 0) & (ranks <= N_NEARBY) & (codes[order] >= NEARBY_CODE * codes[peaks][hit_numbers])
+        )
+        areas = np.repeat(positions[peaks, None], N_NEARBY, axis=1)
+        areas[hit_numbers[is_kept], ranks[is_kept] - 1] = positions[order[is_kept]]
+        self.offer(latents[peaks], codes[peaks], examples[peaks], positions[peaks], area=areas)
 
     def _without_repeats(self, hits: np.ndarray) -> np.ndarray:
         """Every position was offered, so only an example's best one stays."""
@@ -103,7 +131,14 @@ class LatentRanking(Ranking):
 
     def finish(self, processes: Processes = ALONE) -> np.ndarray:
         """Records of :data:`HIT`, sorted by latent and then best first."""
-        return self.gather(processes).astype(HIT)
+        return self.gather(processes)[["owner", "score", "example", "position"]].astype(HIT)
+
+    @property
+    def areas(self) -> np.ndarray | None:
+        """After :meth:`finish`, each hit's other positions."""
+        if not self.keeps_areas:
+            return None
+        return self._hits["area"].astype(np.min_scalar_type(-1 - self._hits["area"].max(initial=0)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,6 +212,8 @@ class LatentExamples:
         predictions: For pictures, the names of their predicted classes.
         grids: The shape of the layer's positions in each of them.
         names: The names that have been worked out so far, by latent.
+        areas: For pictures, a row for each hit, of other flat positions at which the code is nearly as high.
+        label_names: The model's names for the labels. It is empty if they are not its classes, and None if unknown.
     """
 
     hits: np.ndarray = field(default_factory=lambda: np.empty(0, HIT))
@@ -185,7 +222,20 @@ class LatentExamples:
     predictions: Mapping[int, str] = field(default_factory=dict)
     grids: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
+    areas: np.ndarray | None = None
+    label_names: Mapping[Hashable, str] | None = None
+
+    def rows_of(self, latent: int) -> slice:
+        return slice(*self.hits["latent"].searchsorted(np.array([latent, latent + 1], np.int32)))
 
     def of(self, latent: int) -> np.ndarray:
-        start, end = self.hits["latent"].searchsorted(np.array([latent, latent + 1], np.int32))
-        return self.hits[start:end]
+        return self.hits[self.rows_of(latent)]
+
+    @cached_property
+    def n_classes(self) -> int:
+        return len(set(map(self.class_of, {*self.labels, *self.predictions})) - {None})
+
+    def class_of(self, example: int) -> Hashable:
+        """Its label if that is one of the model's classes, else its prediction, else whatever label it has."""
+        label = self.labels.get(example)
+        return (self.label_names or {}).get(label) or self.predictions.get(example, label)

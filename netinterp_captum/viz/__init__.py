@@ -2,8 +2,10 @@
 
 from .adjacency import plot_adjacency, plot_adjacency_grid
 from .circuits import plot_circuit, write_circuit
+from .class_concepts import plot_class_importance
 from .comparisons import plot_comparison, plot_deletion_curves
 from .continuations import plot_continuation
+from .explanations import plot_explanation
 from .label_shares import plot_labels
 from .notebook import register_views as _register_views
 from .prototypes import plot_prototypes
@@ -14,9 +16,11 @@ __all__ = [
     "plot_adjacency",
     "plot_adjacency_grid",
     "plot_circuit",
+    "plot_class_importance",
     "plot_comparison",
     "plot_continuation",
     "plot_deletion_curves",
+    "plot_explanation",
     "plot_graph",
     "plot_labels",
     "plot_prototypes",

@@ -9,6 +9,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.offsetbox import AnnotationBbox, HPacker, TextArea
 from matplotlib.patches import Rectangle
+from matplotlib.patheffects import withStroke
 
 from .highlights import N_LEVELS, HighlightedText, Run
 from .pictures import Picture
@@ -65,26 +66,56 @@ def draw_colour_key(ax: Axes, colours: Mapping[str, str], marker: str = "o", dro
     )
 
 
-def draw_pictures(ax: Axes, pictures: Sequence[Picture], top: float = 0) -> None:
-    """A row of pictures with their heat maps and peaks, in unit squares from x = 0. The y axis must run down."""
-    for left, picture in enumerate(pictures):
-        width, height = PICTURE_SIDE * min(1, picture.aspect), PICTURE_SIDE / max(1, picture.aspect)
-        extent = left, left + width, top + height, top
+def draw_picture(ax: Axes, picture: Picture, left: float, top: float, side: float) -> tuple[float, float]:
+    """A picture with all that lies over it, within a square. It returns its width and height. The y axis runs down."""
+    width, height = side * min(1, picture.aspect), side / max(1, picture.aspect)
+    extent = left, left + width, top + height, top
+    smoothing = "nearest" if picture.is_tiny else "lanczos"
+    ax.imshow(picture.image.convert("RGB"), extent=extent, interpolation=smoothing)
+    if picture.heat_map is not None:
         ax.imshow(
-            picture.image.convert("RGB"),
+            picture.heat_map,
             extent=extent,
-            interpolation="nearest" if picture.is_tiny else "lanczos",
+            interpolation="nearest" if picture.has_sharp_cells else "bilinear",
         )
-        if picture.heat_map is not None:
-            ax.imshow(
-                picture.heat_map,
-                extent=extent,
-                interpolation="nearest" if picture.has_sharp_cells else "bilinear",
-            )
-        if picture.peak is not None:
-            x0, y0, x1, y1 = picture.peak
-            corner = left + x0 * width, top + y0 * height
-            ax.add_patch(Rectangle(corner, (x1 - x0) * width, (y1 - y0) * height, fill=False, ec=FOR))
+    if picture.peak is not None:
+        x0, y0, x1, y1 = picture.peak
+        corner = left + x0 * width, top + y0 * height
+        ax.add_patch(Rectangle(corner, (x1 - x0) * width, (y1 - y0) * height, fill=False, ec=FOR))
+    halo = [withStroke(linewidth=2.8, foreground="black", alpha=0.55)]
+    for outline in reversed(picture.outlines):
+        ax.plot(
+            *((left, top) + outline.points * (width, height)).T,
+            color=outline.colour,
+            lw=1.6,
+            path_effects=halo,
+        )
+        x, y = outline.anchor
+        draw_letter(ax, outline.letter, outline.colour, left + x * width, top + y * height)
+    return width, height
+
+
+def draw_pictures(ax: Axes, pictures: Sequence[Picture], top: float = 0) -> None:
+    """A row of pictures in unit squares from x = 0."""
+    for left, picture in enumerate(pictures):
+        draw_picture(ax, picture, left, top, PICTURE_SIDE)
+
+
+def draw_letter(ax: Axes, letter: str, colour: str, x: float, y: float) -> None:
+    """A concept's letter on its colour, which tells it from the others in print too."""
+    disc = {"boxstyle": "circle,pad=0.2", "facecolor": colour, "edgecolor": "#222222", "linewidth": 0.5}
+    ax.text(
+        x,
+        y,
+        letter,
+        size=7,
+        weight="bold",
+        color="black",
+        ha="center",
+        va="center_baseline",
+        bbox=disc,
+        zorder=5,
+    )
 
 
 def draw_line(
@@ -116,11 +147,11 @@ def _last(runs: Sequence[Run], length: float) -> list[Run]:
 
 
 def draw_text(ax: Axes, text: HighlightedText, left: float, right: float, y: float, size: float = 9) -> None:
-    """Coloured words on one line, cut to the room between two x. The axes' x must run from 0 to 1.
+    """Coloured words on one line, cut to the room between two x.
 
     The peaks of several lines stand in one column, as in a concordance.
     """
-    length = (right - left) * size_in_points(ax)[0] / (0.55 * size)
+    length = (right - left) / ax.get_xlim()[1] * size_in_points(ax)[0] / (0.55 * size)
     if text.peak:
         indent = 0.44
         before, after = (

@@ -10,12 +10,25 @@ from matplotlib.ticker import PercentFormatter
 
 from ..analysis.comparison import Comparison, ExampleComparison
 from ..evaluation.faithfulness import DEGENERATE
-from .axes import LITERAL, axes_for, draw_legend, draw_pictures, empty_plot, set_title, size_in_points
+from .axes import (
+    LITERAL,
+    PICTURE_SIDE,
+    axes_for,
+    draw_colour_key,
+    draw_legend,
+    draw_picture,
+    draw_pictures,
+    empty_plot,
+    set_title,
+    size_in_points,
+)
+from .examples import close_ups
 from .inputs import InputView, relative
 from .legend import ClassNames, Legend
-from .style import AGAINST, COLOURS, FOR, GREY, MUTED, shorten
+from .pictures import Picture
+from .style import AGAINST, COLOURS, FOR, GREY, MUTED, number, shorten
 
-MAX_COLUMNS = 40
+MAX_COLUMNS, N_UNITS = 40, 3
 TITLES = {
     "gradient_x_input": "gradient \N{MULTIPLICATION SIGN} input",
     "integrated_gradients": "integrated gradients",
@@ -85,42 +98,79 @@ def _notes(result: ExampleComparison, method: str, prefix: str = "") -> list[str
     return [flips] if flag is None else [flips, shorten(flag.split(";")[0], 28)]
 
 
-def _plot_heat_maps(ax: Axes | None, result: ExampleComparison, view: InputView) -> Axes:
+def _leading_units(
+    result: ExampleComparison, legend: Legend, count: int
+) -> list[tuple[str, str, np.ndarray]]:
+    """Each one's name, its number and share, and its scores."""
+    return [
+        (legend.concept_name(unit.name), f"unit {unit.index}, {number(unit.contribution, '+')}", unit.scores)
+        for unit in result.units[:count]
+    ]
+
+
+def _plot_heat_maps(ax: Axes | None, result: ExampleComparison, view: InputView, legend: Legend) -> Axes:
     pictures: list[Any] = [view.picture, *map(view.with_scores, result.scores.values())]
-    ax = axes_for(ax, max(4.5, 1.6 * len(pictures)), 2.5)
+    captions = [["input"]]
+    for method in result.methods:
+        captions.append([TITLES.get(method, method), *_notes(result, method, "flips at ")])
+    n_units = min(len(result.units), max(2, len(pictures) // 2))
+    width, height = max(len(pictures), 2 * n_units), 3.1 if n_units else 1.41
+    ax = axes_for(ax, max(4.5, 1.45 * width), 1.45 * height + 0.8)
+    size = min(9, size_in_points(ax)[0] / width / 11.5)
+    style: dict[str, Any] = {"size": size, "va": "top", "in_layout": False} | LITERAL
+
+    def write(lines: Sequence[str], x: float, y: float, length: int = 20) -> None:
+        ax.text(x, y, shorten(lines[0], length), **style)
+        ax.text(x, y + 0.13, "\n".join(shorten(line, length + 2) for line in lines[1:]), color=MUTED, **style)
+
     draw_pictures(ax, pictures)
-    style: dict[str, Any] = {
-        "size": min(9, size_in_points(ax)[0] / len(pictures) / 11.5),
-        "va": "top",
-        "in_layout": False,
-    } | LITERAL
-    ax.text(0, 1.02, "input", **style)
-    for x, method in enumerate(result.methods, 1):
-        notes = [shorten(note, 22) for note in _notes(result, method, "flips at ")]
-        ax.text(x, 1.02, shorten(TITLES.get(method, method), 20), **style)
-        ax.text(x, 1.15, "\n".join(notes), color=MUTED, **style)
-    ax.set(xlim=(0, len(pictures)), ylim=(1.41, 0))
+    for x, lines in enumerate(captions):
+        write(lines, x, 1.02)
+    if n_units:
+        heading = "The leading concepts: each one's map and its best examples"
+        ax.text(0, 1.55, heading, weight="bold", **style)
+    for rank, (name, facts, scores) in enumerate(_leading_units(result, legend, n_units)):
+        heat_map: Any = view.with_scores(scores)
+        draw_picture(ax, heat_map, 2 * rank, 1.75, PICTURE_SIDE)
+        crops = [
+            shown for shown in close_ups(result.units[rank].prototypes[:4], ()) if isinstance(shown, Picture)
+        ]
+        for place, crop in enumerate(crops):
+            down, across = divmod(place, 2)
+            draw_picture(ax, crop, 2 * rank + 0.98 + 0.47 * across, 1.75 + 0.49 * down, 0.46)
+        write([name, facts], 2 * rank, 2.77, 40)
+    ax.set(xlim=(0, width), ylim=(height, 0))
     ax.set_axis_off()
+    has_no_sign = {"saliency", "random"}.intersection(result.methods)
+    raises = "raises the target" + (
+        f" (no sign in {' or '.join(sorted(has_no_sign))})" if has_no_sign else ""
+    )
+    draw_colour_key(ax, {raises: FOR, "lowers it": AGAINST}, "s")
     return ax
 
 
-def _plot_score_matrix(ax: Axes | None, result: ExampleComparison) -> Axes:
-    methods = result.methods
+def _plot_score_matrix(ax: Axes | None, result: ExampleComparison, legend: Legend) -> Axes:
+    methods, units = result.methods, _leading_units(result, legend, N_UNITS)
     weights = np.array([relative(result.scores[method]) for method in methods])
     strengths = abs(weights[np.array(methods) != "random"]).sum(0)
+    # The units' rows share one scale, since they are parts of one whole.
+    weights = np.vstack([weights, *relative(np.array([scores for _, _, scores in units]))])
     room = MAX_COLUMNS if ax is None else max(1, min(MAX_COLUMNS, int(size_in_points(ax)[0] // 12)))
     columns = np.sort(np.argsort(-strengths, kind="stable")[:room])
-    ax = axes_for(ax, max(6.5, 3 + 0.3 * len(columns)), 1.7 + 0.3 * len(methods))
+    ax = axes_for(ax, max(6.5, 3 + 0.3 * len(columns)) + bool(units), 1.7 + 0.3 * len(weights))
     stops = [(0, to_rgba(AGAINST)), (0.5, to_rgba(AGAINST, 0)), (0.5, to_rgba(FOR, 0)), (1, to_rgba(FOR))]
     shades = LinearSegmentedColormap.from_list("signed", stops)
     ax.imshow(weights[:, columns], cmap=shades, vmin=-1, vmax=1, aspect="auto", interpolation="nearest")
 
-    words, rows = [shorten(result.features[column], 22) for column in columns], range(len(methods))
+    words, rows = [shorten(result.features[column], 22) for column in columns], range(len(weights))
     ax.set_xticks(range(len(words)), words, rotation=45, ha="right", rotation_mode="anchor", **LITERAL)
-    ax.set_yticks(rows, [shorten(TITLES.get(method, method), 24) for method in methods], **LITERAL)
+    titles = [TITLES.get(method, method) for method in methods] + [name for name, _, _ in units]
+    ax.set_yticks(rows, [shorten(title, 28) for title in titles], **LITERAL)
+    if units:
+        ax.axhline(len(methods) - 0.5, color=MUTED, lw=0.8)
     right = ax.secondary_yaxis("right")
-    right.set_yticks(rows, [", ".join(_notes(result, method)) for method in methods], **LITERAL)
-    right.set_ylabel("deleted until it flips", size=9, color=MUTED)
+    notes = [", ".join(_notes(result, method, "flips at ")) for method in methods]
+    right.set_yticks(rows, notes + [facts for _, facts, _ in units], **LITERAL)
     note = "Orange raises the target, blue lowers it."
     if len(columns) < len(strengths):
         note = f"The {len(columns)} strongest of {len(strengths)} features. {note}"
@@ -129,6 +179,8 @@ def _plot_score_matrix(ax: Axes | None, result: ExampleComparison) -> Axes:
     ]
     if unsigned:
         note += f"\nThere is no sign in {' or '.join(unsigned)}."
+    if units:
+        note += "\nBelow the line is what reaches the target through each leading concept."
     ax.set_xlabel(note, size=9, color=MUTED)
     for side in (ax, right):
         side.tick_params(length=0, labelsize=9)
@@ -147,6 +199,7 @@ def plot_comparison(
     """One example's explanations side by side, each scaled to its largest score, with its switching point.
 
     A picture gets a heat map for each method. Other examples get a row for each method and a column for each feature.
+    The leading concepts follow, if ``"concepts"`` is among the methods.
 
     Args:
         comparison: What ``compare`` returns, or one of its items.
@@ -163,9 +216,13 @@ def plot_comparison(
     result = results[example]
     if not result.features:
         return empty_plot(ax, "This example has no features.")
-    view = InputView.of(result)
-    ax = _plot_score_matrix(ax, result) if view.picture is None else _plot_heat_maps(ax, result, view)
-    set_title(ax, f"Explaining {Legend.of((), class_names).compared_target(result)} = {result.output:.3g}")
+    view, legend = InputView.of(result), Legend.of((), class_names)
+    ax = (
+        _plot_score_matrix(ax, result, legend)
+        if view.picture is None
+        else _plot_heat_maps(ax, result, view, legend)
+    )
+    set_title(ax, f"Explaining {legend.compared_target(result)} = {result.output:.3g}")
     return ax
 
 

@@ -3,22 +3,25 @@
 Everything is read from the prototype itself, so a unit can be shown without its model or its modality.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
+from ..modalities.images import Box
 from ..modalities.patches import MAX_PREFIX, rows_and_columns
 from ..units.concept_units import ConceptUnit
-from ..units.excerpts import Prototype
+from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import SLASH
 from .highlights import HighlightedText, highlight, highlight_list, highlight_words, levels_of
-from .pictures import TINY_SIZE, Picture, fit_within, image_of, spotlight, tint
+from .pictures import CLOSE_UP_SIZE, TINY_SIZE, Picture, cut_out, fit_within, image_of, spotlight, tint
 from .style import shorten
 
 PICTURE_KINDS = ("picture", "bare picture")
+NEARLY_AS_HIGH = 0.6  # Of the peak's weight.
 MAX_FIELDS = 20  # On one line.
 
 
@@ -46,28 +49,55 @@ def _table_row(fields: Sequence[tuple[str, str]], words: Sequence[str]) -> Table
     return TableRow([(name, value, sides.get(name, "")) for name, value in ordered])
 
 
-def _token_ids(ids: list[int], levels: np.ndarray, position: Any) -> HighlightedText:
-    words = [str(token) for token in ids[: len(levels)]]
+def ids_as_text(ids: Sequence[int]) -> Excerpt:
+    words = list(map(str, ids))
     ends = np.cumsum([len(word) + 1 for word in words]) - 1
-    spans = [(int(end) - len(word), int(end)) for word, end in zip(words, ends, strict=True)]
-    return highlight(" ".join(words), zip(spans, levels, strict=True), spans[position])
+    spans = tuple((int(end) - len(word), int(end)) for word, end in zip(words, ends, strict=True))
+    return Excerpt(" ".join(words), token_spans=spans, kind="text")
 
 
-def _position_grid(weights: np.ndarray, size: tuple[int, int], are_patches: bool) -> np.ndarray | None:
-    """The flat indices of the positions, laid out as they lie over the image. NaN marks tokens that are no patches."""
-    positions = np.arange(weights.size).reshape(weights.shape)
-    if weights.ndim != 1:
-        return positions if weights.ndim == 2 else None
-    patches = positions[np.isfinite(weights)]
-    if are_patches or (len(weights) not in size and size[0] == size[1]):
-        for width, height in ((1, 1), size):  # Most preprocessing crops to a square.
-            for n_prefix in range(1 if are_patches else MAX_PREFIX + 1):  # Plain tensors mark no class token.
-                shape = rows_and_columns(len(patches) - n_prefix, height, width)
-                if shape:
-                    return patches[n_prefix:].reshape(shape)
-    if are_patches:
+def stretched_grid(shape: tuple[int, ...], size: tuple[int, int]) -> np.ndarray | None:
+    """The flat positions as they lie over a plain tensor, of which nothing says where they are."""
+    positions = np.arange(math.prod(shape)).reshape(shape)
+    if len(shape) != 1:
+        return positions if len(shape) == 2 else None
+    if shape[0] not in size and size[0] == size[1]:
+        for n_prefix in range(MAX_PREFIX + 1):
+            patches = rows_and_columns(shape[0] - n_prefix, 1, 1)
+            if patches:
+                return positions[n_prefix:].reshape(patches)
+    return positions[:, None] if shape[0] == size[1] else positions[None]  # The steps of a signal.
+
+
+def _grid_bounds(grid: np.ndarray, position: int, box: Box) -> np.ndarray:
+    """The two corners of a whole grid, from the box of one of its cells."""
+    cell = np.subtract(box[2:], box[:2])
+    start = box[:2] - cell * np.argwhere(grid == position)[0, ::-1]
+    return np.array([start, start + cell * grid.shape[::-1]])
+
+
+def _patch_grid(patches: np.ndarray, position: int, box: Box, size: tuple[int, int]) -> np.ndarray | None:
+    """The rows and columns of patches that lie best on the picture, given the box of one."""
+
+    def misfit(grid: np.ndarray) -> float:
+        start, end = _grid_bounds(grid, position, box) / size
+        return float((abs(start + end - 1) / 2 + (-start).clip(min=0) + (end - 1).clip(min=0)).sum())
+
+    if position not in patches:
         return None
-    return positions[:, None] if len(weights) == size[1] else positions[None]  # The steps of a signal.
+    best = min(
+        (patches.reshape(n, -1) for n in range(1, len(patches) + 1) if len(patches) % n == 0), key=misfit
+    )
+    return best if misfit(best) < 1 else None
+
+
+def _area(cells: np.ndarray, peak: tuple[int, ...]) -> Box:
+    """The box around the cells that adjoin the peak and are nearly as high, in fractions of the sides."""
+    is_high = cells > NEARLY_AS_HIGH * cells[peak]
+    is_high[peak] = True
+    areas = ndimage.label(is_high)[0]
+    members = np.argwhere(areas == areas[peak])[:, ::-1]
+    return tuple((np.array([members.min(0), members.max(0) + 1]) / cells.shape[::-1]).ravel().tolist())
 
 
 def _picture(prototype: Prototype, weights: np.ndarray | None, cache: ImageCache) -> Picture | None:
@@ -75,23 +105,22 @@ def _picture(prototype: Prototype, weights: np.ndarray | None, cache: ImageCache
     size, image = cache.get(prototype.index) or (None, image_of(prototype.example))
     if image is None:
         return None
-    box, size, peak = prototype.excerpt.box, size or image.size, None
-    grid = None if weights is None else _position_grid(weights, size, box is not None)
-    if weights is not None and grid is not None:
-        rows, columns = grid.shape
-        position = np.ravel_multi_index(np.atleast_1d(prototype.position or 0), weights.shape)
-        row, column = divmod(int(np.argmax(grid == position)), columns)
-        peak = column / columns, row / rows, (column + 1) / columns, (row + 1) / rows
-        if box is not None and prototype.index not in cache:  # The peak's pixels tell where the grid lies.
-            across, down = box[2] - box[0], box[3] - box[1]
-            left, top = box[0] - column * across, box[1] - row * down
-            image = image.crop((left, top, left + columns * across, top + rows * down))
+    box, size, grid, position = prototype.excerpt.box, size or image.size, None, 0
+    if weights is not None:
+        position = int(np.ravel_multi_index(np.atleast_1d(prototype.position or 0), weights.shape))
+        if box is not None and weights.ndim == 1:  # NaN marks the tokens that are no patches.
+            grid = _patch_grid(np.flatnonzero(np.isfinite(weights)), position, box, size)
+        else:
+            grid = stretched_grid(weights.shape, size)
+    if grid is not None and box is not None and prototype.index not in cache:
+        image = image.crop(_grid_bounds(grid, position, box).ravel().tolist())
     _, image = cache.setdefault(prototype.index, (size, fit_within(image)))
     if weights is None or grid is None:
         return Picture(image)
     cells = np.nan_to_num(weights.ravel()[grid])
+    area = _area(cells, np.unravel_index(np.argmax(grid == position), grid.shape))
     is_tinted = image.mode == "L" or max(image.size) <= TINY_SIZE
-    return Picture(image, tint(cells**2) if is_tinted else spotlight(cells), peak)
+    return Picture(image, tint(cells**2) if is_tinted else spotlight(cells), area)
 
 
 def drawable(
@@ -121,7 +150,9 @@ def drawable(
         and levels is not None
         and len(levels) <= len(example)
     ):
-        return _token_ids(example.tolist(), levels, prototype.position)
+        ids = ids_as_text(example.tolist()[: len(levels)])
+        peak = ids.token_spans[np.ravel(prototype.position or 0)[0]]
+        return highlight(ids.text, zip(ids.token_spans, levels, strict=True), peak)
     if excerpt.kind in PICTURE_KINDS:
         picture = _picture(
             prototype, weights if excerpt.kind == "picture" else None, {} if cache is None else cache
@@ -132,14 +163,17 @@ def drawable(
     return highlight_words(excerpt.text or fallback, words)
 
 
-def unit_prototypes(
-    unit: ConceptUnit, prototypes: Sequence[Prototype], cache: ImageCache | None = None
+def _profiled(
+    prototypes: Sequence[Prototype],
+    top: Sequence[Prototype],
+    known: Sequence[Prototype],
+    words: Sequence[str],
+    cache: ImageCache | None = None,
 ) -> PrototypeRow:
-    """Highlights start at the unit's median position. They are full at a top example's peak, and paler below."""
-    known = sum(unit.quantiles.values(), unit.prototypes)
+    """Highlights start at the ``known`` examples' median position. They are full at a ``top`` one's peak."""
     scores = np.concatenate([[], *(other.profile.ravel() for other in known if other.profile is not None)])
     median = np.nanmedian(scores) if np.isfinite(scores).any() else 0
-    least_top_score = min((top.score for top in unit.prototypes), default=median)
+    least_top_score = min((best.score for best in top), default=median)
 
     def weights(prototype: Prototype) -> np.ndarray | None:
         if prototype.profile is None:
@@ -147,24 +181,41 @@ def unit_prototypes(
         full = max(prototype.score, least_top_score)
         return (1 - (full - prototype.profile) / (full - median if full > median else 1)).clip(0, 1)
 
-    return [
-        (prototype, drawable(prototype, weights(prototype), unit.top_words, cache))
-        for prototype in prototypes
-    ]
+    return [(prototype, drawable(prototype, weights(prototype), words, cache)) for prototype in prototypes]
 
 
-def latent_prototypes(prototypes: Sequence[Prototype], name: str) -> PrototypeRow:
-    """A latent's prototype has a peak but no profile. A page holds hundreds, so a picture is a small close-up."""
+def unit_prototypes(
+    unit: ConceptUnit, prototypes: Sequence[Prototype], cache: ImageCache | None = None
+) -> PrototypeRow:
+    return _profiled(prototypes, unit.prototypes, unit.all_prototypes, unit.top_words, cache)
+
+
+def latent_prototypes(prototypes: Sequence[Prototype], name: str, size: int = CLOSE_UP_SIZE) -> PrototypeRow:
+    """A latent's prototype has a peak but no profile. A picture is cut to the area over which the latent responds."""
 
     def close_up(prototype: Prototype) -> Drawable:
         excerpt = prototype.excerpt
         image = image_of(prototype.example) if excerpt.kind in PICTURE_KINDS else None
         if image is None:
             return drawable(prototype, words=name.removeprefix("texts with ").split(SLASH))
-        peak = None if excerpt.box is None else tuple(np.divide(excerpt.box, (*image.size, *image.size)))
-        return Picture(image, peak=peak).close_up()
+        box = excerpt.area or excerpt.box
+        whole = Picture(image, peak=box and tuple(np.divide(box, (*image.size, *image.size))))
+        if excerpt.area is None or whole.peak is None or whole.is_tiny:
+            return whole.close_up(size)
+        return Picture(cut_out(image, whole.peak, size))
 
     return [(prototype, close_up(prototype)) for prototype in prototypes]
+
+
+def close_ups(
+    prototypes: Sequence[Prototype], words: Sequence[str], size: int = CLOSE_UP_SIZE
+) -> list[Drawable]:
+    """A unit's or a latent's prototypes, with pictures cropped. Those of which the fit holds nothing are left out."""
+    held = [prototype for prototype in prototypes if prototype.example is not None or prototype.excerpt.text]
+    if all(prototype.profile is None for prototype in held):
+        return [shown for _, shown in latent_prototypes(held, SLASH.join(words), size)]
+    row = _profiled(held, held, held, words)
+    return [shown.close_up(size) if isinstance(shown, Picture) else shown for _, shown in row]
 
 
 def pictures_in(row: PrototypeRow) -> list[Picture]:

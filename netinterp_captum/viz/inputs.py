@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from ..units.excerpts import Excerpt
 from .highlights import HighlightedText, Span, highlight, highlight_list, levels_of, occurrences
-from .pictures import Picture, channel_axis, fit_within, image_of, tint
+from .pictures import Picture, channel_axis, faded, fit_within, image_of, tint
 
 MAX_WORDS = 120  # A longer text gives only its strongest features.
 N_STRONGEST = 8
@@ -87,15 +87,16 @@ class InputView:
         order = np.argsort(-abs(weights), kind="stable")[:N_STRONGEST]
         if len(weights) <= N_STRONGEST:
             order.sort()
+        else:  # As in every print, those that raise the target come first.
+            order = order[np.argsort(-weights[order], kind="stable")]
         return highlight_list((self.features[feature], int(levels_of(weights[feature]))) for feature in order)
 
     def with_scores(self, scores: np.ndarray) -> Picture | HighlightedText:
         """A heat map over the picture, or coloured words. Other examples give their strongest features."""
         if self.picture is None:
             return self.whole_text(scores) if self.is_short_text else self.strongest_features(scores)
-        # The picture's own colours could be taken for scores.
-        faded = self.picture.image.convert("L").point(lambda level: 70 + level * 185 // 255)
-        return Picture(faded, tint(self._pixel_weights(scores, faded)), has_sharp_cells=True)
+        image = faded(self.picture.image)
+        return Picture(image, tint(self._pixel_weights(scores, image)), has_sharp_cells=True)
 
     def without(self, removed: Sequence[int]) -> Picture | HighlightedText:
         """The picture with these features greyed out, or the text with them marked."""

@@ -52,6 +52,7 @@ class Legend:
     class_names: Mapping[Any, str] = field(default_factory=dict)
     colours: Mapping[Hashable, str] = field(default_factory=dict)
     model_names: Mapping[Any, str] = field(default_factory=dict)
+    labels_are_classes: bool = True
 
     @classmethod
     def of(cls, source: Source | Sequence[ConceptUnit], class_names: ClassNames = None) -> "Legend":
@@ -61,10 +62,15 @@ class Legend:
         if isinstance(source, LayerConceptGraph):
             names = model_names = configured_names(model_config(source))
             source = source.units
+        label_names = source[0].label_names if len(source) else None
+        if not names and label_names:  # Without the model, only the names of the fitted labels are known.
+            names = model_names = {
+                label: name for label, name in label_names.items() if name != f"class {label}"
+            }
         if class_names is not None:
             pairs = class_names.items() if isinstance(class_names, Mapping) else enumerate(class_names)
             names = {key: str(name) for key, name in pairs}
-        return cls(names, _label_colours(source), model_names)
+        return cls(names, _label_colours(source), model_names, class_names is not None or label_names != {})
 
     @cached_property
     def _renamed(self) -> dict[str, str]:
@@ -74,17 +80,14 @@ class Legend:
         }
 
     def label_name(self, label: Hashable) -> str:
-        if isinstance(label, float) and label not in self.class_names:
-            return f"{label:.4g}"
-        return self.class_names.get(label, as_text(label))
+        if self.labels_are_classes and label in self.class_names:
+            return self.class_names[label]
+        return f"{label:.4g}" if isinstance(label, float) else as_text(label)
 
     def label_phrase(self, label: Hashable) -> str:
         """The label's name, for places where a bare number would be taken for a count or for a unit's."""
-        return (
-            f"label {label}"
-            if type(label) is int and label not in self.class_names
-            else self.label_name(label)
-        )
+        name = self.label_name(label)
+        return f"label {label}" if type(label) is int and name == str(label) else name
 
     def target_name(self, target: Any) -> str:
         """A class's number or a target's description, with the names of the classes."""
@@ -117,6 +120,12 @@ class Legend:
         return BY_CLASSES + SLASH.join(
             names.get(part, part) for part in name.removeprefix(BY_CLASSES).split(SLASH)
         )
+
+    def concept_name(self, name: str) -> str:
+        """A unit's or latent's name without the number that only makes it unique, and with the classes' names."""
+        parts = re.sub(r" \(\d+\)$", "", self.latent_name(name)).split(SLASH)
+        are_classes = all(part in self._renamed for part in parts)
+        return SLASH.join(self._renamed[part] if are_classes else part for part in parts)
 
     def numbered(self, unit: ConceptUnit, length: float, form: str = "{name}  {index}") -> str:
         """The name beside the number. An unnamed unit gives its number once."""

@@ -9,6 +9,7 @@ from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.counterfactuals import Flip, Flips
 from ..analysis.diagnosis import Diagnosis
 from ..analysis.reporting.latents import Latent, leading_latents
+from ..analysis.reporting.ledgers import Ledger
 from ..concept_graph import LayerConceptGraph
 from ..explain.generation import ExplainedContinuation
 from ..units.concept_units import ConceptUnit, ConceptUnits
@@ -63,6 +64,7 @@ def register_views() -> None:
         # Its legend is empty, since colours chosen for one unit would differ from those of the whole fit.
         ConceptUnit: lambda unit: render("notebook/unit.html", view=UnitView(unit, Legend(), {})),
         Latent: lambda latent: render("notebook/latent.html", latent=latent),
+        Ledger: lambda ledger: render("notebook/ledger.html", ledger=ledger),
         Comparison: _comparison_html,
         ExampleComparison: _comparison_html,
         Flips: lambda flips: render("notebook/flips.html", flips=flips),

@@ -14,6 +14,7 @@ from ..units.excerpts import Prototype
 from .comparisons import mean_curves, method_styles, switching_text
 from .continuations import WordTable
 from .examples import TableRow, drawable, latent_prototypes, pictures_in
+from .explanation_view import ExplanationView
 from .inputs import InputView
 from .legend import Legend
 from .pictures import TINY_SIZE, Picture
@@ -52,6 +53,7 @@ ENVIRONMENT.tests.update(
 )
 ENVIRONMENT.globals.update(
     DEGENERATE=DEGENERATE,
+    ExplanationView=ExplanationView,
     InputView=InputView,
     WordTable=WordTable,
     caption=caption,

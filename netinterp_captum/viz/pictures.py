@@ -2,21 +2,24 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from contourpy import contour_generator
 from matplotlib.colors import to_rgb
 from PIL import Image, ImageDraw, ImageOps
+from scipy import ndimage
 
-from ..base.pictures import converted, open_picture
+from ..base.pictures import converted, open_picture, square_around
 from ..data.columns import as_tensor, is_array
 from ..modalities.images import Box
 from .style import AGAINST, FOR
 
 SIZE, CLOSE_UP_SIZE, TINY_SIZE = 192, 80, 64  # In pixels.
-CROP = 3 / 7  # The least side of a crop, as a share of the picture's shorter side.
+MARGIN = 1 / 7  # Around a peak in its crop, as a share of the picture's shorter side.
+FINE_GRID, OUTLINE_LEVEL = 84, 0.5  # Outlines follow this share of the peak, on a grid of this side.
 MIN_FOLDED = 49  # A vector of at least this many numbers may be a flattened square picture.
 
 
@@ -28,12 +31,14 @@ class Picture:
         heat_map: A small RGBA image to stretch over ``image``, such as :func:`tint` or :func:`spotlight` makes.
         peak: The box to outline, in fractions of the sides.
         has_sharp_cells: Whether the cells of the heat map have hard edges.
+        outlines: Closed lines around concepts.
     """
 
     image: Image.Image
     heat_map: Image.Image | None = None
     peak: Box | None = None
     has_sharp_cells: bool = False
+    outlines: Sequence["Outline"] = ()
 
     @property
     def is_tiny(self) -> bool:
@@ -50,18 +55,45 @@ class Picture:
         """A square around the peak, in fractions of the sides. A tiny picture is only recognised whole."""
         if self.peak is None or self.is_tiny:
             return None
-        size, (start, end) = np.array(self.image.size), np.reshape(self.peak, (2, 2))
-        sides = np.clip(((end - start) * size).max(), CROP * size.min(), size.min()) / size
-        left, top = np.clip((start + end - sides) / 2, 0, 1 - sides)
-        return left, top, left + sides[0], top + sides[1]
+        sides = [*self.image.size, *self.image.size]
+        peak, margin = np.multiply(self.peak, sides).tolist(), MARGIN * min(sides)
+        return tuple(np.divide(square_around(peak, (0, 0, *self.image.size), margin), sides).tolist())
 
-    def close_up(self) -> "Picture":
+    def close_up(self, size: int = CLOSE_UP_SIZE) -> "Picture":
         """A small picture of the surroundings of the peak, or of the whole if there is no crop."""
         if self.is_tiny:
             return self
         if self.crop is None:
-            return Picture(fit_within(self.image, CLOSE_UP_SIZE))
-        return Picture(cut_out(self.image, self.crop))
+            return Picture(fit_within(self.image, size))
+        return Picture(cut_out(self.image, self.crop, size))
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """``points`` is ``(points, 2)``, and ``anchor`` is where the letter stands. Both are in fractions of the sides."""
+
+    points: np.ndarray
+    colour: str
+    letter: str
+    anchor: tuple[float, float]
+
+
+def contour(weights: np.ndarray) -> np.ndarray:
+    """A smooth line around the area that holds most of the positive ``(rows, columns)`` weights."""
+    cells = Image.fromarray((weights.clip(min=0) / weights.max()).astype(np.float32))
+    fine = np.asarray(cells.resize((FINE_GRID, FINE_GRID), Image.Resampling.BOX))
+    fine = ndimage.gaussian_filter(fine, FINE_GRID * max(0.3 / max(weights.shape), 0.035), mode="nearest")
+    level = OUTLINE_LEVEL * fine.max()
+    areas, n_areas = ndimage.label(fine > level)
+    heaviest = areas == 1 + ndimage.sum_labels(fine, areas, range(1, n_areas + 1)).argmax()
+    surface = np.pad(np.where(ndimage.binary_dilation(heaviest), fine, 0), 1)
+    line = max(contour_generator(z=surface).lines(level), key=len)
+    return ((np.asarray(line) - 0.5) / FINE_GRID).clip(0.01, 0.99)
+
+
+def faded(image: Image.Image) -> Image.Image:
+    """Pale grey, since under a heat map the picture's own colours could be taken for scores."""
+    return image.convert("L").point(lambda level: 90 + level * 165 // 255)
 
 
 def fit_within(image: Image.Image, size: int = SIZE) -> Image.Image:
@@ -70,10 +102,10 @@ def fit_within(image: Image.Image, size: int = SIZE) -> Image.Image:
     return ImageOps.contain(image, (size, size), Image.Resampling.LANCZOS)
 
 
-def cut_out(image: Image.Image, box: Box) -> Image.Image:
+def cut_out(image: Image.Image, box: Box, size: int) -> Image.Image:
     """A box, given in fractions of the sides, as a small square."""
     left, top, right, bottom = np.clip(box, 0, 1) * (*image.size, *image.size)
-    return image.resize((CLOSE_UP_SIZE, CLOSE_UP_SIZE), Image.Resampling.LANCZOS, (left, top, right, bottom))
+    return image.resize((size, size), Image.Resampling.LANCZOS, (left, top, right, bottom))
 
 
 def _rgba(colours: Any, opacities: np.ndarray) -> Image.Image:

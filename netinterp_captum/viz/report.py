@@ -16,6 +16,7 @@ from .. import __version__
 from ..analysis.circuits.tracing import trace
 from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.reporting.latents import latents_by_unit
+from ..analysis.reporting.ledgers import redacted_ledgers
 from ..analysis.reporting.measurements import (
     MAX_LEDGERS,
     diagnose_for_report,
@@ -237,8 +238,8 @@ def write_report(
         evaluation=table,
         comparison=comparison,
         n_shown=MAX_COMPARISONS,
-        ledgers=ledgers,
         continuations=continuations,
+        ledgers=redacted_ledgers(ledgers, concepts.fitted),
         diagnosis=diagnosis,
         diagnosed_on=diagnosed_on,
         settings=_settings(concepts),

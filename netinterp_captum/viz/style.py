@@ -12,6 +12,11 @@ COLOURS = (
     *("#882255", "#6655bb", "#999933"),
 )
 FOR, AGAINST = "#f59a23", "#3d96dc"
+# Light enough for a black letter, and unlike the two colours above, which stand for a sign.
+CONCEPT_COLOURS = (
+    *("#2fd69b", "#ff6fc0", "#f5ea45", "#b79cff", "#ffffff"),
+    *("#6ff0f0", "#ff8f80", "#b5e04a", "#d9b38c", "#c0c8d8"),
+)
 GREY, MUTED = "#a9afb8", "#7a818c"
 LETTER_WIDTH = (
     0.58  # Of the font's size. It is a guess that holds for most fonts, since the reader's is unknown.

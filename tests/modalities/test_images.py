@@ -260,3 +260,18 @@ def test_an_output_with_one_item_for_each_picture_needs_a_target_function(item):
     assert outputs == pytest.approx(network(pictures[:3])[:, 1].tolist(), abs=1e-5)
     with pytest.raises(TypeError, match="one item for each example"):
         concepts.explain(pictures[:3])
+
+
+def test_pictures_of_both_orientations_are_attributed_alone_and_encoded_as_the_processor_pads_them():
+    processor = transformers.DetrImageProcessor(size={"shortest_edge": 16, "longest_edge": 32})
+    pictures = [picture.rotate(90 * (i % 2), expand=True) for i, picture in enumerate(spotted(12)[0])]
+    concepts = LayerConceptGraph(MaskedMean(), "cells", modality=Images(processor), discovery=SVD(2))
+    concepts.fit(pictures)
+    for method in ("code", "gradient"):
+        alone = [concepts.attribute([pictures[i]], target=i % 2, method=method) for i in range(3)]
+        together = concepts.attribute(pictures[:3], target=[0, 1, 0], method=method)
+        torch.testing.assert_close(together, torch.cat(alone))
+    expected = dict(processor(pictures[:3], return_tensors="pt"))
+    torch.testing.assert_close(dict(concepts.encode(pictures[:3]).kwargs), expected)
+    with pytest.raises(ValueError, match="no pixel_mask"):
+        Images(preprocess).encode_padded([torch.ones(3, 8, 4), torch.ones(3, 4, 8)])

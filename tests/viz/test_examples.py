@@ -34,6 +34,22 @@ def test_a_vision_transformers_class_and_register_tokens_are_skipped(n_prefix):
     assert shown.peak == (0.5, 0.25, 0.75, 0.5) and shown.image.size == (80, 80)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(2, 8), (8, 2), (3, 5)])
+def test_a_grid_of_patches_follows_from_the_box_of_one(rows, columns):
+    """Oblong patches lie on a square picture, and leave its last pixels unread."""
+    across, down, last = 120 // columns, 120 // rows, rows * columns
+    box = (120 - across, 120 - down, 120, 120)
+    prototype = Prototype(0, 1.0, Image.new("RGB", (127, 127)), last, None, Excerpt(box=box, kind="picture"))
+    shown = drawable(prototype, np.r_[np.nan, np.eye(last)[-1]])
+    assert shown.heat_map.size == (columns, rows) and shown.image.size == (120, 120)
+
+
+def test_a_units_box_holds_the_cells_around_its_peak_that_are_nearly_as_high():
+    weights = np.array([[0.9, 0, 0, 0], [0, 0, 0.8, 1], [0, 0.2, 0.9, 0], [0, 0, 0, 0]])
+    prototype = Prototype(0, 1.0, Image.new("RGB", (80, 80)), (1, 3), excerpt=Excerpt(kind="picture"))
+    assert drawable(prototype, weights).peak == (0.5, 0.25, 1, 0.75)
+
+
 def test_an_image_file_is_shown_until_it_moves(spots, tmp_path):
     unit, path = spots.units[0], tmp_path / "spot.PNG"
     best = unit.prototypes[0]

@@ -101,6 +101,8 @@ def test_prototypes_have_their_peaks_highlighted(topics, spots):
 def test_comparison_plots_hold_the_results(comparison):
     result = comparison[0]
     expected = [scores / abs(scores).max() for scores in result.scores.values()]
+    by_unit = np.array([unit.scores for unit in result.units[:3]])
+    expected += list(by_unit / abs(by_unit).max())
     np.testing.assert_allclose(plot_comparison(comparison).images[0].get_array(), expected)
     for kind in ("deletion", "insertion"):
         lines = plot_deletion_curves(result, insertion=kind == "insertion").lines

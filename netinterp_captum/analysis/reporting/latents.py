@@ -24,18 +24,24 @@ class LatentSummary:
     index: int
     name: str
     prototypes: Sequence[Prototype] = ()
+    caption: str = ""
+
+
+def redacted_prototype(fit: Fit, prototype: Prototype, redactor: Redactor) -> Prototype:
+    """A latent's prototype after the same redaction as a unit's."""
+    shape = fit.units.latent_examples.grids.get(prototype.index)
+    if prototype.profile is not None or not shape:
+        return redactor.prototype(prototype)
+    # From a profile's shape, the redactor finds the position again in what is left of the example.
+    return replace(redactor.prototype(replace(prototype, profile=np.zeros(shape))), profile=None)
 
 
 def summarize(fit: Fit, index: int, redactor: Redactor, k: int = N_PROTOTYPES) -> LatentSummary:
-    """The latent with up to ``k`` prototypes, which pass through the same redaction as a unit's."""
-    latent, grids, prototypes = fit.latents[index], fit.units.latent_examples.grids, []
-    for prototype in latent.prototypes[:k]:
-        if prototype.example is not None:
-            # From a profile's shape, the redactor finds the position again in what is left of the example.
-            shape = grids.get(prototype.index)
-            profile = np.zeros(shape) if shape else prototype.profile
-            prototypes.append(replace(redactor.prototype(replace(prototype, profile=profile)), profile=None))
-    return LatentSummary(index, latent.name, prototypes)
+    """The latent with up to ``k`` redacted prototypes."""
+    held = [prototype for prototype in fit.latents.prototypes(index, k)[:k] if prototype.example is not None]
+    return LatentSummary(
+        index, fit.latents.name(index), [redacted_prototype(fit, best, redactor) for best in held]
+    )
 
 
 def leading_latents(fit: Fit) -> list[list[int]]:
@@ -66,10 +72,17 @@ def latents_by_unit(fit: Fit, mentioned: Collection[int]) -> list[list[LatentSum
     ranked, redactor = leading_latents(fit), Redactor(fit.modality, for_page=True)
     sizes = list(map(len, ranked))
     n_leading, n_named = min(N_LEADING, _largest_share(sizes, MAX_LEADING)), _largest_share(sizes, MAX_NAMED)
+    drawn = [
+        latent
+        for latents in ranked
+        for rank, latent in enumerate(latents)
+        if rank < n_leading or latent in mentioned
+    ]
+    captions = dict(zip(drawn, fit.latents.captions(drawn), strict=True))
     return [
         [
-            summarize(fit, latent, redactor)
-            if rank < n_leading or latent in mentioned
+            replace(summarize(fit, latent, redactor), caption=captions[latent])
+            if latent in captions
             else LatentSummary(latent, fit.latents[latent].name)
             for rank, latent in enumerate(latents)
             if rank < n_named or latent in mentioned

@@ -1,0 +1,25 @@
+"""Ledgers as drawings take them."""
+
+from dataclasses import replace
+
+from ...explain.illustrations import MAX_CONCEPTS, Illustration, leading
+from ...explain.ledgers import Ledger
+from ...fitting.fit import Fit
+from ...io.redaction import Redactor
+from .latents import redacted_prototype
+
+__all__ = ["MAX_CONCEPTS", "Illustration", "Ledger", "leading", "redacted_ledgers"]
+
+
+def redacted_ledgers(ledgers: list[Ledger], fit: Fit) -> list[Ledger]:
+    """With their prototypes cut to what the model was given, as a report shows all others."""
+    redactor = Redactor(fit.modality, for_page=True)
+    return [
+        replace(
+            ledger,
+            illustrations=ledger.illustrations.map_prototypes(
+                lambda best: redacted_prototype(fit, best, redactor)
+            ),
+        )
+        for ledger in ledgers
+    ]
