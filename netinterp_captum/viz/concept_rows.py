@@ -137,7 +137,7 @@ class RowLayout:
             if row.letter:
                 draw_letter(ax, row.letter, row.colour, left + 0.09, y)
             for line in _name_lines(row):
-                write(ax, line, start, y, end - start, NAME_SIZE, weight="bold" if row.detail else "normal")
+                write(ax, line, start, y, end - start, NAME_SIZE, weight="normal" if row.is_rest else "bold")
                 y += LINE
             if row.detail:
                 write(ax, row.detail, start, y - 0.1 * LINE, end - start, 7, color=DARK_GREY)

@@ -25,7 +25,7 @@ MARK = 5  # The level of a word or column that marks a concept.
 
 @dataclass(frozen=True, eq=False)
 class ConceptRow:
-    """``here`` shows where it adds in the example. The rows of the others and of the remainder have a ``note``."""
+    """``here`` shows where it adds in the example. ``is_rest`` marks the rows of the others and of the remainder."""
 
     name: str
     detail: str
@@ -35,6 +35,7 @@ class ConceptRow:
     note: str = ""
     letter: str = ""
     colour: str = ""
+    is_rest: bool = False
 
 
 def _in_colour(shown: HighlightedText | TableRow, share: float) -> HighlightedText:
@@ -54,6 +55,8 @@ def concept_row(
     # A table's unit is named after the rows on which it scores high, and its one latent may fire on others.
     if words and all(re.match("high |low ", term) for term in (*words, *name.split(SLASH))):
         name = SLASH.join(words[:2])
+    if f"{detail} ".startswith(f"{name} "):  # An unnamed concept gives its number once.
+        detail = detail.removeprefix(name).lstrip(" ·")
     shown = close_ups(prototypes[:N_CROPS], words or name.split(SLASH), crop_size)
     crops: list[Drawable] = [drawable for drawable in shown if isinstance(drawable, Picture)]
     lines = [_in_colour(drawable, share) for drawable in shown[:N_LINES] if not isinstance(drawable, Picture)]
@@ -183,7 +186,7 @@ class ExplanationView:
         )
         marks = [(span, int(level)) for span, level in spans if span[0] < span[1] and level]
         if index is not None:
-            words = getattr(self.ledger, "latent_sources", {}).get(self.leaders[index], ())
+            words = self.ledger.latent_sources.get(self.leaders[index], ())
             if not (words or has_positions):
                 words = self.ledger.illustrations.of(self.kind, index)[1][:N_WORDS]
             level = -MARK if shares.sum() < 0 else MARK
@@ -235,18 +238,20 @@ class ExplanationView:
         rows = [self._concept(rank, index) for rank, index in enumerate(self.leaders)]
         # A map of almost nothing stays pale.
         least = min((abs(shares).max() for shares in self._shares), default=0)
+
+        def rest(name: str, shares: np.ndarray, note: str) -> ConceptRow:
+            here = self._here(shares, least=least)
+            return ConceptRow(name, "", float(shares.sum()), here, note=note, is_rest=True)
+
         owners = self.ledger.firings[self.kind]
         is_other = ~owners.isin(self.leaders)
         if is_other.any():
-            shares, name = self._by_position(is_other), counted(owners[is_other].nunique(), "other concept")
-            note = "Their sum. Each is smaller than those above."
-            rows.append(ConceptRow(name, "", float(shares.sum()), self._here(shares, least=least), note=note))
+            name = counted(owners[is_other].nunique(), "other concept")
+            rows.append(
+                rest(name, self._by_position(is_other), "Their sum. Each is smaller than those above.")
+            )
         remainder = self.ledger.position_remainder.ravel()
-        note = "The part of the layer that no concept holds."
-        return [
-            *rows,
-            ConceptRow("Remainder", "", self.ledger.remainder, self._here(remainder, least=least), note=note),
-        ]
+        return [*rows, rest("Remainder", remainder, "The part of the layer that no concept holds.")]
 
     @cached_property
     def picture(self) -> Picture | None:

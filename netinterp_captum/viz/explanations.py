@@ -22,6 +22,7 @@ from .concept_rows import (
     text_width,
     write,
 )
+from .continuations import ExplainedContinuation, plot_continuation
 from .explanation_view import ConceptRow, ExplanationView
 from .legend import ClassNames, Legend
 from .style import AGAINST, FOR
@@ -80,7 +81,11 @@ def _draw_account_and_key(ax: Axes, view: ExplanationView, note: Sequence[str], 
 
 
 def plot_explanation(
-    ledger: Ledger, *, k: int = 5, of: str | None = None, class_names: ClassNames = None
+    ledger: Ledger | ExplainedContinuation,
+    *,
+    k: int = 5,
+    of: str | None = None,
+    class_names: ClassNames = None,
 ) -> Figure:
     """One prediction as a figure: which concepts decided it, where they are, and what they look like.
 
@@ -88,7 +93,8 @@ def plot_explanation(
     words, and its prototypes. The other concepts and the remainder follow. The model does not run.
 
     Args:
-        ledger: One item of what ``explain`` returns.
+        ledger: One item of what ``explain`` returns. A continuation is drawn by :func:`plot_continuation`, and each
+            of its ``.ledgers`` as any other.
         k: How many concepts get a row, up to 10.
         of: Whether those are ``"latents"`` or ``"units"``. The default is latents, except for the paper's method.
         class_names: A list, or ``{index: name}``, for a model whose configuration has no names.
@@ -99,6 +105,8 @@ def plot_explanation(
     """
     if isinstance(ledger, list) and len(ledger) == 1:
         return plot_explanation(ledger[0], k=k, of=of, class_names=class_names)
+    if isinstance(ledger, ExplainedContinuation):
+        return figure_of(plot_continuation(ledger))
     if not isinstance(ledger, Ledger):
         raise TypeError(
             f"plot_explanation takes one ledger, such as concepts.explain(inputs)[0], not a {type(ledger).__name__}."

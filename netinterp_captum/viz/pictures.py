@@ -102,7 +102,7 @@ def fit_within(image: Image.Image, size: int = SIZE) -> Image.Image:
     return ImageOps.contain(image, (size, size), Image.Resampling.LANCZOS)
 
 
-def cut_out(image: Image.Image, box: Box, size: int) -> Image.Image:
+def cut_out(image: Image.Image, box: Box, size: int = CLOSE_UP_SIZE) -> Image.Image:
     """A box, given in fractions of the sides, as a small square."""
     left, top, right, bottom = np.clip(box, 0, 1) * (*image.size, *image.size)
     return image.resize((size, size), Image.Resampling.LANCZOS, (left, top, right, bottom))

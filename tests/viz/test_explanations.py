@@ -17,6 +17,7 @@ import netinterp_captum as nc
 from netinterp_captum.viz import plot_class_importance, plot_comparison, plot_explanation
 from netinterp_captum.viz.explanation_view import ExplanationView
 from netinterp_captum.viz.legend import Legend
+from netinterp_captum.viz.pictures import image_of
 from netinterp_captum.viz.style import AGAINST, FOR
 
 NAMES = {0: "robin", 1: "finch", 2: "jay"}
@@ -131,9 +132,8 @@ def test_a_crop_holds_the_whole_area_over_which_the_latent_responds(birds, why, 
         sides = []
         for latent in (why.latent_shares.idxmax(), why.latent_shares.idxmin()):
             for best in concepts.latents[latent].prototypes:
-                assert np.count_nonzero(best.example.crop(best.excerpt.area)) == np.count_nonzero(
-                    best.example
-                )
+                image = image_of(best.example)
+                assert np.count_nonzero(image.crop(best.excerpt.area)) == np.count_nonzero(image) > 0
             sides.append(best.excerpt.area[2] - best.excerpt.area[0])
         assert 48 < sides[0] < 96 and sides[1] < 64
         assert "100% robin" in repr(concepts.units)
