@@ -1,8 +1,7 @@
 """What a drawing of a ledger needs beside its numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..units.excerpts import Excerpt, Prototype
 MAX_CONCEPTS = 10  # The most that a drawing shows.
 LATENTS_PER_UNIT = 1
 
-# A concept's prototypes, and the words or extreme columns that the explained example has in common with them.
+# A concept's prototypes, and the words or extreme columns that they share.
 Illustration = tuple[tuple[Prototype, ...], tuple[str, ...]]
 
 
@@ -26,7 +25,8 @@ class Latents(Protocol):
     units: ConceptUnits
 
     def name(self, latent: int) -> str: ...
-    def illustration(self, kind: str, index: int, example: Any) -> Illustration: ...
+    def captions(self, latents: Sequence[int]) -> list[str]: ...
+    def illustration(self, kind: str, index: int) -> Illustration: ...
 
 
 def pushes_by_position(firings: pd.DataFrame, by: str) -> pd.Series:
@@ -68,7 +68,7 @@ class Illustrations:
         if self.excerpt.kind == "picture":
             self.excerpt = replace(self.excerpt, box=modality.outline(example, features).box)
         self.boxes, self.has_directions = modality.boxes(example, grid), latents.units.has_directions
-        self._firings, self._look_up = firings, partial(latents.illustration, example=example)
+        self._firings, self._look_up = firings, latents.illustration
         self._known: dict[tuple[str, int], Illustration] = {}
 
     def of(self, kind: str, index: int) -> Illustration:

@@ -41,7 +41,13 @@ class ExampleCatalog:
         return bool(len(indices)) and indices[indices.searchsorted(example) % len(indices)] == example
 
     def _show(self, example: Any, position: int) -> Excerpt:
-        return self.modality.show(example, position if self._grid else None, self._grid)
+        try:
+            return self.modality.show(example, position if self._grid else None, self._grid)
+        except IndexError as error:
+            raise ValueError(
+                f"{type(self.modality).__name__}.show has no position {position} in the example {example!r:.60}. If "
+                "encode pads, give the modality a mask(batch, grid) that is false on the padding."
+            ) from error
 
     def prototype(self, score: float, example: int, position: int) -> Prototype:
         item = self.example(example)

@@ -165,8 +165,8 @@ class LatentSequence(Sequence[Latent]):
         _, counts, n_examples = self._ordinary
         return (counts[word] + 1) / (n_examples + 1)
 
-    def illustration(self, kind: str, index: int, example: Any = None) -> Illustration:
-        """A ``"unit"``'s or ``"latent"``'s first prototypes and its words, or those that an ``example`` has too."""
+    def illustration(self, kind: str, index: int) -> Illustration:
+        """A ``"unit"``'s or ``"latent"``'s first prototypes, and the words or extreme columns that they share."""
         unit, read = index if kind == "unit" else self[index].unit, self._ordinary[0]
         # Files before format 4 have only the units' prototypes.
         if unit is not None and (kind == "unit" or not len(self._table.hits)):
@@ -175,8 +175,7 @@ class LatentSequence(Sequence[Latent]):
             prototypes = self.prototypes(index, N_DRAWN)
             best = map(self._table.examples.get, self._table.of(index)["example"].tolist())
             words = shared_words([read(other) for other in best if other is not None], self._share_of)
-        present = set(words if example is None else read(example))
-        return prototypes, tuple(word for word in words if word in present)
+        return prototypes, tuple(words)
 
     def name(self, latent: int) -> str:
         table, unit = self._table, self._sole_unit(latent)

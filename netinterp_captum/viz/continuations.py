@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 
-from ..explain.generation import ExplainedContinuation
+from ..analysis.reporting.ledgers import ExplainedContinuation
 from .axes import LITERAL, axes_for, empty_plot, set_title
 from .highlights import levels_of
 from .inputs import relative

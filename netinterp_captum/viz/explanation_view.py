@@ -49,15 +49,23 @@ def _in_colour(shown: HighlightedText | TableRow, share: float) -> HighlightedTe
 
 
 def concept_row(
-    name: str, detail: str, share: float, illustration: Illustration, crop_size: int
+    name: str,
+    detail: str,
+    share: float,
+    illustration: Illustration,
+    crop_size: int,
+    columns: Sequence[str] = (),
 ) -> ConceptRow:
-    prototypes, words = illustration[0], illustration[1][:N_WORDS]
+    """A table's prototypes show the ``columns`` first, and else those in which they are extreme."""
+    prototypes, words = illustration
+    terms = name.split(SLASH)
     # A table's unit is named after the rows on which it scores high, and its one latent may fire on others.
-    if words and all(re.match("high |low ", term) for term in (*words, *name.split(SLASH))):
+    if words and all(re.match("high |low ", term) and term not in words for term in terms):
         name = SLASH.join(words[:2])
+    marked = [f"high {column}" for column in columns] or words[:N_WORDS] or terms
     if f"{detail} ".startswith(f"{name} "):  # An unnamed concept gives its number once.
         detail = detail.removeprefix(name).lstrip(" ·")
-    shown = close_ups(prototypes[:N_CROPS], words or name.split(SLASH), crop_size)
+    shown = close_ups(prototypes[:N_CROPS], marked, crop_size)
     crops: list[Drawable] = [drawable for drawable in shown if isinstance(drawable, Picture)]
     lines = [_in_colour(drawable, share) for drawable in shown[:N_LINES] if not isinstance(drawable, Picture)]
     note = "" if shown else "The fit holds no example of it."
@@ -114,9 +122,9 @@ class ExplanationView:
     def key(self) -> str:
         """How to read the marks on the example."""
         if self.excerpt.kind == "record":
-            return "A column is marked where the row is as high or as low as a concept's best examples."
+            return "A column is marked if its value here made a concept fire."
         if self._canvas is None:
-            return "A word is marked where a concept adds most, or if the concept stems from it."
+            return "A word is marked where a concept adds most, or if it made that concept fire."
         if self._canvas[1] is None:
             return "This layer's positions do not lie on the picture, so there are no maps."
         return "An outline holds the area where a concept adds most. Each map has its own scale."
@@ -132,7 +140,9 @@ class ExplanationView:
         ledger, n_leaders = self.ledger, len(self.leaders)
         lines = [(row.share, row.name.lower()) for row in self.rows[n_leaders:]]
         if n_leaders:
-            letters = "concept A" if n_leaders == 1 else f"concepts A to {ascii_uppercase[n_leaders - 1]}"
+            letters = {1: "concept A", 2: "concepts A and B"}.get(
+                n_leaders, f"concepts A to {self.rows[n_leaders - 1].letter}"
+            )
             lines.insert(0, (sum(row.share for row in self.rows[:n_leaders]), letters))
         lines.append((ledger.base, "base, with the layer empty"))
         if self.amount(ledger.delta).strip("+\N{MINUS SIGN}0."):
@@ -188,16 +198,17 @@ class ExplanationView:
         if index is not None:
             words = self.ledger.latent_sources.get(self.leaders[index], ())
             if not (words or has_positions):
-                words = self.ledger.illustrations.of(self.kind, index)[1][:N_WORDS]
+                shared = self.ledger.illustrations.of(self.kind, index)[1]
+                words = tuple(word for word in shared if occurrences(self.excerpt.text, word))[:N_WORDS]
             level = -MARK if shares.sum() < 0 else MARK
             marks += [(span, level) for word in words for span in occurrences(self.excerpt.text, word)]
         return marks
 
-    def _columns(self, index: int) -> list[str]:
-        """The columns in which the row is as extreme as the concept's prototypes."""
-        return [
-            word.partition(" ")[2] for word in self.ledger.illustrations.of(self.kind, index)[1][:N_WORDS]
-        ]
+    def _columns(self, index: int) -> Sequence[str]:
+        """The columns that made the concept fire."""
+        return (
+            self.ledger.latent_sources.get(self.leaders[index], ()) if self.excerpt.kind == "record" else ()
+        )
 
     def _here(self, shares: np.ndarray, index: int | None = None, least: float = 0) -> Drawable | None:
         """``index`` is that of a leading concept, and ``least`` the smallest share that may get the full colour."""
@@ -226,7 +237,12 @@ class ExplanationView:
         detail = " · ".join(filter(None, [numbers, ", ".join(places[:2])]))
         illustration = ledger.illustrations.of(self.kind, index)
         row = concept_row(
-            self.legend.concept_name(name), detail, float(shares.sum()), illustration, self.crop_size
+            self.legend.concept_name(name),
+            detail,
+            float(shares.sum()),
+            illustration,
+            self.crop_size,
+            self._columns(index),
         )
         return replace(
             row, here=self._here(shares, index), letter=ascii_uppercase[rank], colour=CONCEPT_COLOURS[rank]

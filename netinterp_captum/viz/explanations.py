@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from ..analysis.reporting.ledgers import Ledger
+from ..analysis.reporting.ledgers import ExplainedContinuation, Ledger
 from .axes import draw_picture
 from .concept_rows import (
     CROP_SIZE,
@@ -22,7 +22,7 @@ from .concept_rows import (
     text_width,
     write,
 )
-from .continuations import ExplainedContinuation, plot_continuation
+from .continuations import plot_continuation
 from .explanation_view import ConceptRow, ExplanationView
 from .legend import ClassNames, Legend
 from .style import AGAINST, FOR

@@ -9,9 +9,8 @@ from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.counterfactuals import Flip, Flips
 from ..analysis.diagnosis import Diagnosis
 from ..analysis.reporting.latents import Latent, leading_latents
-from ..analysis.reporting.ledgers import Ledger
+from ..analysis.reporting.ledgers import ExplainedContinuation, Ledger
 from ..concept_graph import LayerConceptGraph
-from ..explain.generation import ExplainedContinuation
 from ..units.concept_units import ConceptUnit, ConceptUnits
 from .circuits import circuit_html
 from .comparisons import as_comparison

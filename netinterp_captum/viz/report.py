@@ -16,7 +16,7 @@ from .. import __version__
 from ..analysis.circuits.tracing import trace
 from ..analysis.comparison import Comparison, ExampleComparison
 from ..analysis.reporting.latents import latents_by_unit
-from ..analysis.reporting.ledgers import redacted_ledgers
+from ..analysis.reporting.ledgers import Continuation, redacted_ledgers
 from ..analysis.reporting.measurements import (
     MAX_LEDGERS,
     diagnose_for_report,
@@ -28,7 +28,6 @@ from ..analysis.sharing import redacted_diagnosis, redacted_fit
 from ..base.failures import Attempt
 from ..base.files import PathLike, write_atomically
 from ..concept_graph import LayerConceptGraph
-from ..explain.continuation import Continuation
 from ..modalities import Tabular
 from ..units.concept_units import ConceptUnits
 from .circuits import circuit_context

@@ -2,13 +2,23 @@
 
 from dataclasses import replace
 
+from ...explain.continuation import Continuation
+from ...explain.generation import ExplainedContinuation
 from ...explain.illustrations import MAX_CONCEPTS, Illustration, leading
 from ...explain.ledgers import Ledger
 from ...fitting.fit import Fit
 from ...io.redaction import Redactor
 from .latents import redacted_prototype
 
-__all__ = ["MAX_CONCEPTS", "Illustration", "Ledger", "leading", "redacted_ledgers"]
+__all__ = [
+    "MAX_CONCEPTS",
+    "Continuation",
+    "ExplainedContinuation",
+    "Illustration",
+    "Ledger",
+    "leading",
+    "redacted_ledgers",
+]
 
 
 def redacted_ledgers(ledgers: list[Ledger], fit: Fit) -> list[Ledger]:
