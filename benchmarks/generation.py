@@ -21,7 +21,7 @@ from netinterp_captum import Continuation, LayerConceptGraph, Text
 from tutorials.corpora import load_table, load_wikitext
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-N_WORDS, N_TOKENS, N_DELETED = 50, 10, (1, 2, 5, 10, 20)
+N_WORDS, N_TOKENS, N_DELETED = 50, 10, (1, 2, 5, 10, 15, 20, 25)
 
 CAPITALS = {
     "France": "Paris", "Germany": "Berlin", "Italy": "Rome", "Spain": "Madrid", "Russia": "Moscow",
@@ -165,7 +165,8 @@ def deletion(concepts, name, count=10):
 
     results = map(kept(f"generation-deletion-{name}", measure), long_prompts(concepts, count))
     table = pd.DataFrame([row for rows in results for row in rows], columns=["of", "method", *N_DELETED])
-    table["mean"] = table[list(N_DELETED)].mean(axis=1)
+    # As for a deletion curve's area, the mean is over even steps: from a tenth to half of the words.
+    table["mean"] = table[list(N_DELETED[2:])].mean(axis=1)
     for part, rows in table.groupby("of"):
         lead = rows["mean"].to_numpy().reshape(-1, 2) @ [1, -1]
         print(

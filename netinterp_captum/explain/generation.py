@@ -19,7 +19,7 @@ from .case import Case
 from .continuation import ContinuedPrompt
 from .games import require_few_players
 from .illustrations import Latents
-from .ledgers import Ledger, Ledgers, ledger_of, title_of, top_words, warn_of_errors, with_sources
+from .ledgers import Ledger, Ledgers, ledger_of, title_of, top_words, warn_of_errors, with_captions, with_sources
 from .shares import shares_of_targets
 from .sources import token_scores
 
@@ -197,7 +197,7 @@ def _token_ledgers(
         ledger = ledger_of(prefix, shares, 0, latents)
         ledgers.append(replace(ledger, target=f"token {token!r}", text=text.words(prefix.example).text))
     warn_of_errors(ledgers, "token", places)
-    return with_sources(ledgers, prefixes, read.batch)
+    return with_captions(with_sources(ledgers, prefixes, read.batch), latents)
 
 
 def explain_continuation(case: Case, n_steps: int, latents: Latents) -> ExplainedContinuation:

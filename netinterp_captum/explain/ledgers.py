@@ -26,6 +26,7 @@ from .sources import latent_sources
 from .targets import ValueFunction
 
 N_SHOWN, N_PLACES, N_LEDGERS_SHOWN, LONGEST_TITLE = 6, 3, 10, 100
+N_LATENTS_DRAWN = 5
 WORTH_NAMING = 0.2  # of the share at the unit's leading place, or of the leading word's score
 UNTRUSTED = 0.1  # of the sum of the ledger's absolute entries
 
@@ -82,7 +83,8 @@ class Ledger:
         names, places, n_latents: For each unit, its name, the words or regions where it fired and added most, and
             how many latents it has.
         latent_names, latent_places: The same for each latent that fired.
-        latent_sources: For a text, the words that made each leading unit's leading latent fire.
+        latent_sources: For a text, the words that made each of the leading latents fire.
+        latent_captions: For a language model, their names with the tokens that they promote.
         illustrations: What ``plot_explanation`` draws beside the numbers.
     """
 
@@ -102,6 +104,7 @@ class Ledger:
     latent_places: Mapping[int, tuple[str, ...]]
     illustrations: Illustrations
     latent_sources: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    latent_captions: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def shares(self) -> np.ndarray:
@@ -156,6 +159,14 @@ class Ledger:
         """For each of the units that are shown, the latent that pushes furthest its way."""
         return {unit: latents[0] for unit, latents in islice(leading(self.firings, "unit").items(), N_SHOWN)}
 
+    def named_latents(self) -> list[int]:
+        """Those that the print names, and those with the largest shares, which a drawing shows."""
+        largest = self.latent_shares.abs().nlargest(N_LATENTS_DRAWN).index.tolist()
+        return list(dict.fromkeys([*self.leading_latents().values(), *largest]))
+
+    def latent_caption(self, latent: int) -> str:
+        return self.latent_captions.get(latent, self.latent_names[latent])
+
     def _where(self, latent: int) -> str:
         """Where the latent fired and, if other words made it fire, which."""
         places, sources = self.latent_places[latent], self.latent_sources.get(latent, ())
@@ -181,7 +192,7 @@ class Ledger:
         for unit, latent in latents.items():
             line = entry(table.share[unit], self.names[unit], self._where(latent), unit)
             if self.n_latents[unit] > 1:
-                line = line._replace(latent=latent, latent_name=self.latent_names[latent])
+                line = line._replace(latent=latent, latent_name=self.latent_caption(latent))
             entries.append(line)
         if len(others):
             entries.append(
@@ -318,11 +329,7 @@ def with_sources(ledgers: list[Ledger], cases: Sequence[Case], batch: Batch) -> 
     """
     if not (isinstance(cases[0].fit.modality, Text) and cases[0].has_gradient()):
         return ledgers
-    asked = [
-        (number, latent)
-        for number, ledger in enumerate(ledgers)
-        for latent in ledger.leading_latents().values()
-    ]
+    asked = [(number, latent) for number, ledger in enumerate(ledgers) for latent in ledger.named_latents()]
     if not asked:
         return ledgers
     firings: list[list[pd.DataFrame]] = [[] for _ in range(len(batch))]
@@ -336,6 +343,13 @@ def with_sources(ledgers: list[Ledger], cases: Sequence[Case], batch: Batch) -> 
         by_word = case.per_feature(scores[: len(case.features.index)])
         sources[number][latent] = top_words(case.features.names, by_word)
     return [replace(ledger, latent_sources=sources[number]) for number, ledger in enumerate(ledgers)]
+
+
+def with_captions(ledgers: list[Ledger], latents: Latents) -> list[Ledger]:
+    """One pass of the model serves all the ledgers' leading latents."""
+    named = sorted({latent for ledger in ledgers for latent in ledger.named_latents()})
+    captions = dict(zip(named, latents.captions(named), strict=True))
+    return [replace(ledger, latent_captions=captions) for ledger in ledgers]
 
 
 def _ledgers_by_case(
@@ -363,7 +377,9 @@ def ledgers(
     results = Ledgers()
     while chunk := list(islice(cases, batch_size)):
         by_case = _ledgers_by_case(chunk, n_steps, latents)
-        results += [by_case[case] for case in chunk]
+        together = [by_case[case] for case in chunk]
+        writes = chunk[0].hook_point.model.facts.generates_tokens
+        results += with_captions(together, latents) if writes else together
     warn_of_errors(results, "example", range(len(results)))
     return results
 
