@@ -19,7 +19,16 @@ from .case import Case
 from .continuation import ContinuedPrompt
 from .games import require_few_players
 from .illustrations import Latents
-from .ledgers import Ledger, Ledgers, ledger_of, title_of, top_words, warn_of_errors, with_captions, with_sources
+from .ledgers import (
+    Ledger,
+    Ledgers,
+    ledger_of,
+    title_of,
+    top_words,
+    warn_of_errors,
+    with_captions,
+    with_sources,
+)
 from .shares import shares_of_targets
 from .sources import token_scores
 

@@ -1,6 +1,5 @@
 """What ``explain`` returns: one output, accounted for by the units."""
 
-import html
 import math
 import warnings
 from collections import defaultdict
@@ -239,19 +238,6 @@ class Ledger:
         ]
         return "\n".join(filter(None, [self.title, self.caution, *rows]))
 
-    def _repr_html_(self) -> str:
-        def row(amount: str, *rest: str) -> str:
-            cells = "".join(
-                f'<td style="text-align:left;padding-left:1em">{html.escape(text)}</td>' for text in rest
-            )
-            return f'<tr><td style="text-align:right">{amount}</td>{cells}</tr>'
-
-        caution = f"<p>{self.caution}</p>" if self.caution else ""
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self.title)}</b></p>{caution}'
-            f'<table style="margin-left:0">{"".join(row(*line) for line in self._lines())}</table></div>'
-        )
-
 
 class Explanations(list[Result]):
     """A list with one result for each example, which shows the first ten."""
@@ -352,9 +338,7 @@ def with_captions(ledgers: list[Ledger], latents: Latents) -> list[Ledger]:
     return [replace(ledger, latent_captions=captions) for ledger in ledgers]
 
 
-def _ledgers_by_case(
-    cases: list[Case], n_steps: int, latents: Latents
-) -> dict[Case, Ledger]:
+def _ledgers_by_case(cases: list[Case], n_steps: int, latents: Latents) -> dict[Case, Ledger]:
     by_case = {}
     for group, batch, value in batches_of_cases(cases):
         fit, max_rows = group[0].fit, group[0].batch_size
@@ -370,9 +354,7 @@ def _ledgers_by_case(
     return by_case
 
 
-def ledgers(
-    cases: Iterator[Case], n_steps: int, batch_size: int, latents: Latents
-) -> Ledgers:
+def ledgers(cases: Iterator[Case], n_steps: int, batch_size: int, latents: Latents) -> Ledgers:
     """A ledger for each case, in their order."""
     results = Ledgers()
     while chunk := list(islice(cases, batch_size)):
