@@ -146,7 +146,8 @@ def _generated(model: Model, text: Text, start: ContinuedPrompt, limit: int, ext
     """A Hugging Face model writes as its own ``generate`` does. Any other takes its top token at each step."""
     core: Any = model.core
     if model.generates and model.function is core and not extra:
-        inputs = {name: torch.tensor([row]) for name, row in start.fields.items()}
+        names = start.fields.keys() & model.parameter_names
+        inputs = {name: torch.tensor([start.fields[name]]) for name in names}
         n_read = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
         greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": limit}
         quiet = {"pad_token_id": text.tokenizer.pad_token_id or 0, "return_dict_in_generate": False}

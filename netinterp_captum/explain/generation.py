@@ -35,7 +35,10 @@ from .sources import token_scores
 
 def _for_the_tokens(batch: Batch, case: Case, n_tokens: int) -> Batch:
     """Scoring the whole vocabulary at the prompt's positions would take up to a third of each pass."""
-    can_skip = "logits_to_keep" in case.hook_point.model.intake.keywords
+    model: Any = case.hook_point.model
+    can_skip = "logits_to_keep" in model.intake.keywords
+    if can_skip and hasattr(model.core, "get_output_embeddings"):  # The layer itself needs all its positions.
+        can_skip = model.core.get_output_embeddings() not in case.hook_point.layer.lineage()
     return batch.with_inputs({"logits_to_keep": n_tokens}) if can_skip else batch
 
 

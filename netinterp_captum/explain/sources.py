@@ -80,7 +80,7 @@ def latent_sources(case: Case, batch: Batch, firings: Sequence[Sequence[pd.DataF
         return seen[0]
 
     def code_gradients(activations: Tensor) -> Iterator[Tensor]:
-        rows = at_least_float32(activations).flatten(1, -2).requires_grad_()
+        rows = at_least_float32(activations)[:, None].flatten(1, -2).requires_grad_()
         codes = dictionary.encode(rows)
         for number in range(max(map(len, firings))):
             weights = torch.zeros_like(codes.values)

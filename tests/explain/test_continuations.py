@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from netinterp_captum import Continuation, LayerConceptGraph, Text, Token, compare, intervene
+from netinterp_captum import Continuation, LayerConceptGraph, Site, Text, Token, compare, intervene
 from tests.explain.test_sequences import TEXTS, VOCABULARY, bert, causal, ids, tokenizer, translator  # noqa: F401
 from tests.zoo import Net
 
@@ -163,6 +163,12 @@ def test_a_pair_and_a_string_of_several_tokens_mean_the_whole_continuation(causa
     assert result.scores["integrated_gradients"].sum() == pytest.approx(expected[0] - blank, abs=0.1)
 
 
+def test_the_layer_may_be_the_input_of_the_head(causal):
+    model = causal[0]
+    (why,) = fitted(model, Site("lm_head", use_input=True)).explain([PROMPT], Continuation(" train to"))
+    assert [ledger.position_shares.any(1).nonzero()[0].tolist() for ledger in why.ledgers] == [[4], [5]]
+
+
 def test_a_padded_prompt_is_continued_from_its_text(causal):
     model, concepts = causal
     padded = {"input_ids": ids("we flew [PAD] [PAD]")[0], "attention_mask": torch.tensor([1, 1, 0, 0])}
@@ -224,6 +230,10 @@ def test_mistakes_are_named(causal, example, target, message):
         causal[1].explain([example] * 2, target)
 
 
-def test_a_classifier_writes_nothing():
+def test_a_classifier_writes_nothing_and_a_pooled_layer_has_sources():
+    concepts = fitted(bert(transformers.DistilBertForSequenceClassification), "pre_classifier")
     with pytest.raises(ValueError, match="AutoModelForCausalLM"):
-        fitted(bert(transformers.DistilBertForSequenceClassification)).explain([PROMPT], Continuation())
+        concepts.explain([PROMPT], Continuation())
+    assert {word for words in concepts.explain(["rome"])[0].latent_sources.values() for word in words} == {
+        "rome"
+    }
