@@ -105,6 +105,7 @@ def test_architecture():
         result.ledger.output == pytest.approx((logits[0, 0] - logits.mean()).item(), abs=1e-6)
         and len(result.concepts.units) == 3
     )
+    assert result.loaded.explain(["2048"], result.lead)[0].shares == pytest.approx(result.ledger.shares)
     assert all(unit.top_words[0].isdigit() for unit in result.concepts.units)
 
 
