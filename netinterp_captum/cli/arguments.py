@@ -126,6 +126,9 @@ def _add_explain(command: Parser) -> None:
         help=f"of: {', '.join(METHODS)}",
     )
     add("--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value")
+    add("--plot", **FILE, help="also draw the explanation here: .png, .pdf or .svg")
+    generate = "explain the N tokens that a language model writes next (default: 20), or those of --target"
+    add("--generate", **COUNT, nargs="?", const=20, help=generate)
 
 
 def _add_diagnose(command: Parser) -> None:

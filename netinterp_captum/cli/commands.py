@@ -1,5 +1,6 @@
 """The commands. Each checks what it can before it imports PyTorch or loads a model."""
 
+import io
 import os
 import sys
 from argparse import Namespace
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .hub import HubModel
 
 N_PROTOTYPES = 3
+PLOT_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
 
 
 def say(message: str) -> None:
@@ -75,14 +77,20 @@ def fit(options: Namespace) -> None:
 def explain(options: Namespace) -> None:
     _require_prediction(options)
     _require_outputs(options, options.fit)
+    if options.plot is not None and options.plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise ValueError(f"Cannot draw to {options.plot}. End its name in one of {', '.join(PLOT_SUFFIXES)}.")
     dtype, hub = _saved_dtype(options), _find_model(options)
-    examples, target = (
-        [hub.example(options.example, options.pair)],
-        hub.target(options.target, options.versus),
-    )
+    examples = [hub.example(options.example, options.pair)]
+    if options.generate is not None:
+        return _explain_continuation(options, hub, dtype, examples)
+    target = hub.target(options.target, options.versus)
     concepts = _load_fit(options, hub, dtype)
 
-    ledgers = concepts.explain(examples, target) if concepts.facts.layer_gradient else []
+    # Without a gradient there is no ledger. If one must be drawn, explain says why it cannot.
+    has_ledger = concepts.facts.layer_gradient or options.plot is not None
+    ledgers = concepts.explain(examples, target) if has_ledger else []
+    if options.plot is not None:
+        _plot(ledgers[0], options.plot)
     if not options.json:
         print(ledgers or "No gradient reaches the layer, so there is no ledger.", end="\n\n", flush=True)
     (result,) = nc.compare(
@@ -95,6 +103,33 @@ def explain(options: Namespace) -> None:
         print(result)
     if options.report is not None:
         say(f"wrote {nc.write_report(concepts, options.report, comparisons=result, show_progress=True)}")
+
+
+def _explain_continuation(
+    options: Namespace, hub: "HubModel", dtype: str | None, examples: list[Any]
+) -> None:
+    if not hub.kind.can_generate():
+        raise ValueError(f"{hub.name} writes no text. Drop --generate.")
+    if options.versus is not None or options.threshold is not None:
+        raise ValueError("--generate explains each token's own probability. Drop --versus and --threshold.")
+    concepts = _load_fit(options, hub, dtype)
+    target = nc.Continuation(options.target, max_new_tokens=options.generate)
+    (result,) = concepts.explain(examples, target)
+    print(output.as_json(output.continuation_record(result)) if options.json else result, flush=True)
+    if options.plot is not None:
+        _plot(result, options.plot)
+    if options.report is not None:
+        path = nc.write_report(concepts, options.report, examples=examples, target=target, show_progress=True)
+        say(f"wrote {path}")
+
+
+def _plot(explanation: Any, path: Path) -> None:
+    from ..viz import plot_explanation
+
+    content = io.BytesIO()
+    plot_explanation(explanation).savefig(content, format=path.suffix[1:].lower(), dpi=150)
+    write_atomically(path, content.getvalue())
+    say(f"wrote {path}")
 
 
 def diagnose(options: Namespace) -> None:
@@ -174,9 +209,10 @@ def _require_outputs(options: Namespace, source: Path) -> None:
             "--no-examples applies only to the file of --save, and a report always shows examples. Add --save FILE, "
             "or drop the flag."
         )
-    paths: list[Path] = list(filter(None, map(vars(options).get, ("report", "save", "neuronpedia"))))
-    sources = {path.resolve() for path in (source, getattr(options, "classes", None)) if path}
-    if len({path.resolve() for path in paths} - sources) < len(paths):
+    paths: list[Path] = list(filter(None, map(vars(options).get, ("report", "plot", "save", "neuronpedia"))))
+    inputs = (source, getattr(options, "classes", None), getattr(options, "example", None))
+    sources = {os.path.realpath(path) for path in inputs if path}
+    if len(set(map(os.path.realpath, paths)) - sources) < len(paths):
         raise ValueError(
             "Two of the files named are the same, so one would be overwritten. Choose another name."
         )

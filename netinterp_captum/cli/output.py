@@ -63,6 +63,10 @@ def ledger_record(ledger: Any) -> dict[str, Any]:
     )
 
 
+def continuation_record(result: Any) -> dict[str, Any]:
+    return _fields(result, "text", "tokens", "log_probabilities", "words", "scores")
+
+
 def comparison_record(result: Any) -> dict[str, Any]:
     return _fields(
         result, "target", "target_name", "output", "features", "scores", "switching_points", "flags"

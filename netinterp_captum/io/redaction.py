@@ -79,16 +79,18 @@ class Redactor:
         return with_kind(self.modality.show(example, position, grid), example, len(grid) == 1)
 
     def _picture_excerpt(self, modality: Images, prototype: Prototype, example: Any) -> Excerpt:
-        """The box moves into the pixels of the cropped picture."""
-        box, kind = prototype.excerpt.box, prototype.excerpt.kind
-        caption = prototype.excerpt.text if self.for_page else ""
-        if box is None:
-            return Excerpt(caption, kind=kind)
+        """The boxes move into the pixels of the cropped picture."""
+        excerpt = prototype.excerpt
         old, new = (np.reshape(visible_box(modality, x), (2, 2)) for x in (prototype.example, example))
-        if not np.array_equal(old, new):
+
+        def moved(box: Any) -> Any:
+            if box is None or np.array_equal(old, new):
+                return box
             corners = new[0] + (np.reshape(box, (2, 2)) - old[0]) * (new[1] - new[0]) / (old[1] - old[0])
-            box = tuple(corners.ravel().tolist())
-        return Excerpt(caption, box=box, kind=kind)
+            return tuple(corners.ravel().tolist())
+
+        caption = excerpt.text if self.for_page else ""
+        return Excerpt(caption, box=moved(excerpt.box), kind=excerpt.kind, area=moved(excerpt.area))
 
 
 def _without_rare_words(unit: ConceptUnit, n_texts: Mapping[str, int]) -> ConceptUnit:

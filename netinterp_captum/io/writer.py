@@ -207,7 +207,7 @@ def _unit(unit: ConceptUnit) -> Record:
 
 def _latent_examples(table: LatentExamples) -> Record:
     return {
-        **_fields(table, "predictions grids names"),
+        **_fields(table, "predictions grids names areas label_names"),
         "hits": {name: table.hits[name] for name in ("latent", "code", "example", "position")},
         "examples": list(table.examples),
         "labels": {index: _label(label) for index, label in table.labels.items() if label is not None},

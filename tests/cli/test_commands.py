@@ -121,6 +121,30 @@ def test_fit_sizes_a_language_models_dictionary_as_asked(tmp_path, monkeypatch, 
     assert json.loads(capsys.readouterr().out)["n_latents"] == len(fit["units"])
 
 
+def test_explain_generates_and_draws(example_names, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model, tokenizer = example_names["language_model"], example_names["tokenizer"]
+    model.save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    example_names["language_concepts"].save("fit")
+    command = ["explain", "model", "fit", "the film is"]
+    assert main([*command, "--generate", "3", "--json", "--plot", "a.png", "--report", "a.html"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    ids = model.generate(torch.tensor([tokenizer.encode("the film is")]), max_new_tokens=3, do_sample=False)
+    assert [token.strip() for token in result["tokens"]] == tokenizer.convert_ids_to_tokens(ids[0, 3:])
+    assert result["words"] == ["the", "film", "is"] and torch.tensor(result["scores"]).shape == (3, 3)
+    assert Image.open("a.png").width > 300 and "Generation" in (tmp_path / "a.html").read_text(
+        encoding="utf-8"
+    )
+
+    assert main([*command, "--methods", "random", "--plot", "b.SVG"]) == 0
+    assert "<svg" in (tmp_path / "b.SVG").read_text(encoding="utf-8")
+    capsys.readouterr()
+    assert main([*command, "--plot", "c.txt"]) == 1 and ".png" in capsys.readouterr().err
+    assert main(["explain", "model", "fit", "a.png", "--plot", "a.png"]) == 1
+    assert "overwritten" in capsys.readouterr().err
+
+
 def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     config = transformers.ResNetConfig(
