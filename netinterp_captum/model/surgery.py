@@ -171,13 +171,18 @@ class ModelCopy:
 
     def fold_at_input(self) -> tuple[HookPoint, Fold] | None:
         """The input of the linear layer with which a model of flat rows starts, and that layer."""
-        point = first_linear_input(self._original, self._batch)
-        if (
-            point is None
-            or not {f"{point.layer.name}.weight", f"{point.layer.name}.bias"} <= self._changeable
-        ):
+        weighted = (
+            call for call in self._calls if any(weight.ndim > 1 for weight in call.module.parameters(False))
+        )
+        first = next(weighted, None)
+        if first is None or type(first.module) is not nn.Linear or len(first.shape) != 2:
             return None
-        return point, Fold({str(point.layer.name): point.layer.module}, reads=True)
+        runs_once = sum(call.module is first.module for call in self._calls) == 1
+        if not runs_once or not {f"{first.name}.weight", f"{first.name}.bias"} <= self._changeable:
+            return None
+        layer = Layer.find(self._original.model, Site(first.name, use_input=True))
+        point = HookPoint(layer, Layout(0, 1), n_calls=1, width=first.module.in_features, ndim=2)
+        return point, Fold({first.name: first.module}, reads=True)
 
     def tunable_weights(self, early: bool) -> list[str]:
         """The names of the last few matrices before the site or, if ``early``, of those that write its stream."""
@@ -198,28 +203,3 @@ class ModelCopy:
 
 def _finite(output: Any) -> Tensor:
     return output_tensor(output).float().nan_to_num(0, 0, 0)
-
-
-def first_linear_input(hook_point: HookPoint, batch: Batch) -> HookPoint | None:
-    """The input of the linear layer with which a model of flat rows starts, if it comes before the site."""
-    if hook_point.ndim != 2 or hook_point.layer.name is None:
-        return None
-    calls = trace_calls(hook_point.model, batch)
-    ends = [
-        x.started if hook_point.layer.site.use_input else x.ended
-        for x in calls
-        if x.module is hook_point.layer.module
-    ]
-    weighted = [x for x in calls if any(each.ndim > 1 for each in x.module.parameters(recurse=False))]
-    before = [call for call in weighted if call.ended <= max(ends, default=0)]
-    if not before or type(first := before[0].module) is not nn.Linear or len(before[0].shape) != 2:
-        return None
-    if sum(call.module is first for call in calls) > 1:
-        return None
-    return HookPoint(
-        Layer.find(hook_point.model, Site(before[0].name, use_input=True)),
-        Layout(0, 1),
-        1,
-        first.in_features,
-        2,
-    )

@@ -49,13 +49,13 @@ def evidence(n_wrong: Any, size: Any, errors: np.ndarray) -> np.ndarray:
 
 
 def merit(n_wrong: Any, size: Any, errors: np.ndarray, cost: Any = 0) -> np.ndarray:
-    """The evidence beyond its ``cost``, times the excess of the error rate.
+    """The evidence beyond its ``cost``, times the squared excess of the error rate.
 
     Evidence alone favours a wide part that holds the failing group among others, and a user needs the group itself.
     The excess is shrunk, or a lucky piece of the group would beat the whole.
     """
     excess = (n_wrong - size * errors.mean()) / (size + SHRINKAGE)
-    return np.asarray((evidence(n_wrong, size, errors) - cost).clip(min=0) * excess)
+    return np.asarray((evidence(n_wrong, size, errors) - cost).clip(min=0) * excess**2)
 
 
 def p_value(errors: np.ndarray, inside: np.ndarray) -> float:

@@ -155,7 +155,9 @@ def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[fl
         """``(parents, conditions)``: the merit where both hold."""
         size, n_wrong = parents @ holds.T, (parents * errors) @ holds.T
         is_allowed = (size >= min_size) & (size <= largest)
-        return np.where(is_allowed, merit(n_wrong, size, errors, parent_costs[:, None] + costs + MIN_EVIDENCE), 0)
+        return np.where(
+            is_allowed, merit(n_wrong, size, errors, parent_costs[:, None] + costs + MIN_EVIDENCE), 0
+        )
 
     alone = merits(np.ones((1, len(errors)), np.float32), np.zeros(1))[0]
     best, chosen = alone.max(), [alone.argmax()]
@@ -232,7 +234,9 @@ def find_slices(examples: Features, halves: Halves, alpha: float, min_size: int)
             confirmed.append(Slice((rule,), members, len(candidates) * chance, _marker(examples, rule)))
             unexplained = unexplained & ~members
     slices = _merged(confirmed, errors)
-    return sorted(slices, key=lambda part: -float(merit(errors @ part.members, part.members.sum(), errors))), len(candidates)
+    return sorted(
+        slices, key=lambda part: -float(merit(errors @ part.members, part.members.sum(), errors))
+    ), len(candidates)
 
 
 def failing_words(

@@ -1,13 +1,13 @@
 """How near an edited model comes to the goal, on examples that the edit was not made from."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.sampling import subsample
+from ...base.sampling import shuffled
 from .goal import Goal, Targets
 from .outputs import OutputSpace, Runner
 from .pairs import Pairs
@@ -63,13 +63,38 @@ def _moves(space: OutputSpace, before: Comparison, after: Comparison) -> list[fl
     return [float((margin * (with_concept - without)).sum()) for with_concept, without in (before, after)]
 
 
-def _pair_moves(pairs: Pairs, model: Runner) -> Iterator[list[float]]:
-    space = pairs.space
+def _effect_on_pairs(name: str, pairs: Pairs, model: Runner, smallest: float) -> Effect:
+    space, moves = pairs.space, []
     for chunk in space.chunks(pairs.held_out):
-        before = map(pairs.aligned, chunk, *(outputs(chunk) for outputs in pairs.outputs))
+        old = map(pairs.aligned, chunk, *(outputs(chunk) for outputs in pairs.outputs))
         edited = (space.run(model, feed, chunk) for feed in (pairs.examples, pairs.counterexamples))
-        for old, new in zip(before, map(pairs.aligned, chunk, *edited), strict=True):
-            yield _moves(space, old, new)
+        moves += map(partial(_moves, space), old, map(pairs.aligned, chunk, *edited))
+    before, after = np.array(moves).T
+    size = max(before.mean(), smallest)
+    sure = np.maximum(abs(after.mean()), abs(after).mean() / 2)  # Gaps of both signs must not cancel.
+    return Effect(
+        name, float(before.mean()), float(after.mean()), after.mean() / size, sure / size, len(moves)
+    )
+
+
+@torch.no_grad()
+def effect_of_ablated(goal: Goal, model: Runner, smallest: float = 1e-12) -> Effect:
+    """On the held-out examples in which the ablated concepts are strong, against the outputs without them."""
+    strong = shuffled(goal.survey.held_out[goal.is_strong[goal.survey.held_out]])
+    ranks = goal.balance[strong].groupby(goal.balance[strong]).cumcount()  # Each class is taken in turn.
+    examples, moves = ranks.nsmallest(MAX_CHECKED // 2).index.to_numpy(), []
+    for chunk in goal.space.chunks(examples):
+        outputs = goal.original(chunk), goal.space.run(model, goal.feed, chunk), goal.targets(chunk)
+        for original, edited, without in zip(*outputs, strict=True):
+            moves.append(_moves(goal.space, (original, without), (edited, without)))
+    before, after = np.array(moves).T
+    size = max(before.mean(), smallest)
+    # A linear reading of a code is right only on average, so chance is allowed for.
+    sure = np.maximum(abs(after.mean()) - 2 * after.std() / len(moves) ** 0.5, 0)
+    name = " and ".join(map(goal.name, goal.ablated))
+    return Effect(
+        name, float(before.mean()), float(after.mean()), after.mean() / size, sure / size, len(moves)
+    )
 
 
 def _offset(goal: Goal, model: Runner) -> Tensor | float:
@@ -84,48 +109,31 @@ def _offset(goal: Goal, model: Runner) -> Tensor | float:
     return torch.cat(changes).mean(0)
 
 
+def _error_and_deviation(goal: Goal, teacher: Targets, model: Runner) -> tuple[float, float]:
+    """How far the outputs lie from the teacher's on ordinary examples, and the originals from one another."""
+    distance, offset, errors, variances, previous = goal.space.distance, _offset(goal, model), [], [], None
+    for chunk in goal.space.chunks(shuffled(goal.survey.held_out)[:MAX_CHECKED]):
+        outputs = goal.original(chunk), teacher(chunk), goal.space.run(model, goal.feed, chunk)
+        for original, target, edited in zip(*outputs, strict=True):
+            if not goal.lost_gaps(edited, target + offset, goal.gaps).any():
+                # Trained weights follow their teacher only so far, so part of its own change is allowed.
+                errors.append(float(distance(edited, target + offset) - distance(original, target) / 2))
+            if previous is not None and previous.shape[1] == original.shape[1]:
+                other = previous[torch.arange(len(original)) % len(previous)].flip(0)
+                variances.append(float(distance(other, original)) / 2)
+            previous = original
+    error, deviation = np.sqrt(np.maximum([np.mean(errors or [0]), np.mean(variances or [0])], 0)).tolist()
+    return error, max(deviation, 1e-12)
+
+
 @torch.no_grad()
 def check_edit(goal: Goal, teacher: Targets, model: Runner) -> Check:
     """The effect is measured against the goal, and the damage against the ``teacher``."""
-    space, offset, moves, errors, spreads, previous = goal.space, _offset(goal, model), [], [], [], None
-    ordinary = subsample(goal.survey.held_out, MAX_CHECKED)
-    strongest = subsample(goal.strongest(goal.survey.held_out), MAX_CHECKED // 2)
-    for chunk in space.chunks(np.random.default_rng(0).permutation(np.union1d(ordinary, strongest))):
-        outputs = (
-            goal.original(chunk),
-            goal.targets(chunk),
-            teacher(chunk),
-            space.run(model, goal.feed, chunk),
-        )
-        for index, original, without, target, edited in zip(chunk, *outputs, strict=True):
-            if index in strongest:
-                moves.append(_moves(space, (original, without), (edited, without)))
-            if index not in ordinary:
-                continue
-            if not goal.lost_gaps(edited, target + offset, goal.gaps).any():
-                # Trained weights follow their teacher only so far, so part of its own change is allowed.
-                errors.append(
-                    float(space.distance(edited, target + offset) - space.distance(original, target) / 2)
-                )
-            if previous is not None and previous.shape[1] == original.shape[1]:
-                other = previous[torch.arange(len(original)) % len(previous)].flip(0)
-                spreads.append(float(space.distance(other, original)) / 2)
-            previous = original
-    deviation = max(float(np.mean(spreads or [0])) ** 0.5, 1e-12)
-
-    def effect(concept: str, moves: list[list[float]], has_pairs: bool) -> Effect:
-        (before, after), scatter = np.mean(moves, 0).tolist(), np.array(moves)[:, 1]
-        if has_pairs:  # Gaps of both signs must not cancel.
-            sure = np.maximum(abs(after), abs(scatter).mean() / 2)
-        else:  # A linear reading of a code is right only on average, so chance is allowed for.
-            sure = np.maximum(abs(after) - 2 * scatter.std() / len(moves) ** 0.5, 0)
-        size = max(before, SMALLEST_EFFECT * deviation)
-        return Effect(concept, before, after, after / size, float(sure) / size, len(moves))
-
+    error, deviation = _error_and_deviation(goal, teacher, model)
+    smallest = SMALLEST_EFFECT * deviation
     effects = [
-        effect(goal.name(concept), list(_pair_moves(pairs, model)), True)
-        for concept, pairs in goal.pairs.items()
+        _effect_on_pairs(goal.name(concept), pairs, model, smallest) for concept, pairs in goal.pairs.items()
     ]
     if goal.ablated:
-        effects.append(effect(" and ".join(map(goal.name, goal.ablated)), moves, False))
-    return Check(effects, float(np.sqrt(np.maximum(np.mean(errors or [0]), 0))) / deviation)
+        effects.append(effect_of_ablated(goal, model, smallest))
+    return Check(effects, error / deviation)

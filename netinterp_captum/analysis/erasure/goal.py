@@ -24,7 +24,7 @@ from .outputs import FixedOutputs, OutputSpace
 from .pairs import MIN_PAIRS, Pairs, find_pairs
 from .survey import take_survey
 
-MAX_REGRESSED = 2000
+MAX_REGRESSED, MIN_GROUP = 2000, 8
 CLEAR = 3.0  # standard errors
 INDEPENDENT = 0.95  # The share of its variance that lies within the classes.
 HOW_TO_PAIR = (
@@ -90,16 +90,16 @@ class Goal:
                 raise self._unpaired(concept)
         self.ablated = [concept for concept in range(len(chosen)) if concept not in self.pairs]
         self.survey = take_survey(fit, feed, chosen.dictionary, classes)
-        self._require_firing()
-        self.eraser, self.directions = Eraser(self.survey), self.survey.directions[self.ablated]
-        if self.ablated:
-            self.directions = self.eraser.lengthened(self.directions, self.ablated)
         self.original, self._classes = FixedOutputs(self.space, fit.hook_point.model, feed), classes
         amounts = self.survey.peaks.apply(_amounts)
         self._excess = amounts - amounts.loc[self.survey.training].mean()
         for concept in self.ablated:
+            self._require_firing(concept)
             if chosen.definitions[concept] and not _is_independent(amounts[concept], classes):
                 raise self._unpaired(concept)
+        self.eraser, self.directions = Eraser(self.survey), self.survey.directions[self.ablated]
+        if self.ablated:
+            self.directions = self.eraser.lengthened(self.directions, self.ablated)
         self.gaps = {
             concept: pairs.mean_gap() for concept, pairs in self.pairs.items() if self.space.has_one_place
         }
@@ -117,15 +117,13 @@ class Goal:
             "it may also do to pass data and labels= in which the concept is as common in one class as in another."
         )
 
-    def _require_firing(self) -> None:
-        for concept in self.ablated:
-            for examples in (self.survey.training, self.survey.held_out):
-                peaks = self.survey.peaks[concept]
-                if not (peaks[examples] > peaks.min()).any():
-                    raise ValueError(
-                        f"On this data {self.name(concept)} never fires, or too seldom to learn an edit on some "
-                        "examples and to check it on others. Pass data in which it comes and goes."
-                    )
+    def _require_firing(self, concept: int) -> None:
+        halves = self.survey.training, self.survey.held_out
+        if not all((self._excess.loc[examples, concept] > 0).any() for examples in halves):
+            raise ValueError(
+                f"On this data {self.name(concept)} never fires, or too seldom to learn an edit on some examples "
+                "and to check it on others. Pass data in which it comes and goes."
+            )
 
     def _regress(self, targets: Targets) -> Iterator[tuple[int, Tensor, bool]]:
         """For each ablated concept: what it adds to the targets within a class, and whether that is beyond chance."""
@@ -180,9 +178,21 @@ class Goal:
                 lost = lost + gap
         return lost
 
-    def strongest(self, indices: np.ndarray) -> np.ndarray:
-        """Those of these examples in which an ablated concept is stronger than on average."""
-        return indices[(self._excess.loc[indices, self.ablated] > 0).any(axis=1)]
+    @cached_property
+    def is_strong(self) -> pd.Series:
+        """For each example, whether an ablated concept is stronger in it than on average."""
+        return (self._excess[self.ablated] > 0).any(axis=1)
+
+    @cached_property
+    def balance(self) -> pd.Series:
+        """Weights of the examples under which strong and weak ones count alike, in each class.
+
+        Where a concept goes with a class, only the few exceptions show whether it is gone or the class is.
+        """
+        keys = [self.is_strong]
+        if self.targets.slopes:
+            keys.append(self._classes.idxmax(axis=1))
+        return 1 / (self.is_strong.groupby(keys).transform("size") + MIN_GROUP)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from ...fitting.fit import Fit
 from .outputs import FixedOutputs, OutputSpace
 from .survey import HELD_OUT_EVERY
 
-MIN_PAIRS = 8
+MIN_PAIRS, N_BUCKETS = 8, 4099
 NEAR = 0.1  # A twin is among this share of the counterexamples that lie nearest to its example.
 
 
@@ -64,6 +64,10 @@ def _read(fit: Fit, feed: Feed) -> tuple[Sequence[Tensor], ...]:
     for indices, batch, _ in feed.batches(title=None):
         rows = fit.reader.for_codes.rows(indices, batch, *fit.hook_point.read(batch))
         inputs = batch.inputs[batch.main].detach().to_dense().reshape(len(batch), -1).cpu()
+        if (
+            not inputs.is_floating_point()
+        ):  # Ids count as a bag, since an added word moves all the later ones.
+            inputs = torch.zeros(len(batch), N_BUCKETS).scatter(1, inputs.long() % N_BUCKETS, 1.0)
         columns = rows.pooled("mean").values.cpu(), inputs
         by_index.update(zip(indices.tolist(), zip(*columns, strict=True), strict=True))
     return tuple(zip(*(by_index[index] for index in sorted(by_index)), strict=True))

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from ..diagnosis.classes import UnsuitableLabels
 from ..diagnosis.outcomes import TASKS, Readings, judge, readings, typed_labels
 from ..outputs import at_real_places, divergence
 from ..selection import Selection, UnitOrLatent
-from .checks import MAX_CHECKED, MAX_LEFT, Check, check_edit
+from .checks import MAX_CHECKED, MAX_LEFT, Check, check_edit, effect_of_ablated
 from .goal import HOW_TO_PAIR, Goal, Teacher
 from .leace import erase_at_input
 from .tuning import tuned_weights
@@ -48,9 +48,10 @@ def _choose_directions(goal: Goal) -> Tensor:
     eraser = goal.eraser
     correlated = eraser.slopes[goal.ablated]
 
+    @cache
     def miss(directions: Tensor) -> float:
         model = partial(goal.fit.hook_point.run, edit=eraser.edit(correlated, directions))
-        return abs(check_edit(goal, goal.targets, model).effects[-1].left)
+        return abs(effect_of_ablated(goal, model).left)
 
     if not goal.ablated or miss(correlated) <= AIM:
         return correlated
@@ -277,7 +278,7 @@ def erase(
         "n_held_out": check.worst.n_examples,
         "effect_before": check.worst.before,
         "effect_after": check.worst.after,
-        "effect_left": abs(check.worst.left),
+        "effect_left": abs(float(check.worst.left)),
         "left": _codes_left(goal, student, edit),
         **_cost(goal, student, typed, class_names),
     }

@@ -30,15 +30,15 @@ class _Objective:
         self.goal, self.teacher, self.student, self.rng = goal, teacher, student, np.random.default_rng(0)
         # The mean of what ordinary examples have lost. All outputs get it back, so that their mean stays.
         self.offset: Tensor | float = 0.0
-        training = goal.survey.training
-        self.pools = [pool for pool in (training, goal.strongest(training)) if len(pool)]
+        balance = goal.balance[goal.survey.training].to_numpy()
+        self.chances = balance / balance.sum()
 
     def __call__(self) -> Iterator[Losses]:
         goal = self.goal
         for concept, pairs in goal.pairs.items():
             drawn = self.rng.permutation(pairs.training)[:N_PAIRS]
             yield from (self._on_pairs(concept, chunk) for chunk in goal.space.chunks(drawn))
-        drawn = np.unique([self.rng.choice(pool, N_ORDINARY // len(self.pools)) for pool in self.pools])
+        drawn = np.unique(self.rng.choice(goal.survey.training, N_ORDINARY, p=self.chances))
         if goal.pairs or self.teacher.targets.slopes or self.student.adapters:
             yield from map(self._on_outputs, goal.space.chunks(drawn))
         if self.teacher.edit is not None:
