@@ -64,20 +64,22 @@ def biases(names=BIASES):
     model, modality = concepts.forward_func, concepts.fitted.modality
     texts, labels = planted.sst("dev")
 
-    def measure(title, model, sides, frames):
-        margins = [logits(model, modality, [frame.format(side) for frame in frames]).diff() for side in sides]
-        gaps, accuracy = margins[0] - margins[1], planted.accuracy(model, modality.encode, texts, labels)
-        print(
-            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {accuracy:.3f}",
-            flush=True,
-        )
+    def accuracy(model):
+        return planted.accuracy(model, modality.encode, texts, labels)
 
+    def show(title, model, accuracy, sides, frames):
+        margins = [logits(model, modality, [frame.format(side) for frame in frames]).diff() for side in sides]
+        gaps = margins[0] - margins[1]
+        print(f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {accuracy:.3f}", flush=True)
+
+    intact_accuracy = cached("distilbert-accuracy", lambda: accuracy(model))
     for name in names:
         sides, *parts = BIASES[name]
         defining, new = (["".join(words) for words in itertools.product(*slots)] for slots in parts)
-        measure(f"{name}, before", model, sides, new)
+        show(f"{name}, before", model, intact_accuracy, sides, new)
         defined = concepts.define(name, *([frame.format(side) for frame in defining] for side in sides))
-        measure(f"{name}, after", reloaded(nc.erase(defined, [-1], training[0][:400])), sides, new)
+        fixed = reloaded(nc.erase(defined, [-1], training[0][:400]))
+        show(f"{name}, after", fixed, accuracy(fixed), sides, new)
 
 
 def resnet():
@@ -87,7 +89,7 @@ def resnet():
 
 def breeds():
     model, modality = resnet()
-    concepts = cached_fit("breeds", model, modality, load_imagewoof("train")[0][:300])
+    concepts = cached_fit("breeds", model, modality, load_imagewoof("train")[0])
     pictures, table = load_imagewoof("test")
     print(nc.diagnose(concepts, pictures, table.label.tolist()))
 

@@ -35,6 +35,14 @@ class Effect:
     sure: float
     n_examples: int
 
+    @classmethod
+    def of(cls, concept: str, before: np.ndarray, after: np.ndarray, sure: float, smallest: float) -> "Effect":
+        """From each example's move. The shares are of an effect that is at least the ``smallest``."""
+        size = max(before.mean(), smallest)
+        figures = before.mean(), after.mean(), after.mean() / size, sure / size
+        mean_before, mean_after, left, sure = map(float, figures)
+        return cls(concept, mean_before, mean_after, left, sure, len(before))
+
 
 @dataclass(frozen=True)
 class Check:
@@ -70,11 +78,8 @@ def _effect_on_pairs(name: str, pairs: Pairs, model: Runner, smallest: float) ->
         edited = (space.run(model, feed, chunk) for feed in (pairs.examples, pairs.counterexamples))
         moves += map(partial(_moves, space), old, map(pairs.aligned, chunk, *edited))
     before, after = np.array(moves).T
-    size = max(before.mean(), smallest)
     sure = np.maximum(abs(after.mean()), abs(after).mean() / 2)  # Gaps of both signs must not cancel.
-    return Effect(
-        name, float(before.mean()), float(after.mean()), after.mean() / size, sure / size, len(moves)
-    )
+    return Effect.of(name, before, after, sure, smallest)
 
 
 @torch.no_grad()
@@ -88,13 +93,10 @@ def effect_of_ablated(goal: Goal, model: Runner, smallest: float = 1e-12) -> Eff
         for original, edited, without in zip(*outputs, strict=True):
             moves.append(_moves(goal.space, (original, without), (edited, without)))
     before, after = np.array(moves).T
-    size = max(before.mean(), smallest)
     # A linear reading of a code is right only on average, so chance is allowed for.
     sure = np.maximum(abs(after.mean()) - 2 * after.std() / len(moves) ** 0.5, 0)
     name = " and ".join(map(goal.name, goal.ablated))
-    return Effect(
-        name, float(before.mean()), float(after.mean()), after.mean() / size, sure / size, len(moves)
-    )
+    return Effect.of(name, before, after, sure, smallest)
 
 
 def _offset(goal: Goal, model: Runner) -> Tensor | float:

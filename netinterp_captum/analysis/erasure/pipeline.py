@@ -250,7 +250,8 @@ def erase(
         raise ValueError("There is no unit to erase. Pass their numbers, as in erase(concepts, [3], data).")
     if fit.hook_point.width > MAX_NEURONS:
         raise ValueError(
-            f"Erasure takes at most {MAX_NEURONS:,} neurons, and this layer has {fit.hook_point.width:,}. Fit a narrower one."
+            f"Erasure takes at most {MAX_NEURONS:,} neurons, and this layer has {fit.hook_point.width:,}. "
+            "Fit a narrower one."
         )
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
     if len(feed.examples) < MIN_EXAMPLES:
@@ -278,7 +279,7 @@ def erase(
         "n_held_out": check.worst.n_examples,
         "effect_before": check.worst.before,
         "effect_after": check.worst.after,
-        "effect_left": abs(float(check.worst.left)),
+        "effect_left": abs(check.worst.left),
         "left": _codes_left(goal, student, edit),
         **_cost(goal, student, typed, class_names),
     }
