@@ -129,7 +129,8 @@ class ExampleComparison:
     def __repr__(self) -> str:
         table = self.summary()[["switching_point", "calls", "flag"]]
         table["top_features"] = [
-            ", ".join(self.features[i] for i in self.rankings[name][:3]) for name in self.scores
+            ", ".join(self.features[i] for i in deletion_order(scores)[:3] if scores[i] > 0)
+            for scores in self.scores.values()
         ]
         title = f"Target {self.target_name or self.target} = {self.output:.3g}, {len(self.features)} features"
         lines = [title, table.round(3).to_string()]
