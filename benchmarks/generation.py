@@ -140,31 +140,37 @@ def by_captum(concepts, words, tokens, **options):
     return method.attribute(prompt, target=torch.tensor(tokens), **options).token_attr.T.numpy()
 
 
-def deletion(concepts, name, count=10):
+def deletion(concepts, name, count=6):
     """The mean drop in log-probability without the best-ranked words, of the whole and of its first token."""
     model, tokenizer = concepts.forward_func, concepts.modality.tokenizer
 
-    def measure(words):
-        (why,) = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))
-        tokens = why.token_ids
+    @torch.no_grad()
+    def log_probabilities(words, tokens):
+        ids = tokenizer("".join(words)).input_ids + tokens[:-1]
+        logits = model(torch.tensor([ids]), logits_to_keep=len(tokens)).logits[0]
+        return logits.log_softmax(1)[range(len(tokens)), tokens].numpy()
 
-        @torch.no_grad()
-        def drop(scores, part):
-            drops = []
-            for n_deleted in N_DELETED:
-                rest = np.sort(np.argsort(-scores[:, part].sum(1))[n_deleted:])
-                ids = tokenizer("".join(words[i] for i in rest)).input_ids + tokens[:-1]
-                logits = model(torch.tensor([ids]), logits_to_keep=len(tokens)).logits[0]
-                after = logits.log_softmax(1)[range(len(tokens)), tokens].numpy()
-                drops.append(float((why.log_probabilities - after)[part].sum()))
-            return drops
+    def measure(method, words):
+        prompt = tokenizer("".join(words), return_tensors="pt")
+        written = model.generate(**prompt, max_new_tokens=N_TOKENS, do_sample=False, pad_token_id=0)
+        tokens = written[0, prompt.input_ids.shape[1] :].tolist()
+        if method == "table":
+            scores = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))[0].scores
+        else:
+            scores = by_captum(concepts, words, tokens, forward_in_tokens=False)
+        intact, rows = log_probabilities(words, tokens), []
+        for of, part in {"whole": slice(None), "first token": slice(1)}.items():
+            order = np.argsort(-scores[:, part].sum(1))
+            rests = ([words[i] for i in sorted(order[n_deleted:])] for n_deleted in N_DELETED)
+            drops = [float((intact - log_probabilities(rest, tokens))[part].sum()) for rest in rests]
+            rows.append([of, method, *drops])
+        return rows
 
-        tables = {"table": why.scores, "Captum": by_captum(concepts, words, tokens, forward_in_tokens=False)}
-        parts = {"whole": slice(None), "first token": slice(1)}
-        return [[part, method, *drop(tables[method], parts[part])] for part in parts for method in tables]
-
-    results = map(kept(f"generation-deletion-{name}", measure), long_prompts(concepts, count))
-    table = pd.DataFrame([row for rows in results for row in rows], columns=["of", "method", *N_DELETED])
+    measures = [
+        kept(f"generation-{method}-{name}", partial(measure, method)) for method in ("table", "Captum")
+    ]
+    rows = [row for words in long_prompts(concepts, count) for get in measures for row in get(words)]
+    table = pd.DataFrame(rows, columns=["of", "method", *N_DELETED])
     # As for a deletion curve's area, the mean is over even steps: from a tenth to half of the words.
     table["mean"] = table[list(N_DELETED[2:])].mean(axis=1)
     for part, rows in table.groupby("of"):

@@ -15,6 +15,7 @@ from ..model.model import Model
 from ..model.outputs import log_if_probabilities, output_tensor
 from .forward_pass import ForwardPass
 from .targets import Target
+from .tasks import Margin
 
 LONGEST_NAME = 60
 
@@ -189,12 +190,13 @@ def continued_prompt(
         return None
     if isinstance(target, str) and len(text.tokenizer(target, add_special_tokens=False)["input_ids"]) > 1:
         target = Continuation(target)
-    if not isinstance(target, Continuation | None):
+    if not isinstance(target, Continuation | Margin | None):
         return None
     prompt, held = _split(text, example)
-    if target is None and not held:
-        return None
-    target = target or Continuation()
+    if not isinstance(target, Continuation):
+        if not held:
+            return None
+        target = Continuation()
     if held is not None and target.text is not None:
         raise ValueError(
             f"The example holds the continuation {held!r:.40}, and the target is {target.text!r:.40}. Pass one."

@@ -99,6 +99,7 @@ class ExplainedContinuation:
         log_probabilities: ``(tokens,)``: each token's, given the prompt and the tokens before it.
         scores: ``(words, tokens)``: what each word adds to each token. A positive score raises it.
         ledgers: For each token, the ledger of its log-probability. Each is computed when it is first read.
+            There are none if no gradient reaches the layer, as in a quantised model.
     """
 
     example: Any
@@ -226,5 +227,7 @@ def explain_continuation(case: Case, n_steps: int, latents: Latents) -> Explaine
         token_ids=continued.tokens,
         log_probabilities=log_probabilities,
         scores=scores,
-        ledgers=TokenLedgers(compute, len(continued.tokens)),
+        ledgers=TokenLedgers(compute, len(continued.tokens))
+        if case.has_gradient(at_layer=True)
+        else Ledgers(),
     )

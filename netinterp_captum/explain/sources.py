@@ -24,7 +24,7 @@ def _change_by_first_token(
     """What the result loses when the first token is blanked. None if no text starts with a word, or in an encoder.
 
     A decoder parks spare attention on its first position, which then acts as a bias whichever token stands
-    there. A gradient would credit all of that to the token.
+    there. A gradient would credit all of that to the token, so its score may not exceed this change.
     """
     ids = batch.inputs[batch.main]
     blanked = torch.cat([case.removal.blank(batch)[:, :1], ids[:, 1:]], 1)
@@ -56,7 +56,10 @@ def token_scores(
             (gradient,) = call_model(pull, result, points, weight.to(result))
             scores.append((gradient * points.detach()).sum(-1))
             if by_first_token is not None:
-                scores[-1][:, 0] = (weight.to(by_first_token) * by_first_token).reshape(len(batch), -1).sum(1)
+                change = (
+                    (weight.to(by_first_token) * by_first_token).reshape(len(batch), -1).sum(1).to(points)
+                )
+                scores[-1][:, 0].clamp_(change.clamp(max=0), change.clamp(min=0))
     return torch.stack(scores), unknown or []
 
 

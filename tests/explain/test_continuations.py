@@ -9,7 +9,16 @@ import torch
 import transformers
 from torch import nn
 
-from netinterp_captum import Continuation, LayerConceptGraph, Site, Text, Token, compare, intervene
+from netinterp_captum import (
+    Continuation,
+    LayerConceptGraph,
+    Site,
+    Text,
+    Token,
+    compare,
+    intervene,
+    minimal_flip,
+)
 from tests.explain.test_sequences import TEXTS, VOCABULARY, bert, causal, ids, tokenizer, translator  # noqa: F401
 from tests.zoo import Net
 
@@ -44,7 +53,7 @@ def test_each_token_has_the_ledger_that_it_would_get_alone(causal):
     assert pickle.loads(pickle.dumps(why)).ledgers[2].output == why.ledgers[-1].output
 
 
-def test_a_column_is_the_balanced_ranking_of_the_centred_logit_but_the_first_token_is_blanked(causal):
+def test_a_column_is_the_balanced_ranking_of_the_centred_logit_but_omission_bounds_the_first_word(causal):
     concepts = causal[1]
     table = concepts.explain([PROMPT], Continuation(" train to"))[0].to_dataframe()
     assert (table.index.tolist(), table.columns.tolist()) == (PROMPT.split(), ["train", "to"])
@@ -54,7 +63,8 @@ def test_a_column_is_the_balanced_ranking_of_the_centred_logit_but_the_first_tok
             return output.logits[:, -1, VOCABULARY.index(token)] - output.logits[:, -1].mean(1)
 
         (result,) = compare(concepts, [prefix], centred, methods=["balanced", "omission"])
-        expected = [result.scores["omission"][0], *result.scores["balanced"][1:4]]
+        first, *others = result.scores["balanced"][:4]
+        expected = [np.median([0, first, result.scores["omission"][0]]), *others]
         np.testing.assert_allclose(table[token], expected, atol=1e-4)
 
 
@@ -63,7 +73,7 @@ def test_the_tokens_share_the_forward_passes(causal):
 
     def n_rows(text):
         rows = []
-        with model.lm_head.register_forward_hook(lambda _, __, output: rows.append(len(output))):
+        with model.lm_head.register_forward_hook(lambda _, __, output: rows.append(len(output) * output.requires_grad)):
             list(concepts.explain([PROMPT], Continuation(text), n_steps=9)[0].ledgers)
         return sum(rows)
 
@@ -155,6 +165,7 @@ def test_a_pair_and_a_string_of_several_tokens_mean_the_whole_continuation(causa
     for results in (ledgers, concepts.explain(pairs), compare(concepts, pairs, methods="random")):
         np.testing.assert_allclose([result.output for result in results], expected, atol=1e-4)
     np.testing.assert_allclose(concepts.attribute(pairs), [ledger.shares for ledger in ledgers], atol=1e-3)
+    assert minimal_flip(concepts, pairs[:1])[0].features == PROMPT.split()
     (result,) = compare(concepts, [PROMPT], texts[0], methods=["omission", "integrated_gradients"])
     without = log_probabilities(model, "we [MASK] home ##ward by", texts[0]).sum()
     assert result.features == PROMPT.split()
