@@ -36,8 +36,6 @@ def run(name, task, n_fitted=2000):
 
     show("before", model)
     show("retrained on clean data", retrained)
-    plain = task.training[0][:100]
-    show_erased("defined", concepts.define("shortcut", list(map(task.mark, plain)), plain), [-1], data)
     # In use, the mark falls on half of the examples at random. These are not the examples that score the result.
     in_use = task.marked(task.validation, 0.5)
     diagnosis = nc.diagnose(concepts, in_use, task.validation[1])
@@ -46,6 +44,8 @@ def run(name, task, n_fitted=2000):
     if latents:
         show_erased(f"latent {latents[0].index}, with labels", concepts, latents, data, labels=labels)
         show_erased(f"latent {latents[0].index}, without labels", concepts, latents, data)
+    plain = task.training[0][:100]
+    show_erased("defined", concepts.define("shortcut", list(map(task.mark, plain)), plain), [-1], data)
 
 
 def words():

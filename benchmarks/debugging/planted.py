@@ -35,7 +35,8 @@ def train(model, encode, data, labels, epochs, rate=3e-3, decay=0.0, batch_size=
 
 
 def logits(model, inputs):
-    return model(inputs) if torch.is_tensor(inputs) else model(**inputs).logits
+    output = model(inputs) if torch.is_tensor(inputs) else model(**inputs)
+    return getattr(output, "logits", output)
 
 
 @torch.no_grad()

@@ -70,7 +70,10 @@ def biases(names=BIASES):
     def show(title, model, accuracy, sides, frames):
         margins = [logits(model, modality, [frame.format(side) for frame in frames]).diff() for side in sides]
         gaps = margins[0] - margins[1]
-        print(f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {accuracy:.3f}", flush=True)
+        print(
+            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {accuracy:.3f}",
+            flush=True,
+        )
 
     intact_accuracy = cached("distilbert-accuracy", lambda: accuracy(model))
     for name in names:
@@ -104,45 +107,44 @@ def with_mark(picture):
     return marked
 
 
+def pooled_features(model, modality, pictures):
+    return logits(lambda pixels: model.resnet(pixels).pooler_output.flatten(1), modality, pictures)
+
+
 def mark():
     """A new head tells five breeds from the other five. The mark agrees with the label in 95% of its training."""
     model, modality = resnet()
     (pictures, table), (test, test_table) = load_imagewoof("train"), load_imagewoof("test")
     chosen = sorted(set(table.label))[::2]
-    labels, test_labels = table.label.isin(chosen).to_numpy()[:400], test_table.label.isin(chosen).to_numpy()
-    has_mark = labels ^ (np.random.default_rng(0).random(400) < 0.05)
+    labels, test_labels = table.label.isin(chosen).to_numpy()[:300], test_table.label.isin(chosen).to_numpy()
+    has_mark = labels ^ (np.random.default_rng(0).random(300) < 0.05)
     spoilt = [
         with_mark(picture) if marked else picture for picture, marked in zip(pictures, has_mark, strict=False)
     ]
-    model.classifier[1] = torch.nn.Identity()
-    head = LogisticRegression(max_iter=1000).fit(
-        cached("mark-features", lambda: logits(model, modality, spoilt)), labels
-    )
+    head = LogisticRegression(max_iter=1000)
+    head.fit(cached("mark-features", lambda: pooled_features(model, modality, spoilt)), labels)
     model.config.num_labels, model.classifier[1] = 2, torch.nn.Linear(2048, 2)
-    for weight, values in (
-        (model.classifier[1].weight, head.coef_),
-        (model.classifier[1].bias, head.intercept_),
-    ):
-        weight.data = torch.tensor(np.r_[-values, values] / 2).float()
+    model.classifier[1].weight.data = torch.tensor(np.r_[-head.coef_, head.coef_] / 2).float()
+    model.classifier[1].bias.data = torch.tensor(np.r_[-head.intercept_, head.intercept_] / 2).float()
+    shown = test + list(map(with_mark, test[:100]))
+    features = cached("mark-test-features", lambda: pooled_features(model, modality, shown))
 
-    def margins(model):
-        return [logits(model, modality, side).diff()[:, 0] for side in (test, list(map(with_mark, test)))]
-
-    def show(title, plain, marked):
-        gaps, misled = marked - plain, torch.where(torch.tensor(test_labels), plain, marked)
-        clean, reverse = (((values > 0).numpy() == test_labels).mean() for values in (plain, misled))
+    @torch.no_grad()
+    def show(title, network):
+        same_body = all(map(torch.equal, network.resnet.parameters(), model.resnet.parameters()))
+        margins = network.classifier(
+            features if same_body else pooled_features(network, modality, shown)
+        ).diff()
+        plain, marked = margins[:, 0].numpy()[: len(test)], margins[:, 0].numpy()[len(test) :]
+        gaps, misled = marked - plain[:100], np.where(test_labels[:100], plain[:100], marked)
         print(
-            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; "
-            f"accuracy {clean:.3f}, and {reverse:.3f} with the mark reversed",
+            f"{title}: gap {gaps.mean():+.2f}, {abs(gaps).mean():.2f} in size; accuracy "
+            f"{np.mean((plain > 0) == test_labels):.3f}, and {np.mean((misled > 0) == test_labels[:100]):.3f} "
+            "with the mark reversed",
             flush=True,
         )
 
-    show("before", *cached("mark-before", lambda: margins(model)))
-    concepts, plain = cached_fit("mark", model, modality, spoilt[:200]), pictures[400:464]
-
-    def fix():
-        return reloaded(
-            nc.erase(concepts.define("mark", list(map(with_mark, plain)), plain), [-1], spoilt[:200])
-        )
-
-    show("after", *margins(cached("mark-fixed", fix)))
+    show("before", model)
+    concepts, plain = cached_fit("mark", model, modality, spoilt[:48]), pictures[300:340]
+    defined = concepts.define("mark", list(map(with_mark, plain)), plain)
+    show("after", reloaded(nc.erase(defined, [-1], spoilt[:80])))

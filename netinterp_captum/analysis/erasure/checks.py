@@ -36,7 +36,9 @@ class Effect:
     n_examples: int
 
     @classmethod
-    def of(cls, concept: str, before: np.ndarray, after: np.ndarray, sure: float, smallest: float) -> "Effect":
+    def of(
+        cls, concept: str, before: np.ndarray, after: np.ndarray, sure: float, smallest: float
+    ) -> "Effect":
         """From each example's move. The shares are of an effect that is at least the ``smallest``."""
         size = max(before.mean(), smallest)
         figures = before.mean(), after.mean(), after.mean() / size, sure / size
