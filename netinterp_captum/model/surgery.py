@@ -61,7 +61,7 @@ class Fold:
 
     @torch.no_grad()
     def weights(self, edit: Affine) -> Weights:
-        weights = {}
+        weights: Weights = {}
         for name, module in self.modules.items():
             axes = _axes(module) or ()
             weight, bias = module.weight.movedim(axes, (0, -1)).cpu().double(), module.bias.cpu().double()

@@ -133,7 +133,7 @@ def test_a_vision_transformer_forgets_a_mark(tmp_path):
         **SIZES, intermediate_size=64, image_size=12, patch_size=4, num_channels=1
     )
     model, pictures = transformers.ViTForImageClassification(config).eval(), torch.rand(300, 1, 12, 12)
-    marked = torch.stack([3 * planted.with_watermark(picture / 3) for picture in pictures])
+    marked = pictures + 3 * planted.with_watermark(torch.zeros(1, 12, 12))
     concepts = nc.LayerConceptGraph(model, modality=nc.Images(lambda picture: picture)).fit(pictures[:200])
     nc.erase(concepts.define("mark", marked[:100], pictures[:100]), [-1], pictures[:200]).save_pretrained(
         tmp_path

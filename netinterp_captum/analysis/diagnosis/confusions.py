@@ -83,7 +83,8 @@ def _pushing(in_errors: np.ndarray, in_correct: np.ndarray) -> Iterator[tuple[in
         yield column, float(in_errors[:, column].mean()), float(correct_means[column])
 
 
-def _in_words(label: Any, prediction: Any, in_errors: float, in_correct: float) -> str:
+def _in_words(pair: list[Any], in_errors: float, in_correct: float) -> str:
+    label, prediction = pair
     if in_errors > 0:
         sign, verb = 1, f"speaks for {spoken(prediction)}"
     else:
@@ -93,7 +94,7 @@ def _in_words(label: Any, prediction: Any, in_errors: float, in_correct: float) 
 
 
 def cause_table(fit: Fit, feed: Feed, outcomes: Outcomes) -> pd.DataFrame:
-    counts, rows = _confusion_counts(outcomes), []
+    counts, rows = _confusion_counts(outcomes), list[tuple[Any, ...]]()
     can_explain = outcomes.has_one_class and fit.hook_point.model.facts.layer_gradient
     for label, prediction in counts.index[counts >= MIN_COUNT][:N_EXPLAINED] if can_explain else ():
         of_class, pair = (
@@ -105,10 +106,27 @@ def cause_table(fit: Fit, feed: Feed, outcomes: Outcomes) -> pd.DataFrame:
             for answer in (prediction, label)
         )
         for unit, *means in _pushing(wrong[0], right[0]):
-            rows.append((*pair, numbered("unit", unit, fit.units[unit].name), unit, None, *means))
+            rows.append(
+                (
+                    *pair,
+                    numbered("unit", unit, fit.units[unit].name),
+                    unit,
+                    None,
+                    *means,
+                    _in_words(pair, *means),
+                )
+            )
         for index, *means in _pushing(wrong[1], right[1]) if fit.units.has_directions else ():
             latent = fit.latents[index]
             if latent.unit is None or len(fit.units[latent.unit].latents) > 1:
-                rows.append((*pair, numbered("latent", index, latent.name), latent.unit, index, *means))
-    rows = [(*row, _in_words(*row[:2], *row[-2:])) for row in rows]
+                rows.append(
+                    (
+                        *pair,
+                        numbered("latent", index, latent.name),
+                        latent.unit,
+                        index,
+                        *means,
+                        _in_words(pair, *means),
+                    )
+                )
     return pd.DataFrame(rows, columns=CAUSE_COLUMNS).astype({"unit": "Int64", "latent": "Int64"})

@@ -55,8 +55,8 @@ def describe(fit: Fit, part: Slice, class_names: Sequence[Any]) -> dict[str, Any
         clauses = []
         for rule in rules:
             phrases = [] if rule.label is None else [f"the label is {class_names[rule.label]}"]
-            for subject, conditions in groupby(rule.conditions, lambda condition: _subject(fit, condition)):
-                phrases.append(f"{subject} {predicate(fit, list(conditions))}")
+            for subject, on_subject in groupby(rule.conditions, lambda condition: _subject(fit, condition)):
+                phrases.append(f"{subject} {predicate(fit, list(on_subject))}")
             clauses.append(" and ".join(phrases))
         texts[column] = ", or ".join(dict.fromkeys(clauses))
     conditions = [condition for rule in rules for condition in rule.conditions]
@@ -78,7 +78,7 @@ def describe(fit: Fit, part: Slice, class_names: Sequence[Any]) -> dict[str, Any
 
 def illustrate(fit: Fit, part: Slice) -> tuple[str, ...]:
     """For each concept of its first rule whose prototypes can be quoted, a line that does so."""
-    lines = {}
+    lines: dict[str, None] = {}
     for condition in [part.marker] if part.marker else part.rules[0].conditions:
         prototypes = concept_of(fit, condition).prototypes
         quotes = [repr(str(prototype.excerpt)) for prototype in prototypes if prototype.excerpt.text]

@@ -121,8 +121,8 @@ def _judge_amounts(values: np.ndarray, labels: pd.Series, tolerance: float | Non
     else:
         misses /= misses.mean(0).clip(min=1e-30)
         tolerance, meaning = np.quantile(misses.max(1), 1 - LARGE_ERRORS), "in the worst fifth"
-    shown = ((amounts[:, 0] if width == 1 else amounts).tolist() for amounts in (truth, values))
-    return Outcomes(example_table(labels.index, *shown, misses.max(1) > tolerance, np.nan), meaning)
+    true, predicted = ((amounts[:, 0] if width == 1 else amounts).tolist() for amounts in (truth, values))
+    return Outcomes(example_table(labels.index, true, predicted, misses.max(1) > tolerance, np.nan), meaning)
 
 
 def _judge_labels(values: np.ndarray, labels: pd.Series, model: Model, class_names: Any) -> Outcomes:
@@ -136,13 +136,13 @@ def _judge_labels(values: np.ndarray, labels: pd.Series, model: Model, class_nam
     is_on = values > threshold
     errors = ((is_on != truth) & ~np.isnan(truth)).any(1)
     confidence = _probabilities(values.reshape(-1, 1), threshold).max(1).reshape(values.shape).min(1)
-    named = (
+    true_names, predicted_names = (
         [tuple(classes.names[label] for label in np.flatnonzero(row)) for row in rows]
         for rows in (truth == 1, is_on)
     )
     rows, columns = (truth == 1).nonzero()
     decisions = np.c_[labels.index[rows], columns, np.where(is_on[rows, columns], columns, -1)]
-    table = example_table(labels.index, *named, errors, confidence)
+    table = example_table(labels.index, true_names, predicted_names, errors, confidence)
     return Outcomes(table, "with a label wrong", pd.DataFrame(decisions, columns=DECISION), classes.names)
 
 
@@ -169,8 +169,10 @@ def _judge_classes(values: np.ndarray, labels: pd.Series, model: Model, class_na
     single_labels = [label for label in labels if not isinstance(label, tuple)]
     classes = Classes(model.config, class_names, probabilities.shape[1], single_labels)
     truth, predicted = [_true_class(label, classes) for label in labels], probabilities.argmax(1)
-    named = ([classes.names[label] for label in column] for column in (truth, predicted))
-    table = example_table(labels.index, *named, predicted != truth, probabilities.max(1))
+    true_names, predicted_names = (
+        [classes.names[label] for label in column] for column in (truth, predicted)
+    )
+    table = example_table(labels.index, true_names, predicted_names, predicted != truth, probabilities.max(1))
     decisions = pd.DataFrame(np.c_[labels.index, truth, predicted], columns=DECISION)
     return Outcomes(table, "wrong", decisions, classes.names, has_one_class=True)
 

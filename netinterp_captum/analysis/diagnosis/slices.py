@@ -243,7 +243,8 @@ def failing_words(
     documents: Sequence[Iterable[str]], examples: Features, halves: Halves, alpha: float, min_size: int
 ) -> Iterator[tuple[str, int | None, np.ndarray, float]]:
     """By the same protocol, single words. Each comes with its class or None, its examples, and its p-value."""
-    binarizer, errors, candidates = MultiLabelBinarizer(sparse_output=True), examples.errors, {}
+    binarizer, errors = MultiLabelBinarizer(sparse_output=True), examples.errors
+    candidates: dict[tuple[int, int | None], float] = {}
     holds = sparse.csc_array(binarizer.fit_transform(documents))
     for label in examples[halves.searched].scopes():
         rows = halves.searched & examples.among(label)

@@ -64,8 +64,7 @@ class Check:
     @property
     def shortfall(self) -> float:
         """0 if the edit is perfect. A model whose output is no longer a number falls short by infinity."""
-        shares = [self.damage, *(effect.sure for effect in self.effects)]
-        return float(np.nan_to_num(shares, nan=np.inf).max())
+        return float(np.nan_to_num(self.damage + sum(effect.sure for effect in self.effects), nan=np.inf))
 
 
 def _moves(space: OutputSpace, before: Comparison, after: Comparison) -> list[float]:
@@ -74,7 +73,7 @@ def _moves(space: OutputSpace, before: Comparison, after: Comparison) -> list[fl
 
 
 def _effect_on_pairs(name: str, pairs: Pairs, model: Runner, smallest: float) -> Effect:
-    space, moves = pairs.space, []
+    space, moves = pairs.space, list[list[float]]()
     for chunk in space.chunks(pairs.held_out):
         old = map(pairs.aligned, chunk, *(outputs(chunk) for outputs in pairs.outputs))
         edited = (space.run(model, feed, chunk) for feed in (pairs.examples, pairs.counterexamples))

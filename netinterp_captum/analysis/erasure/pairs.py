@@ -60,7 +60,7 @@ def _are_twins(examples: Sequence[Tensor], counterexamples: Sequence[Tensor]) ->
 
 def _read(fit: Fit, feed: Feed) -> tuple[Sequence[Tensor], ...]:
     """For each example: its mean row, and its input as a vector."""
-    by_index = {}
+    by_index: dict[int, tuple[Tensor, Tensor]] = {}
     for indices, batch, _ in feed.batches(title=None):
         rows = fit.reader.for_codes.rows(indices, batch, *fit.hook_point.read(batch))
         inputs = batch.inputs[batch.main].detach().to_dense().reshape(len(batch), -1).cpu()

@@ -27,7 +27,7 @@ from .leace import erase_at_input
 from .tuning import tuned_weights
 
 MAX_NEURONS, MAX_CLASSES, MIN_EXAMPLES = 8192, 100, 8
-AIM = 0.1  # The shortfall at which the search for an edit ends.
+AIM = 0.1  # The share of the effect left, and the damage, at which the search for an edit ends.
 NOTABLE_LOSS = 0.03
 
 logger = logging.getLogger("netinterp_captum")
@@ -35,11 +35,15 @@ logger = logging.getLogger("netinterp_captum")
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """``affine`` is what the edit does to the layer's rows, if it is folded into the weights beside the layer."""
+    """``affine`` is what the edit does to the layer's rows, if it is folded into the weights beside the layer.
+
+    An edit at the input touches only what the pairs differ in, so what looks like damage there is the concept's own.
+    """
 
     where: str
     weights: Weights
     is_trained: bool = False
+    is_at_input: bool = False
     affine: Affine | None = None
 
 
@@ -65,7 +69,7 @@ def _edits(goal: Goal, teacher: Teacher, student: ModelCopy, affine: Affine) -> 
     if start is not None:
         point, fold = start
         at_input = erase_at_input(point, goal.pairs.values(), goal.feed.only(goal.survey.training))
-        yield Edit(f"folded into the weights of {fold}", fold.weights(at_input))
+        yield Edit(f"folded into the weights of {fold}", fold.weights(at_input), is_at_input=True)
     beside = student.find_fold()
     if beside is not None:
         yield Edit(f"folded into the weights of {beside}", beside.weights(affine), affine=affine)
@@ -91,8 +95,9 @@ def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
         logger.debug("An edit %s: %s", edit.where, check)
         if best is None or (check.passes, -check.shortfall) > (best[1].passes, -best[1].shortfall):
             best = edit, check
-        has_stalled = best[1].passes and check.shortfall > 0.7 * last_round
-        if check.shortfall <= AIM or has_stalled:
+        has_stalled = best[1].passes and check.shortfall > 0.8 * last_round
+        is_harmless = check.damage <= AIM or (edit.is_at_input and check.passes)
+        if (check.worst.sure <= AIM and is_harmless) or has_stalled:
             break
         if edit.is_trained:
             last_round = check.shortfall
