@@ -73,7 +73,7 @@ def share_on_mark(ledger, latent):
 def mark():
     """Half of the beagles have the mark when a new head of ResNet-50 learns four breeds."""
     model, modality = pretrained("microsoft/resnet-50")
-    pictures, labels = of_breeds("train", 50)
+    pictures, labels = of_breeds("train", 40)
     marked = set(np.flatnonzero(np.equal(labels, 0))[::2].tolist())
     pictures = [with_mark(picture) if row in marked else picture for row, picture in enumerate(pictures)]
     model.classifier[1] = trained_head(

@@ -1,6 +1,7 @@
 """The figures of a ledger and of a class show planted concepts where they were planted."""
 
 import io
+import pathlib
 import pickle
 import warnings
 
@@ -19,7 +20,9 @@ from netinterp_captum.viz.explanation_view import ExplanationView
 from netinterp_captum.viz.legend import Legend
 from netinterp_captum.viz.pictures import image_of
 from netinterp_captum.viz.style import AGAINST, FOR
+from tests.released.problems import PROBLEMS
 
+RELEASED = pathlib.Path(__file__).parents[1] / "released"
 NAMES = {0: "robin", 1: "finch", 2: "jay"}
 CELL, OFFSET = 16, 32  # The model sees the middle 128 of 192 pixels, in cells of 16.
 
@@ -209,7 +212,7 @@ def test_a_table_has_its_columns_marked():
     (ledger,) = concepts.explain(torch.tensor([[0.0, 2.5, 0.0]]))
     view = ExplanationView(ledger, Legend())
     assert [word for word, rows in view.words if view.rows[0] in rows] == ["debt = 2.5"]
-    assert "debt = 2.5" in texts_of(plot_explanation(ledger))
+    assert "from debt" in repr(ledger) and "debt = 2.5" in texts_of(plot_explanation(ledger))
 
 
 def test_any_ledger_draws(concepts, network, spots, many, empty, tmp_path):
@@ -224,6 +227,16 @@ def test_any_ledger_draws(concepts, network, spots, many, empty, tmp_path):
         *bare.explain([spots.units[0].prototypes[0].example]),
     ]:
         assert "Remainder" in texts_of(plot_explanation(ledger, k=2)) and "Remainder" in ledger._repr_html_()
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("name", ["images", "text", "tabular", "bag_of_words", "paper"])
+def test_a_released_file_draws_with_its_prototypes(version, name):
+    problem, path = PROBLEMS[name](), RELEASED / f"version{version}" / f"{name}.safetensors"
+    concepts = nc.LayerConceptGraph.load(path, problem.model, modality=problem.modality)
+    (ledger,) = concepts.explain(problem.data[:1])
+    assert ExplanationView(ledger, Legend()).rows[0].prototypes
+    assert "Remainder" in texts_of(plot_explanation(ledger, k=1))
 
 
 def test_mistakes_are_named(why):
