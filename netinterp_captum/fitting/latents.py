@@ -18,7 +18,7 @@ from ..explain.illustrations import Illustration
 from ..modalities import Images, Modality
 from ..modalities.excerpt_kinds import with_kind
 from ..model.reader import Reader
-from ..units.class_names import class_terms
+from ..units.class_names import SINK, SINK_RATIO, class_terms
 from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import SLASH, caption, latent_name
@@ -121,6 +121,14 @@ class LatentSequence(Sequence[Latent]):
         np.maximum.at(largest, self._table.hits["latent"], self._table.hits["code"])
         return largest
 
+    @cached_property
+    def _is_sink(self) -> np.ndarray:
+        codes = self.largest_codes
+        has_tokens = any(len(grid) == 1 for grid in self._table.grids.values())
+        if not (isinstance(self._modality, Images) and has_tokens and codes.any()):
+            return np.zeros(len(self), bool)
+        return np.asarray(codes > SINK_RATIO * np.median(codes[codes > 0]))
+
     def _sole_unit(self, latent: int) -> int | None:
         """The unit that has no other latent, if there is one."""
         unit = self[latent].unit
@@ -181,6 +189,8 @@ class LatentSequence(Sequence[Latent]):
         table, unit = self._table, self._sole_unit(latent)
         if unit is not None:
             return self.units[unit].name
+        if self._is_sink[latent]:
+            return SINK
         if latent not in table.names:
             hits = table.of(latent)
             held = [hit[2:] for hit in hits.tolist() if table.examples.get(hit[2]) is not None]

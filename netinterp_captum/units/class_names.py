@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from ..base.labels import as_text
 
+# A vision transformer parks attention on a few blank patches, whose rows are far longer than all others.
+SINK, SINK_RATIO = "attention sink", 20
 MIN_EXAMPLES = 3
 # The share of the examples that one class, or two, must have. Two reach a share more easily by chance.
 LEADING_SHARES = (2 / 3, 0.9)

@@ -8,18 +8,22 @@ from functools import cached_property
 from string import ascii_uppercase
 
 import numpy as np
+from scipy import ndimage
 
 from ..analysis.reporting.ledgers import MAX_CONCEPTS, Illustration, Ledger, leading
 from ..base.errors import require_choice
+from ..units.class_names import SINK
 from ..units.naming import SLASH
 from .examples import Drawable, TableRow, close_ups, ids_as_text, stretched_grid
 from .highlights import HighlightedText, Span, highlight, highlight_list, levels_of, occurrences
+from .inputs import relative
 from .legend import Legend
 from .pictures import CLOSE_UP_SIZE, Outline, Picture, contour, faded, fit_within, image_of, tint
 from .style import CONCEPT_COLOURS, counted
 
 N_CROPS, N_LINES, N_WORDS = 5, 3, 3
 MAX_WORDS, MAX_COLUMNS = 60, 14
+MAX_SHARP_CELLS = 10  # Along a side of a heat map.
 MARK = 5  # The level of a word or column that marks a concept.
 
 
@@ -65,6 +69,10 @@ def concept_row(
     marked = [f"high {column}" for column in columns] or words[:N_WORDS] or terms
     if f"{detail} ".startswith(f"{name} "):  # An unnamed concept gives its number once.
         detail = detail.removeprefix(name).lstrip(" ·")
+    if name == SINK:
+        return ConceptRow(
+            name, detail, share, note="Blank patches on which the model parks attention. No visible thing."
+        )
     shown = close_ups(prototypes[:N_CROPS], marked, crop_size)
     crops: list[Drawable] = [drawable for drawable in shown if isinstance(drawable, Picture)]
     lines = [_in_colour(drawable, share) for drawable in shown[:N_LINES] if not isinstance(drawable, Picture)]
@@ -181,12 +189,17 @@ class ExplanationView:
             grid = stretched_grid(self.ledger.position_remainder.shape, image.size)
         return Picture(fit_within(image, 4 * self.crop_size)), grid
 
-    def _heat_map(self, shares: np.ndarray, scale: float) -> Picture | None:
+    def _heat_map(self, shares: np.ndarray, least: float) -> Picture | None:
         if self._canvas is None or self._canvas[1] is None:
             return None
         picture, grid = self._canvas
         image = faded(fit_within(picture.image, 2 * self.crop_size))
-        return Picture(image, tint(shares[grid] / scale), has_sharp_cells=picture.is_tiny)
+        cells = shares[grid]
+        fullness = abs(cells).max() / (max(abs(shares).max(), least) or 1)
+        if max(grid.shape) > MAX_SHARP_CELLS and not picture.is_tiny:  # One patch alone would be a speck.
+            cells = ndimage.gaussian_filter(cells, 0.04 * max(grid.shape))
+            cells = np.sign(cells) * abs(cells) ** 0.7
+        return Picture(image, tint(fullness * relative(cells)), has_sharp_cells=picture.is_tiny)
 
     def _marks(self, shares: np.ndarray, index: int | None, scale: float) -> list[tuple[Span, int]]:
         """The words at which it adds, and those that made it fire or that its prototypes have too."""
@@ -212,15 +225,14 @@ class ExplanationView:
 
     def _here(self, shares: np.ndarray, index: int | None = None, least: float = 0) -> Drawable | None:
         """``index`` is that of a leading concept, and ``least`` the smallest share that may get the full colour."""
-        scale = max(abs(shares).max(initial=0), least) or 1
         if self._canvas is not None:
-            return self._heat_map(shares, scale)
+            return self._heat_map(shares, least)
         if self.excerpt.kind == "record":
             columns = [] if index is None else self._columns(index)
             values, level = dict(self.excerpt.fields), -MARK if shares.sum() < 0 else MARK
             items = [(f"{column}={values[column]}", level) for column in columns if column in values]
             return highlight_list(items) if items else None
-        marks = self._marks(shares, index, scale)
+        marks = self._marks(shares, index, max(abs(shares).max(initial=0), least) or 1)
         if not marks:
             return None
         strongest = max(marks, key=lambda mark: mark[1] * np.sign(shares.sum()))[0]
@@ -232,7 +244,7 @@ class ExplanationView:
         unit = int(ledger.firings.unit[ledger.firings[self.kind] == index].iloc[0])
         name, numbers, places = ledger.names[unit], f"unit {unit}", ledger.places[unit]
         if self.kind == "latent" and ledger.n_latents[unit] > 1:
-            name, places = ledger.latent_names[index], ledger.latent_places[index]
+            name, places = ledger.latent_caption(index), ledger.latent_places[index]
             numbers = f"latent {index} of unit {unit}"
         detail = " · ".join(filter(None, [numbers, ", ".join(places[:2])]))
         illustration = ledger.illustrations.of(self.kind, index)
@@ -278,7 +290,8 @@ class ExplanationView:
         outlines: list[Outline] = []
         for row, shares in zip(self.rows, self._shares if grid is not None else (), strict=False):
             weights = np.sign(row.share) * shares[grid]
-            if weights.clip(min=0).sum() <= 0.1 * abs(row.share):  # It adds at the class token.
+            is_at_class_token = weights.clip(min=0).sum() <= 0.1 * abs(row.share)
+            if is_at_class_token or row.name == SINK:
                 continue
             points = contour(weights)
             anchor = _free_point(points, [outline.anchor for outline in outlines])
@@ -318,8 +331,11 @@ class ExplanationView:
 
 
 def _free_point(points: np.ndarray, taken: Sequence[tuple[float, float]]) -> tuple[float, float]:
-    """The highest point of a line at which a letter covers no other."""
-    points = points.clip(0.04, 0.96)
+    """The highest point just outside a closed line at which a letter covers no other."""
+    outward = points - points.mean(0)
+    points = (points + 0.03 * outward / np.linalg.norm(outward, axis=1, keepdims=True).clip(1e-9)).clip(
+        0.04, 0.96
+    )
     room = np.linalg.norm(points[:, None] - np.reshape(taken, (-1, 2)), axis=2).min(1, initial=0.12)
     x, y = points[np.argmax(100 * room - points[:, 1])].tolist()
     return x, y

@@ -93,7 +93,7 @@ def contour(weights: np.ndarray) -> np.ndarray:
 
 def faded(image: Image.Image) -> Image.Image:
     """Pale grey, since under a heat map the picture's own colours could be taken for scores."""
-    return image.convert("L").point(lambda level: 90 + level * 165 // 255)
+    return image.convert("L").point(lambda level: 120 + level * 135 // 255)
 
 
 def fit_within(image: Image.Image, size: int = SIZE) -> Image.Image:

@@ -165,6 +165,21 @@ def test_a_concept_of_every_class_is_called_shared():
     assert sorted(unit.name for unit in concepts.units) == ["finch", "robin", "shared across classes"]
 
 
+def test_a_latent_of_a_few_huge_tokens_is_called_a_sink_and_gets_no_outline():
+    model, discovery = (
+        Colours(as_tokens=True),
+        nc.GraphCommunities.paper(partition="components", min_penalty=0.5),
+    )
+    model.cells.weight.data[8:] *= 100
+    concepts = nc.LayerConceptGraph(model, "layer", modality=nc.Images(preprocess), discovery=discovery)
+    concepts.fit(training_pictures())
+    assert [latent.index for latent in concepts.latents if latent.name == "attention sink"] == [8, 9, 10, 11]
+    (ledger,) = concepts.explain([picture_of((0, 0, 0, 2), (2, 5, 5, 1))], nc.Versus("jay", "robin"))
+    assert [
+        outline.letter for outline in ExplanationView(ledger, Legend(), of="latents").picture.outlines
+    ] == ["E"]
+
+
 def test_a_classs_figure_has_its_concepts(birds):
     pictures = [picture_of((0, 0, 0, 2), (1, 5, 5, 1), (2, 3, 3, 1)), picture_of((1, 0, 0, 3), (0, 5, 5, 1))]
     pictures.append(picture_of((2, 0, 0, 2)))
