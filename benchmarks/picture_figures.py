@@ -130,7 +130,7 @@ def timm():
     modality = nc.Images(timm.data.create_transform(**timm.data.resolve_model_data_config(model)))
     pictures, test = load_imagewoof("train"), load_imagewoof("test")[0][:2]
     concepts = nc.LayerConceptGraph(model, modality=modality).fit(
-        pictures[0][:150], pictures[1].label.tolist()[:150]
+        pictures[0][:100], pictures[1].label.tolist()[:100]
     )
     print(concepts, concepts.units, sep="\n")
     ledgers = concepts.explain(test)
@@ -145,7 +145,7 @@ def timm():
 
 def dinov2():
     model, modality = pretrained("facebook/dinov2-small", id2label=dict(enumerate(BREEDS.values())))
-    (pictures, labels), test = of_breeds("train", 20), of_breeds("test", 1)[0][:2]
+    (pictures, labels), test = of_breeds("train", 15), of_breeds("test", 1)[0][:2]
     model.classifier = nn.Identity()
     model.classifier = trained_head(lambda pixels: model(pixels).logits, modality, pictures, labels)
     concepts = nc.LayerConceptGraph(model, modality=modality).fit(pictures, labels)
@@ -159,7 +159,7 @@ def detr():
     name, size = "facebook/detr-resnet-50", {"shortest_edge": 224, "longest_edge": 320}
     model = transformers.AutoModelForObjectDetection.from_pretrained(name)
     processor = transformers.AutoImageProcessor.from_pretrained(name, size=size)
-    concepts = nc.LayerConceptGraph(model, modality=nc.Images(processor)).fit(load_imagewoof("train")[0][:40])
+    concepts = nc.LayerConceptGraph(model, modality=nc.Images(processor)).fit(load_imagewoof("train")[0][:30])
     print(concepts, concepts.units, sep="\n")
     pictures = load_imagewoof("test")[0]
     test = [max(pictures[:20], key=lambda picture: picture.size[axis]) for axis in (0, 1)]

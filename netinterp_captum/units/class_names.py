@@ -21,6 +21,8 @@ def names_of_labels(
     """
     names: dict[Hashable, str] = {}
     for label in set(labels.values()):
+        if type(label) is int and label < 0:  # Data sets mark their unlabelled examples so.
+            continue
         if type(label) is int and label in class_names:
             names[label] = class_names[label]
         elif isinstance(label, str) and predictions:
@@ -29,7 +31,9 @@ def names_of_labels(
             names[label] = f"class {label}"
         else:
             return {}
-    agreements = [names[labels[index]] == name for index, name in predictions.items() if index in labels]
+    agreements = [
+        names[labels[index]] == name for index, name in predictions.items() if labels.get(index) in names
+    ]
     return names if 2 * sum(agreements) >= len(agreements) else {}
 
 

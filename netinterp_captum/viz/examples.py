@@ -17,7 +17,17 @@ from ..units.concept_units import ConceptUnit
 from ..units.excerpts import Excerpt, Prototype
 from ..units.naming import SLASH
 from .highlights import HighlightedText, highlight, highlight_list, highlight_words, levels_of
-from .pictures import CLOSE_UP_SIZE, TINY_SIZE, Picture, cut_out, fit_within, image_of, spotlight, tint
+from .pictures import (
+    CLOSE_UP_SIZE,
+    TINY_SIZE,
+    Picture,
+    cropped,
+    cut_out,
+    fit_within,
+    image_of,
+    spotlight,
+    tint,
+)
 from .style import shorten
 
 PICTURE_KINDS = ("picture", "bare picture")
@@ -113,7 +123,7 @@ def _picture(prototype: Prototype, weights: np.ndarray | None, cache: ImageCache
         else:
             grid = stretched_grid(weights.shape, size)
     if grid is not None and box is not None and prototype.index not in cache:
-        image = image.crop(_grid_bounds(grid, position, box).ravel().tolist())
+        image = cropped(image, _grid_bounds(grid, position, box).ravel().tolist())
     _, image = cache.setdefault(prototype.index, (size, fit_within(image)))
     if weights is None or grid is None:
         return Picture(image)

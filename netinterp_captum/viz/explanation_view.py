@@ -18,7 +18,7 @@ from .examples import Drawable, TableRow, close_ups, ids_as_text, stretched_grid
 from .highlights import HighlightedText, Span, highlight, highlight_list, levels_of, occurrences
 from .inputs import relative
 from .legend import Legend
-from .pictures import CLOSE_UP_SIZE, Outline, Picture, contour, faded, fit_within, image_of, tint
+from .pictures import CLOSE_UP_SIZE, Outline, Picture, contour, cropped, faded, fit_within, image_of, tint
 from .style import CONCEPT_COLOURS, counted
 
 N_CROPS, N_LINES, N_WORDS = 5, 3, 3
@@ -182,9 +182,9 @@ class ExplanationView:
         if boxes is not None:
             patches = np.flatnonzero(np.isfinite(boxes[:, 0]))
             grid = patches.reshape(-1, len(np.unique(boxes[patches, 0])))
-            image = image.crop((*boxes[patches[0], :2], *boxes[patches[-1], 2:]))
+            image = cropped(image, (*boxes[patches[0], :2], *boxes[patches[-1], 2:]))
         elif self.excerpt.box is not None:
-            image = image.crop(self.excerpt.box)
+            image = cropped(image, self.excerpt.box)
         else:
             grid = stretched_grid(self.ledger.position_remainder.shape, image.size)
         return Picture(fit_within(image, 4 * self.crop_size)), grid

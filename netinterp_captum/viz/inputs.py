@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from ..units.excerpts import Excerpt
 from .highlights import HighlightedText, Span, highlight, highlight_list, levels_of, occurrences
-from .pictures import Picture, channel_axis, faded, fit_within, image_of, tint
+from .pictures import Picture, channel_axis, cropped, faded, fit_within, image_of, tint
 
 MAX_WORDS = 120  # A longer text gives only its strongest features.
 N_STRONGEST = 8
@@ -46,7 +46,7 @@ class InputView:
         if len(shape) < 2:
             return Picture(image) if image.width * image.height == self.feature_index.size else None
         if self.excerpt.box is not None:
-            image = image.crop(self.excerpt.box).resize(shape[::-1])
+            image = cropped(image, self.excerpt.box).resize(shape[::-1])
         elif len(shape) == 2:  # Most preprocessing keeps the centre.
             image = ImageOps.fit(image, shape[::-1])
         return Picture(fit_within(image))

@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from contourpy import contour_generator
 from matplotlib.colors import to_rgb
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from ..base.pictures import converted, open_picture, square_around
@@ -99,7 +99,14 @@ def faded(image: Image.Image) -> Image.Image:
 def fit_within(image: Image.Image, size: int = SIZE) -> Image.Image:
     if max(image.size) <= size:
         return image
-    return ImageOps.contain(image, (size, size), Image.Resampling.LANCZOS)
+    width, height = (max(1, round(side * size / max(image.size))) for side in image.size)
+    return image.resize((width, height), Image.Resampling.LANCZOS)
+
+
+def cropped(image: Image.Image, box: Iterable[float]) -> Image.Image:
+    """A box in pixels, of which at least one is left. The model may have seen only a part of one."""
+    left, top, right, bottom = map(round, box)
+    return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
 
 
 def cut_out(image: Image.Image, box: Box, size: int = CLOSE_UP_SIZE) -> Image.Image:

@@ -254,6 +254,20 @@ def test_a_released_file_draws_with_its_prototypes(version, name):
     assert "Remainder" in texts_of(plot_explanation(ledger, k=1))
 
 
+@pytest.mark.parametrize("size", [(1, 1), (600, 1), (1, 600)])
+def test_a_picture_one_pixel_across_is_drawn_and_serves_as_a_prototype(size):
+    odd, modality = (
+        Image.new("RGB", size, "red"),
+        nc.Images(lambda image: preprocess(image.resize((192, 128)))),
+    )
+    concepts = nc.LayerConceptGraph(Colours(False), "layer", modality=modality).fit(
+        [odd, *training_pictures()[:30]]
+    )
+    (ledger,) = concepts.explain([odd])
+    assert colour_of(ExplanationView(ledger, Legend()).picture) == 0 and "Remainder" in ledger._repr_html_()
+    assert "Remainder" in texts_of(plot_explanation(ledger))
+
+
 def test_mistakes_are_named(why):
     for call, kind, message in [
         (lambda: plot_explanation([why, why]), TypeError, "one ledger"),
