@@ -16,7 +16,7 @@ from torch import Tensor
 from ..base.errors import require_choice
 from ..data.batch import Batch
 from ..data.feed import Feed
-from ..modalities import Text
+from ..modalities import BagOfWords, Tabular, Text
 from .batches import batch_targets, batches_of_cases, measure_batches
 from .case import Case, Fitted
 from .illustrations import Illustrations, Latents, leading, pushes_by_position
@@ -82,7 +82,7 @@ class Ledger:
         names, places, n_latents: For each unit, its name, the words or regions where it fired and added most, and
             how many latents it has.
         latent_names, latent_places: The same for each latent that fired.
-        latent_sources: For a text, the words that made each of the leading latents fire.
+        latent_sources: For a text or a table, the words or columns that made each of the leading latents fire.
         latent_captions: For a language model, their names with the tokens that they promote.
         illustrations: What ``plot_explanation`` draws beside the numbers.
     """
@@ -309,11 +309,11 @@ def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
 
 
 def with_sources(ledgers: list[Ledger], cases: Sequence[Case], batch: Batch) -> list[Ledger]:
-    """The ledgers of texts, with the words that made their leading latents fire.
+    """The ledgers of texts and tables, with the words or columns that made their leading latents fire.
 
     The batch has a row for each case, or one row with which all of them begin.
     """
-    if not (isinstance(cases[0].fit.modality, Text) and cases[0].has_gradient()):
+    if not (isinstance(cases[0].fit.modality, Text | Tabular | BagOfWords) and cases[0].has_gradient()):
         return ledgers
     asked = [(number, latent) for number, ledger in enumerate(ledgers) for latent in ledger.named_latents()]
     if not asked:

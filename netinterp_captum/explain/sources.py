@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base.failures import call_model
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
+from ..modalities import BagOfWords, Tabular
 from ..model.hooks import StopForward
 from .balanced import InPlaceInSight, balanced
 from .case import Case
@@ -39,6 +40,8 @@ def token_scores(
 ) -> tuple[Tensor, list[str]]:
     """What each token adds to several weighted sums of ``run(batch)``: its embedding times the balanced gradient.
 
+    The columns of a table or a bag of words count as tokens, each by how far it is from its blank.
+
     Args:
         weights: From the result of ``run``, the weights of each sum, in its shape.
 
@@ -50,11 +53,13 @@ def token_scores(
         result = case.continuous.call(run, batch, (points,))
     if not result.requires_grad:  # A decoder's first layers do not read the source.
         result = result.detach().requires_grad_()
-    by_first_token, scores = _change_by_first_token(case, batch, run, result.detach()), []
+    are_columns, scores = isinstance(case.removal, Tabular | BagOfWords), []
+    change = points.detach() - case.removal.blank(batch).to(points) if are_columns else points.detach()
+    by_first_token = None if are_columns else _change_by_first_token(case, batch, run, result.detach())
     with balanced(result, points) as unknown:
         for weight in weights(result.detach()):
             (gradient,) = call_model(pull, result, points, weight.to(result))
-            scores.append((gradient * points.detach()).sum(-1))
+            scores.append((gradient * change).nan_to_num() if are_columns else (gradient * change).sum(-1))
             if by_first_token is not None:
                 change = (
                     (weight.to(by_first_token) * by_first_token).reshape(len(batch), -1).sum(1).to(points)
