@@ -61,10 +61,8 @@ def token_scores(
             (gradient,) = call_model(pull, result, points, weight.to(result))
             scores.append((gradient * change).nan_to_num() if are_columns else (gradient * change).sum(-1))
             if by_first_token is not None:
-                change = (
-                    (weight.to(by_first_token) * by_first_token).reshape(len(batch), -1).sum(1).to(points)
-                )
-                scores[-1][:, 0].clamp_(change.clamp(max=0), change.clamp(min=0))
+                bound = (weight.to(by_first_token) * by_first_token).reshape(len(batch), -1).sum(1).to(points)
+                scores[-1][:, 0].clamp_(bound.clamp(max=0), bound.clamp(min=0))
     return torch.stack(scores), unknown or []
 
 
