@@ -26,7 +26,8 @@ from .explain.case import cases
 from .explain.class_shares import ShareFunction
 from .explain.continuation import Continuation
 from .explain.generation import explain_continuation
-from .explain.ledgers import Explanations, ledger_shares, ledgers
+from .explain.ledgers import Explanations, ledgers
+from .explain.pairs import pair_shares, with_both_texts
 from .explain.shares import estimate_shares
 from .explain.targets import per_example
 from .fitting.definition import with_defined_unit
@@ -314,6 +315,8 @@ class LayerConceptGraph(LayerAttribution):
     ) -> Explanations[Any]:
         """For each example, a ledger: ``output`` as ``base``, the units' ``shares`` and a ``remainder``.
 
+        For an embedding model, a pair's ledger is of its two texts' cosine, and has an ``alignment`` of their words.
+
         Args:
             target: As in :func:`compare`. The default is the prediction's margin over the runner-up. With a
                 :class:`Continuation`, each result has ``tokens``, ``ledgers`` and a table of words by tokens.
@@ -336,7 +339,8 @@ class LayerConceptGraph(LayerAttribution):
             )
         if any(are_continuations):
             return Explanations(explain_continuation(case, n_steps, self.latents) for case in resolved)
-        return ledgers(resolved, n_steps, batch_size, self.latents)
+        results = ledgers(resolved, n_steps, batch_size, self.latents)
+        return with_both_texts(results, self.fitted, feed, n_steps, self.latents)
 
     def prototypes(
         self,
@@ -417,7 +421,7 @@ class LayerConceptGraph(LayerAttribution):
         fit, by_position = self.fitted, per != "example"
         feed = fit.feed(inputs, None, internal_batch_size, additional_forward_args)
         if method == "code":
-            shares, *deltas = ledger_shares(fit, feed, target, by_position, n_steps)
+            shares, *deltas = pair_shares(fit, feed, target, by_position, n_steps)
         else:
             width = fit.hook_point.width
             groups = (

@@ -59,7 +59,9 @@ def _shared_value(fit: Fitted, batch: Batch, target: Any, n_examples: int) -> Va
     task = model.facts.task
     if callable(target):
         return one_value_a_row(target, target)
-    if task not in ("dense", "detection") and all(isinstance(item, Integral | tuple) for item in targets):
+    if task not in ("dense", "detection", "embedding") and all(
+        isinstance(item, Integral | tuple) for item in targets
+    ):
         return output_at(target, n_examples)
     if target is None or isinstance(target, Structured):
         local = replace(batch, origin=torch.arange(len(batch)))

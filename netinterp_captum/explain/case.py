@@ -21,6 +21,7 @@ from ..model.hook_point import HookPoint
 from ..model.reader import Reader
 from ..units.concept_units import ConceptUnits
 from .continuation import ContinuedPrompt, continued_prompt
+from .embeddings import first_text
 from .forward_pass import ForwardPass
 from .games import Game, Meter
 from .gradients import layer_gradients
@@ -197,7 +198,7 @@ def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | N
     model, example = fit.reader.hook_point.model, feed.examples[index]
     continued = continued_prompt(model, fit.modality, example, target, feed.extra_for(np.array([index])))
     prompt, whole = (example, example) if continued is None else (continued.prompt, continued.record())
-    batch = feed.encode(np.array([index]), [whole]).map(Tensor.detach)
+    batch = feed.encode(np.array([index]), [first_text(fit.modality, whole)]).map(Tensor.detach)
     features, unpadded = fit.modality.features(prompt), None
     if continued is not None:
         n_written = batch.inputs[batch.main].shape[1] - len(features.index)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..base.failures import UnsuitableModel
 from ..data.batch import Batch
 from ..modalities import Modality, Text
+from ..model.frames import frame_mask
 from ..model.model import Model
 from ..model.outputs import output_tensor
 
@@ -55,6 +56,10 @@ class ForwardPass:
     @property
     def token_ids(self) -> Tensor:
         """The tokens to which the output's positions belong."""
+        if isinstance(self.model.facts.decoder_start, int) and "decoder_input_ids" not in self.batch.inputs:
+            raise ValueError(
+                "The example has no target tokens. Give it the field labels or decoder_input_ids."
+            )
         return self.batch.inputs.get("decoder_input_ids", self.batch.inputs[self.batch.main])[0]
 
     def first_position(self) -> int:
@@ -71,8 +76,12 @@ class ForwardPass:
         """Each word's first position. Outside :class:`Text`, every position but padding is a word."""
         if self.tokenizer is None:
             positions = torch.arange(self.logits.shape[1])
-            is_padded = self.unpadded is not None and self.unpadded.shape == positions.shape
-            return (positions[self.unpadded] if is_padded else positions).tolist()
+            real = self.batch.inputs.get("decoder_attention_mask")
+            if self.unpadded is not None and not self.model.is_encoder_decoder:
+                real = frame_mask(self.model, self.unpadded[None], len(positions))
+            if real is not None and real.shape[1:] == positions.shape:
+                positions = positions[real[0].bool().cpu()]
+            return positions.tolist()
         words, first = self.modality.features(self.example).index.tolist(), self.first_position()
         return [first + words.index(word) for word in sorted(set(words) - {-1})]
 

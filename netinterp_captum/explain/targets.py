@@ -130,6 +130,9 @@ def per_example(target: Any, n_examples: int) -> list[Any]:
     target = target.tolist() if hasattr(target, "tolist") else target
     if not isinstance(target, list):
         return [target] * n_examples
+    if any(isinstance(item, float) for item in target):  # One vector, for an embedding model.
+        return [tuple(target)] * n_examples
+    target = [item.tolist() if hasattr(item, "tolist") else item for item in target]
     if len(target) not in (1, n_examples):
         raise ValueError(f"Pass one target, or one for each of the {n_examples} examples, not {len(target)}.")
     return [tuple(item) if isinstance(item, list) else item for item in target] * (n_examples // len(target))

@@ -1,8 +1,9 @@
 """From whatever a user passes as ``target`` to a :class:`Target`. What None and an index mean depends on the task."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from ..data.batch import Batch
 from ..model.model import Model
 from ..model.output_ranges import trace_output
 from ..model.outputs import output_tensor
-from .forward_pass import ForwardPass, attention_mask
+from .embeddings import compared_texts, direction_of, embedding_of, is_vector, unit_embedding
+from .forward_pass import ForwardPass
 from .targets import (
     Target,
     Token,
@@ -29,12 +31,20 @@ from .targets import (
 )
 
 LONGEST_ANSWER = 30  # tokens
+LONGEST_NAME = 60  # characters
 
 
 def resolve_target(target: Any, forward_pass: ForwardPass, threshold: float | None = None) -> Target:
     """One example's target. With a ``threshold``, the decision is whether the value exceeds it."""
     model, output, batch = forward_pass.model, forward_pass.output, forward_pass.batch
-    if isinstance(target, str):
+    if compared_texts(forward_pass.modality, forward_pass.example) and not isinstance(target, Margin | None):
+        raise ValueError(
+            "For an embedding model, a pair is explained by its cosine and takes no target. Leave the target out, or "
+            "pass one text."
+        )
+    if model.facts.task == "embedding" and (isinstance(target, str) or is_vector(target)):
+        target = _cosine(target, forward_pass)
+    elif isinstance(target, str):
         target = Token(target) if forward_pass.predicts_tokens else class_index(model.config, target)
     if model.facts.task == "dense" and threshold is not None and isinstance(target, Integral | Margin | None):
         # Each cell has a decision of its own, and the threshold belongs to those.
@@ -207,25 +217,27 @@ def _amount(index: int | None, forward_pass: ForwardPass) -> Target:
     return Target(description, value, _over_halfway(value, forward_pass), index=index)
 
 
-def embedding_of(output: Any, batch: Batch) -> Tensor:
-    """``(rows, width)``: a text's mean hidden state, or else the model's pooled output."""
-    states, attended = at_least_float32(output_tensor(output)), attention_mask(batch)
-    if states.ndim == 3 and attended is not None and attended.shape == states.shape[:2]:
-        weights = attended[..., None].to(states)
-        return (states * weights).sum(1) / weights.sum(1).clamp(min=1)
-    if states.ndim == 2:
-        return states
-    if isinstance(output, Mapping) and "pooler_output" in output:
-        return at_least_float32(output["pooler_output"]).flatten(1)
-    return states.mean(1) if states.ndim == 3 else states.flatten(2).mean(2)
+def _cosine(other: str | tuple[float, ...], forward_pass: ForwardPass) -> Target:
+    """The cosine of the example's embedding with a text's, or with a vector."""
+    direction = direction_of(other, forward_pass)
+
+    def cosine(output: Any, batch: Batch) -> Tensor:
+        return unit_embedding(forward_pass.model, output, batch) @ direction
+
+    name = repr(shorten(other, LONGEST_NAME, placeholder="…")) if isinstance(other, str) else "the vector"
+    return Target(f"the cosine with {name}", cosine, _over_halfway(cosine, forward_pass))
 
 
-def _own_embedding(_: None, forward_pass: ForwardPass) -> Target:
-    embedding = embedding_of(forward_pass.output, forward_pass.batch)[0]
+def _likeness(_: None, forward_pass: ForwardPass) -> Target:
+    """To a pair's second text or, for any other example, to its own embedding."""
+    model, texts = forward_pass.model, compared_texts(forward_pass.modality, forward_pass.example)
+    if texts:
+        return _cosine(texts[1], forward_pass)
+    embedding = embedding_of(model, forward_pass.output, forward_pass.batch)[0]
     axis = embedding / embedding.square().sum().clamp(min=1e-30)
 
     def projection(output: Any, batch: Batch) -> Tensor:
-        return embedding_of(output, batch) @ axis
+        return embedding_of(model, output, batch) @ axis
 
     return Target("the likeness to its own embedding", projection, _over_halfway(projection, forward_pass))
 
@@ -303,7 +315,7 @@ def _best_answer(_: None, forward_pass: ForwardPass) -> Target:
 TASK_TARGETS: dict[str | None, Callable[[Any, ForwardPass], Target]] = {
     "labels": _top_label,
     "regression": _amount,
-    "embedding": _own_embedding,
+    "embedding": _likeness,
     "dense": _segment,
     "detection": _surest_box,
     "spans": _best_answer,

@@ -17,28 +17,52 @@ from ..explain.soundness import is_sound, is_the_same_alone
 from ..modalities import Modality
 from ..model.embedding import embedding_tables
 from ..model.hook_point import HookPoint
-from ..model.model import Model
+from ..model.model import DECODER_INPUTS, Model
 from ..model.output_ranges import trace_operations, trace_output
-from ..model.outputs import children_of, output_tensor, outputs_agree
+from ..model.outputs import (
+    are_probabilities,
+    children_of,
+    float_tensors,
+    main_key,
+    output_tensor,
+    outputs_agree,
+)
 from ..model.reader import Reader
 
 EMBEDDING_KEY = re.compile(r"(embeds|embeddings?|hidden_states?|pooler_output|feature_maps)$")
+MIN_EMBEDDING_WIDTH = 8
 CLASS_AXES = {"dense": 1, "tags": 2}
 
 # The first examples, each beside the batch that a modality makes of it alone.
 Samples = Callable[[Modality], Sequence[tuple[Any, Batch]]]
 
 
+def _chosen_name(model: Model) -> str:
+    chosen = model.facts.output
+    return chosen if isinstance(chosen, str) and EMBEDDING_KEY.search(chosen) else "logits"
+
+
+def _is_pooled(model: Model, values: Tensor) -> bool:
+    """Whether rows without a name are embeddings: each has length 1, or is as wide as the transformer inside."""
+    if values.ndim != 2 or values.shape[1] < MIN_EMBEDDING_WIDTH:
+        return False
+    has_length_1 = (values.float().norm(dim=1) - 1).abs().max() < min(0.01, 100 * model.rounding)
+    is_as_wide = values.shape[1] == getattr(model.config, "hidden_size", None)
+    return bool(has_length_1 and values.min() < 0) or (is_as_wide and not are_probabilities(values))
+
+
 def _task(model: Model, output: Any) -> str:
     values = output_tensor(output)
     keys = list(map(str, output)) if isinstance(output, Mapping) else ["logits"]
-    name = "logits" if "logits" in keys else keys[0]
+    name = str(main_key(output)) if isinstance(output, Mapping) else _chosen_name(model)
     problem = getattr(model.config, "problem_type", None)
     if {"start_logits", "end_logits"} <= set(keys):
         return "spans"
     if "depth" in name:
         return "regression"
     if "logits" not in name and (values.ndim > 2 or EMBEDDING_KEY.search(name)):
+        return "embedding"
+    if not isinstance(output, Mapping) and _is_pooled(model, values):
         return "embedding"
     if values.ndim <= 2 and problem == "regression":
         return "regression"
@@ -82,20 +106,39 @@ def _candidate_outputs(output: Any) -> list[Any]:
     """The keys or places of an output's tensors, unless it is clear which of them is the prediction."""
     items = {} if type(output).__module__.startswith("transformers.") else children_of(output)
     keys = [key for key, item in items.items() if isinstance(item, Tensor) and item.is_floating_point()]
-    return keys if len(keys) > 1 and "logits" not in keys else []
+    return keys if len(keys) > 1 and not {"logits", "sentence_embedding"} & set(keys) else []
 
 
 def _with_chosen_output(model: Model, batch: Batch) -> Model:
-    """Of several outputs, the first that is neither a loss nor a hidden state from which another is computed."""
+    """Of several outputs, the first that is no loss, no input, and no hidden state from which another is computed."""
     with trace_operations() as operation_of:
         output = model(batch)
     keys = _candidate_outputs(output)
-    made_by = {key: operation_of(output[key]) for key in keys if output[key].ndim}
-    final = (key for key in made_by if not any(other.reads(made_by[key]) for other in made_by.values()))
-    chosen = next(final, keys[0])
+    inputs = float_tensors(model.placed(batch).inputs)
+    new = [
+        key for key in keys if not any(torch.equal(output[key], given.to(output[key])) for given in inputs)
+    ]
+    made_by = {key: operation_of(output[key]) for key in new if output[key].ndim}
+    final = [key for key in made_by if not any(other.reads(made_by[key]) for other in made_by.values())]
+    chosen = [*final, *keys][0]
+    if output[chosen].ndim == 3:  # Hidden states give way to the embedding that is pooled from them.
+        as_wide = [key for key in final if output[key].shape[1:] == output[chosen].shape[2:]]
+        pooled = [key for key in as_wide if EMBEDDING_KEY.search(str(key)) or _is_pooled(model, output[key])]
+        chosen = [*pooled, chosen][0]
     message = 'The model returns the outputs %s. Explaining %r; for another, pass facts={"output": ...}.'
     logging.getLogger("netinterp_captum").warning(message, keys, chosen)
     return model if output[chosen] is output_tensor(output) else model.with_facts(output=chosen)
+
+
+def _with_decoder_start(model: Model, batch: Batch) -> Model:
+    """A decoder that fails without an input of its own, as Whisper's does, is given the token that it starts with."""
+    if not model.is_encoder_decoder or model.facts.decoder_start is not None:
+        return model
+    unused = {*DECODER_INPUTS, "decoder_attention_mask"}
+    source = replace(batch, inputs={key: value for key, value in batch.inputs.items() if key not in unused})
+    started = model.with_facts(decoder_start=model.first_decoder_token)
+    needs_start = model.output_or_none(source) is None and started.output_or_none(source) is not None
+    return started if needs_start else model
 
 
 def _input_gradient_is_sound(model: Model, batches: Sequence[Batch]) -> bool:
@@ -143,6 +186,7 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
     if not by_size:
         return model, None
     example, batch = by_size[0]
+    model = _with_decoder_start(model, batch)
     with torch.no_grad(), Attempt() as attempt:
         output = model(batch)
         if isinstance(output, list) and len(output) == 1 and len(model(batch.repeat(2))) == 2:
@@ -188,7 +232,11 @@ def attach(
     pool: str | None,
 ) -> tuple[Reader, Modality]:
     """Add the facts that depend on the layer. ``modality`` is the user's own, and ``batch`` one example."""
-    model = hook_point.model.with_facts(**modality.bind(hook_point.model).layer_facts(hook_point, batch))
+    model = hook_point.model
+    if model.is_encoder_decoder and modality.direct_intake():
+        core: Any = model.core
+        model = model.with_facts(in_decoder=core.get_decoder() in hook_point.layer.lineage())
+    model = model.with_facts(**modality.bind(model).layer_facts(hook_point, batch))
     if batch is not None and not model.facts.input_gradient and "layer_gradient" not in model.overrides:
         model = model.with_facts(layer_gradient=_layer_gradient_is_sound(hook_point, batch))
     modality = modality.bind(model)

@@ -15,7 +15,8 @@ from ..data.batch import Batch
 from ..data.columns import detached, is_table_row
 from ..data.examples import Examples
 from ..data.feed import Feed
-from ..modalities import Modality, Tabular
+from ..explain.embeddings import compared_texts, first_text
+from ..modalities import Modality, Tabular, Text
 from ..model.model import Model
 from .examination import Samples, examine
 from .labelling import with_task_of_labels
@@ -43,18 +44,20 @@ class Prepared:
 
 
 def prepare(model: Model, data: Any, labels: Any, settings: FitSettings, processes: Processes) -> Prepared:
-    of_lists = settings.modality.lists_are_examples()
+    modality = _or_own_tokenizer(settings.modality, model)
+    of_lists = modality.lists_are_examples()
     examples = Examples.of(data, labels, of_lists, settings.last_is_label, settings.batched, processes)
     feed = Feed(
         examples,
-        settings.modality.bind(model),
+        modality.bind(model),
         settings.batch_size,
         settings.additional_forward_args,
         settings.show_progress,
     )
-    modality = _adapted(settings.modality, model, feed, processes)
+    modality = _adapted(modality, model, feed, processes)
     model, short_example = examine(model, modality, _first_examples(feed, processes))
     feed = replace(feed, encoder=modality.bind(model))
+    feed = _with_pairs_apart(feed, modality.bind(model), processes)
     _require_repeatable_encoding(feed)
     model = with_task_of_labels(model, feed, processes)
     device = "cpu" if processes.size > 1 else None
@@ -62,6 +65,29 @@ def prepare(model: Model, data: Any, labels: Any, settings: FitSettings, process
         feed.first(N_TRIAL).map(lambda x: x.detach().to(device, copy=True)) if len(examples) else None
     )
     return Prepared(model, modality, feed, processes.first_true(trial_batch), short_example)
+
+
+def _or_own_tokenizer(modality: Modality, model: Model) -> Modality:
+    """A ``SentenceTransformer`` needs no modality, since it holds its tokenizer."""
+    names = {kind.__name__ for kind in type(model.function).__mro__}
+    if type(modality) is Modality and "SentenceTransformer" in names:
+        return Text(model.function.tokenizer)  # type: ignore[attr-defined]
+    return modality
+
+
+def _with_pairs_apart(feed: Feed, modality: Modality, processes: Processes) -> Feed:
+    """An embedding model reads each text of a pair alone, so each becomes an example, with the pair's label."""
+    firsts = feed.only(feed.examples.indices[:N_EXAMINED]).examples
+    if not any(processes.exchange(any(compared_texts(modality, example) for example in firsts))):
+        return feed
+    texts, labels = [], []
+    for index, label in feed.labels().items():
+        example = feed.examples[index]
+        for text in compared_texts(modality, example) or [example]:
+            texts.append(text)
+            labels.append(label)
+    has_labels = any(label is not None for label in labels)
+    return replace(feed, examples=Examples.of(texts, labels if has_labels else None, processes=processes))
 
 
 def _adapted(modality: Modality, model: Model, feed: Feed, processes: Processes) -> Modality:
@@ -87,7 +113,9 @@ def readapted(
     modality: Modality, model: Model, remembered: Mapping[str, Any], trial_batch: Batch | None
 ) -> Modality:
     """The modality as a fit adapted it, from what the fit's file holds."""
-    if type(modality) is Modality and remembered.get("_is_implied"):
+    if type(modality) is Modality and not remembered.get("_is_implied"):
+        modality = _or_own_tokenizer(modality, model).restored(remembered)
+    elif type(modality) is Modality:
         modality = Tabular(remembered["_fitted_names"]).restored(remembered)
     if model.root is None and trial_batch is not None and _has_float64(trial_batch):
         modality = modality.in_float64()
@@ -115,7 +143,8 @@ def _first_examples(feed: Feed, processes: Processes) -> Samples:
         [(detached(feed.examples[i]), feed.extra_for(np.array([i]))) for i in indices]
     )
     return lambda modality: [
-        (example, Batch.of(modality.encode([example]), extra).map(Tensor.detach)) for example, extra in firsts
+        (example, Batch.of(modality.encode([first_text(modality, example)]), extra).map(Tensor.detach))
+        for example, extra in firsts
     ]
 
 

@@ -15,8 +15,10 @@ from torch import Tensor
 from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
 from ..base.tensors import at_least_float32
+from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
+from ..explain.embeddings import unit_embedding
 from ..model.facts import ModelFacts
 from ..model.hook_point import Edit
 from ..model.reader import Reader
@@ -35,7 +37,8 @@ class Recovery:
 
     Attributes:
         recovered: 1 less the output's error with the layer rebuilt from the units, over its error with the
-            layer at its mean. NaN if the output is no tensor, or does not depend on the layer.
+            layer at its mean. For an embedding model the outputs are the cosines among the examples, and their error is
+            set against their variance. NaN if the output is no tensor, or does not depend on the layer.
         active: The mean number of latents that fire at a position.
         agreement: The share of the predictions that stay the same with the layer rebuilt. NaN where the output is
             an amount or a vector.
@@ -86,17 +89,20 @@ def n_affordable(facts: ModelFacts, rows_per_example: float) -> int:
 class _HeldOutBatch:
     """A batch's activations, which of them are not padding, and the means to run the model on others."""
 
+    batch: Batch
     values: Tensor
     live: Tensor
     run: Callable[[Edit], Any]
     reference: ReferenceOutput | None
 
+    def output(self, rows: Tensor) -> Any:
+        return self.run(lambda values: self.values.index_put((self.live,), rows).to(values))
+
     def outcome(self, rows: Tensor) -> tuple[float, ...]:
         """With these rows in the layer: both errors, and counts of kept predictions, of all, and of class scores."""
         if self.reference is None:
             return math.nan, math.nan, math.nan, 1, 0
-        reference = self.reference
-        output = self.run(lambda values: self.values.index_put((self.live,), rows).to(values))
+        reference, output = self.reference, self.output(rows)
         n_class_scores = reference.intact.numel() if reference.kind == "margin" else 0
         return *reference.errors(output), reference.n_kept(output), len(reference.intact), n_class_scores
 
@@ -125,13 +131,26 @@ class HeldOut:
                 reference = ReferenceOutput(
                     output, live, facts, max(1, MAX_PREDICTIONS // len(self.examples))
                 )
-            batches.append(_HeldOutBatch(at_least_float32(values), live, run, reference))
+            batches.append(_HeldOutBatch(batch, at_least_float32(values), live, run, reference))
         return batches
 
     def _totals(self, measure: Callable[[_HeldOutBatch, Tensor], tuple[float, ...]]) -> list[float]:
         """The sums over all the ranks' batches. ``measure`` gets a batch and its rows."""
         shard = [measure(batch, batch.values[batch.live]) for batch in self.processes.paced(self._batches)]
         return list(np.sum(list(chain(*self.processes.exchange(shard))), axis=0).tolist())
+
+    def _cosines(self, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """Of every two examples, with the layer's rows changed in both."""
+        model, shard = self.reader.hook_point.model, []
+        for held in self.processes.paced(self._batches):
+            output = held.output(change(held.values[held.live]))
+            shard.append(unit_embedding(model, output, held.batch).cpu().double())
+        embeddings = torch.cat(list(chain(*self.processes.exchange(shard))))
+        return (embeddings @ embeddings.T)[tuple(torch.triu_indices(len(embeddings), len(embeddings), 1))]
+
+    @cached_property
+    def _intact_cosines(self) -> Tensor:
+        return self._cosines(lambda rows: rows)
 
     @torch.no_grad()
     def measure(self, dictionary: Dictionary) -> Recovery | None:
@@ -140,13 +159,28 @@ class HeldOut:
         if offsets is None or not len(self.examples):
             return None
 
-        def with_layer_rebuilt(batch: _HeldOutBatch, rows: Tensor) -> tuple[float, ...]:
-            codes = dictionary.encode(rows)
-            rebuilt = codes.offset + dictionary.part(codes, torch.ones(len(dictionary)))
-            n_active = dictionary.by_unit(codes, (codes.values > 0).float()).sum()
-            return *batch.outcome(rebuilt), float(n_active), len(rows)
+        counts = np.zeros(2)  # Of this rank's active latents, and of its rows.
 
-        *errors, n_kept, n_predictions, n_class_scores, n_active, n_rows = self._totals(with_layer_rebuilt)
+        def rebuilt(rows: Tensor) -> Tensor:
+            codes = dictionary.encode(rows)
+            counts[:] += float(dictionary.by_unit(codes, (codes.values > 0).float()).sum()), len(rows)
+            return codes.offset + dictionary.part(codes, torch.ones(len(dictionary)))
+
+        def active() -> float:
+            n_active, n_rows = np.sum(self.processes.exchange(counts), axis=0)
+            return float(n_active / max(1, n_rows))
+
+        if self.reader.hook_point.model.facts.task == "embedding":
+            # With the layer at its mean all cosines are about 1, and any dictionary would do far better than that.
+            intact = self._intact_cosines
+            error, spread = (
+                float(difference.square().sum())
+                for difference in (self._cosines(rebuilt) - intact, intact - intact.mean())
+            )
+            return Recovery(1 - error / spread if spread > 0 else math.nan, active(), len(self.examples))
+
+        totals = self._totals(lambda batch, rows: batch.outcome(rebuilt(rows)))
+        *errors, n_kept, n_predictions, n_class_scores = totals
         if self._errors_at_mean is None:
             self._errors_at_mean = self._totals(lambda batch, rows: batch.outcome(offsets.mean_of(rows)))[:2]
         by_error, by_kl = (
@@ -155,7 +189,7 @@ class HeldOut:
         )
         return Recovery(
             recovered=by_kl if n_class_scores >= MANY_CLASSES * n_predictions else by_error,
-            active=n_active / max(1, n_rows),
+            active=active(),
             n_examples=len(self.examples),
             agreement=n_kept / max(1, n_predictions),
             by_kl=by_kl,

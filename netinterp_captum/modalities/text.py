@@ -41,7 +41,8 @@ class Text(Modality):
     """Strings, or pairs of strings, for a Hugging Face model and its tokenizer.
 
     The layer's rows are tokens, without padding and special tokens. Features and prototypes are whole words.
-    For an encoder-decoder model a pair is a source and its target. Tokenised examples work too, as do
+    For an encoder-decoder model a pair is a source and its target, and for an embedding model it is two texts to
+    compare. Tokenised examples work too, as do
     chats: lists of ``{"role": ..., "content": ...}``, which go through the tokenizer's template.
 
     Args:
@@ -91,6 +92,16 @@ class Text(Modality):
         """Whether the model has a decoder whose input is made here."""
         return self._facts.decoder_start not in (None, "own")
 
+    @property
+    def _reads_first_text(self) -> bool:
+        """Whether a pair's second text is a target, which does not join the first in the model's input."""
+        return self._has_targets or self._facts.task == "embedding"
+
+    def compared_texts(self, example: Any) -> Texts:
+        """The two texts of a pair, if the model embeds each on its own. Otherwise there are none."""
+        content = self._read(example) if self._reads_first_text and not self._has_targets else ()
+        return content if isinstance(content, tuple) and len(content) == 2 else ()
+
     def _read(self, example: Any) -> Texts | Mapping[str, Any]:
         return read_example(example, self.tokenizer, self.split_into_words)
 
@@ -113,7 +124,7 @@ class Text(Modality):
                 labels = torch.as_tensor(content["labels"])
                 target = Tokens({"input_ids": labels[labels >= 0].tolist()})
         else:
-            source = self._tokenize(content[:1] if self._has_targets else content)
+            source = self._tokenize(content[:1] if self._reads_first_text else content)
             if self._has_targets and len(content) == 2:
                 target = self._tokenize(content[1:], as_target=True)
 
@@ -138,6 +149,11 @@ class Text(Modality):
         return fields, source.is_cut or (decoder is not None and decoder.is_cut)
 
     def encode(self, examples: Sequence[Any]) -> Any:
+        if any(map(self.compared_texts, examples)):
+            raise ValueError(
+                "An embedding model reads one text at a time, so this call has no result for a pair. Pass the texts "
+                "separately. For their cosine, explain the pair, or pass one text with the other as its target."
+            )
         rows, are_cut = zip(*map(self._fields, examples), strict=True)
         if any(are_cut):
             warnings.warn(
@@ -292,7 +308,9 @@ class Text(Modality):
     def _n_first(self, example: Any) -> int | None:
         """How many words the first text of a pair has."""
         content, (tokens, words) = self._read(example), self._tokens_and_words(example)
-        if self._has_targets or (isinstance(content, tuple) and len(content) == 1):
+        if self._has_targets or (
+            isinstance(content, tuple) and (len(content) == 1 or self._reads_first_text)
+        ):
             return None
         if isinstance(content, tuple) and tokens.pieces is not None:
             return sum(start < len(content[0]) for start, _ in words.spans)
@@ -317,8 +335,9 @@ class Text(Modality):
         if isinstance(content, Mapping) or len(content) == 1 or not self.tokenizer.is_fast:
             return rewritten(0, len(words.text))
         border = len(content[0])
-        second = content[1] if self._has_targets else rewritten(border + len(SEPARATOR), len(words.text))
-        return rewritten(0, border), second
+        if self._reads_first_text:
+            return rewritten(0, border), content[1]
+        return rewritten(0, border), rewritten(border + len(SEPARATOR), len(words.text))
 
     def show(self, example: Any, position: int | None, grid: tuple[int, ...]) -> Excerpt:
         words = self.words(example, self._facts.in_decoder)
@@ -362,7 +381,7 @@ class Text(Modality):
         return self._with_intake(
             model,
             _facts=model.facts,
-            _generation_start=text_facts.first_decoder_token(model),
+            _generation_start=model.first_decoder_token,
             _model_pad_id=getattr(model.config, "pad_token_id", None),
             _last_position=text_facts.last_position(model),
         )
@@ -385,6 +404,8 @@ class Text(Modality):
         if output.ndim == 3 and "decoder_input_ids" not in batch.inputs:
             facts["extra_positions"] = max(0, output.shape[1] - batch.inputs[batch.main].shape[1])
         if example is not None:
+            if isinstance(self._read(example), tuple):
+                text_facts.require_own_tokens(model, self.tokenizer)
             if self._has_targets and model.generates and "decoder_start" not in model.overrides:
                 self._require_right_decoder_start(model, example)
             if model.facts.task == "score" and self._n_first(example):

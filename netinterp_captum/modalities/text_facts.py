@@ -113,26 +113,52 @@ def _decoder_start(model: Model, arguments: Arguments, sample: Tensor) -> int | 
         with Attempt():
             inputs = call_model(core.prepare_decoder_input_ids_from_labels, torch.tensor([[5, 6], [5, 7]]))
             return "last" if inputs[:, 0].tolist() == [6, 7] else int(inputs[0, 0])
-    return first_decoder_token(model)
+    return model.first_decoder_token
 
 
-def first_decoder_token(model: Model) -> int:
-    """Where generation starts."""
-    sources = (getattr(model.core, "generation_config", None), model.config)
-    names = ("decoder_start_token_id", "bos_token_id")
-    ids = (getattr(source, name, None) for name in names for source in sources)
-    return next((token for token in ids if isinstance(token, int)), 0)
+def _takes_mapping(model: Model, ids: Tensor, guessed: Arguments) -> bool:
+    """Whether the model's one argument is all the tokenizer's fields, and not the ids."""
+    if "takes_mapping" in model.overrides:
+        return bool(model.overrides["takes_mapping"])
+    if model.intake.n_required != 1 or guessed is None or guessed["input_ids"] != 0:
+        return False
+    fields = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": 0 * ids}
+    if model.output_or_none(Batch.of(as_arguments(fields, guessed))) is not None:
+        return False
+    return model.with_facts(takes_mapping=True).output_or_none(Batch.of(fields)) is not None
+
+
+def require_own_tokens(model: Model, tokenizer: Any) -> None:
+    """A ``SentenceTransformer`` may put a prompt or a template around a text before its tokenizer sees it."""
+    root: Any = model.root
+    if not (model.facts.takes_mapping and hasattr(root, "prompts") and hasattr(root, "preprocess")):
+        return
+    text, prompt = "A b c", root.prompts.get(root.default_prompt_name)
+    if root.preprocess([text], prompt=prompt)["input_ids"][0].tolist() != tokenizer(text)["input_ids"]:
+        fix = "Set its default_prompt_name to None, and start your texts with the prompt."
+        raise ValueError(
+            f"The model starts each text with the prompt {prompt!r}, which would be left out here. {fix}"
+            if prompt
+            else "The model makes other tokens of a text than this tokenizer does. Use model.tokenizer and, if "
+            "the model adds a template, pass the records that its preprocess gives to a function that calls it."
+        )
 
 
 def declared_facts(model: Model, tokenizer: Any) -> dict[str, Any]:
     sample = torch.tensor([tokenizer("a b c")["input_ids"]])
     guessed = _guess_arguments(parameters_of(model.function))
+    takes_mapping = _takes_mapping(model, sample, guessed)
+    guessed = None if takes_mapping else guessed
     arguments = model.overrides.get("arguments") or _with_mask_polarity(model, guessed, sample)
     is_told = arguments is None or bool({"attention_mask", "padding_mask", "lengths"} & set(arguments))
     limit = min(tokenizer.model_max_length, _max_length(model) or NO_LIMIT)
+    limit = min(limit, getattr(model.root, "max_seq_length", None) or limit)  # A SentenceTransformer's.
     return {
         "arguments": arguments,
-        "padding_side": "right" if is_told else None,
+        "takes_mapping": takes_mapping,
+        "padding_side": "right"
+        if is_told and not model.quantised
+        else None,  # Padding would move its scales.
         "max_length": int(limit) if limit < NO_LIMIT else None,
         "decoder_start": _decoder_start(model, arguments, sample),
     }

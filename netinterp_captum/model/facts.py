@@ -26,6 +26,7 @@ class ModelFacts:
         max_length: The most tokens that the model takes.
         arguments: The model's argument, a name or a place, for each of the tokenizer's fields, as in
             ``{"input_ids": 0, "padding_mask": "pad"}``. None passes every field under its own name.
+        takes_mapping: Whether the model takes all those fields as one mapping, as a ``SentenceTransformer`` does.
         output: Which item of a tuple or mapping of outputs is explained. None takes the logits, or else the first.
         extra_positions: How many positions, such as virtual prompt tokens, stand before a text's first token.
             None if the layer's positions are not the tokens.
@@ -48,6 +49,7 @@ class ModelFacts:
     blank_token: int | None = None
     max_length: int | None = None
     arguments: Mapping[str, int | str] | None = None
+    takes_mapping: bool = False
     output: int | str | None = None
     extra_positions: int | None = 0
     decoder_start: int | str | None = None
@@ -88,7 +90,7 @@ class ModelFacts:
     @property
     def has_one_prediction(self) -> bool:
         """Whether the output is about the whole example, and not about each of its positions."""
-        return self.predicts_amounts or self.task in ("classes", "labels")
+        return self.predicts_amounts or self.task in ("classes", "labels", "embedding")
 
     @property
     def generates_tokens(self) -> bool:

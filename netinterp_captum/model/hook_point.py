@@ -15,6 +15,7 @@ from torch import Tensor
 from ..base.failures import UnsuitableModel
 from ..data.batch import Batch
 from ..graph import require_width
+from .call_hooks import dynamically_quantised
 from .hooks import StopForward, intercept, record_attention_masks
 from .layer import Layer
 from .layout import Layout, infer_layout
@@ -45,11 +46,15 @@ class HookPoint:
         require_width(two.shape[layout.neuron_axis])
         point = cls(layer, layout, n_calls, two.shape[layout.neuron_axis], two.ndim)
         if layer.site.batch_axis is None and point._mixes_examples(batch):
+            cause = (
+                "reorders or mixes the examples, or expects time first. Give it a forward function that takes "
+                "inputs batch first and keeps their order"
+            )
+            if dynamically_quantised(layer.lineage()[0]):
+                cause = "is quantised dynamically, on a scale that a batch shares. Use a float copy of it"
             raise ValueError(
                 f"At layer {layer.label} an example's activations depend on the rest of its batch: the model "
-                "reorders or mixes the examples, or expects time first. Give it a forward function that takes "
-                f"inputs batch first and keeps their order, or accept this with Site(layer, batch_axis="
-                f"{layout.batch_axis})."
+                f"{cause}, or accept this with Site(layer, batch_axis={layout.batch_axis})."
             )
         return point
 

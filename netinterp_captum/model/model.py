@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from ..base.failures import Attempt, call_model
 from ..data.batch import Batch
 from ..data.intake import Intake
+from .call_hooks import dynamically_quantised, quantising_each_example, without_cache
 from .facts import ModelFacts
 from .outputs import OutputList, children_of, output_tensor, replace_tensor
 from .threads import patched, shared_change, thread_local
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+DECODER_INPUTS = frozenset({"decoder_input_ids", "decoder_inputs_embeds", "labels"})
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -142,6 +144,25 @@ class Model:
         return bool(getattr(self.config, "is_encoder_decoder", False))
 
     @property
+    def first_decoder_token(self) -> int:
+        """Where generation starts."""
+        sources = (getattr(self.core, "generation_config", None), self.config)
+        names = ("decoder_start_token_id", "bos_token_id")
+        ids = (getattr(source, name, None) for name in names for source in sources)
+        return next((token for token in ids if isinstance(token, int)), 0)
+
+    def _decoder_ids(self, labels: Tensor) -> Tensor:
+        """What the decoder reads while it writes ``labels``, in which a negative id is padding."""
+        core: Any = self.core
+        if hasattr(core, "prepare_decoder_input_ids_from_labels"):
+            return torch.as_tensor(call_model(core.prepare_decoder_input_ids_from_labels, labels))
+        return nn.functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.first_decoder_token)
+
+    @cached_property
+    def quantised(self) -> list[nn.Module]:
+        return dynamically_quantised(self.root)
+
+    @property
     def parameter_names(self) -> list[str]:
         """Those of the model's call, followed by those of its core, to which it may pass any on."""
         return [*parameters_of(self.function), *(() if self.core is None else parameters_of(self.core))]
@@ -210,8 +231,17 @@ class Model:
 
     def call_with_fast_paths(self, batch: Batch) -> Any:
         """Run in evaluation mode on a placed copy of the inputs, with PyTorch's fused paths left on."""
+        start = self.facts.decoder_start
+        if isinstance(start, int) and DECODER_INPUTS.isdisjoint(batch.inputs):
+            batch = batch.with_inputs({"decoder_input_ids": torch.full((len(batch), 1), start)})
         batch = self.placed(batch)
-        with _eval_mode(self.root):
+        with (
+            _eval_mode(self.root),
+            without_cache(self.core),
+            quantising_each_example(self.quantised, len(batch)),
+        ):
+            if self.facts.takes_mapping:
+                return call_model(self.function, batch.kwargs, *batch.args)
             return call_model(self.function, *batch.args, **batch.kwargs)
 
     def __call__(self, batch: Batch) -> Any:

@@ -75,6 +75,12 @@ def pack_like(original: Any, tensor: Tensor) -> Any:
     return original._replace(data=pack_padded_sequence(ordered, lengths, batch_first=True).data)
 
 
+def main_key(output: Mapping[Any, Any]) -> Any:
+    """That of the logits or the sentence embedding, or else the first that holds more than ids and masks."""
+    known = [key for key in ("logits", "sentence_embedding") if key in output]
+    return [*known, *(key for key in output if float_tensors(output[key])), *output][0]
+
+
 def output_tensor(output: Any) -> Tensor:
     """The logits of a ``ModelOutput``, the first item of a tuple, or the tensor itself."""
     if isinstance(output, OutputList):
@@ -83,7 +89,7 @@ def output_tensor(output: Any) -> Tensor:
             "one value from each, or give LayerConceptGraph a function that returns them as one tensor."
         )
     if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else next(iter(output.values()), output)
+        output = output[main_key(output)] if output else output
     if isinstance(output, tuple | list) and output:
         return output_tensor(output[0])
     if not isinstance(output, Tensor):

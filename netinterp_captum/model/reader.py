@@ -13,6 +13,7 @@ from ..base.roles import ORDINARY, PADDING
 from ..base.rows import Rows
 from ..data.batch import Batch
 from ..data.intake import Encoder
+from .frames import frame_mask
 from .hook_point import HookPoint, read_all
 from .outputs import output_tensor
 
@@ -49,9 +50,13 @@ class Reader:
         """Which positions of ``values`` count. ``model_mask`` is that of a packed or nested tensor."""
         shape = tuple(values.shape[:-1])
         mask = self.given_mask(batch, shape[1:])
+        if self.mask is None and self.hook_point.model.facts.in_decoder and self.encoder.direct_intake():
+            mask = batch.inputs.get("decoder_attention_mask")
         real = np.ones(shape, bool) if model_mask is None else model_mask.cpu().numpy()
         if mask is None:
             return real
+        if self.mask is None and len(shape) == 2 and batch.inputs[batch.main].is_floating_point():
+            mask = frame_mask(self.hook_point.model, mask, shape[1])
         given = mask.cpu().numpy().astype(bool)
         if model_mask is not None and given.ndim == 2:
             given = given[:, : shape[1]]  # Packing drops the steps that are padding in every example.
