@@ -86,6 +86,8 @@ def mark():
     ledgers = concepts.explain([with_mark(picture) for picture, _ in others], targets)
     latent = int(pd.concat(ledger.latent_shares for ledger in ledgers).groupby("latent").sum().idxmax())
     unmarked = concepts.codes([picture for picture, _ in others], of="latents").to_dense()[:, latent]
+    plain = concepts.explain([picture for picture, _ in others], targets)
+    of_beagle = concepts.explain([ledger.example for ledger in ledgers], "beagle")
     best = concepts.latents[latent].prototypes
     print(concepts, concepts.latents[latent], sep="\n")
     print(
@@ -99,15 +101,18 @@ def mark():
             "adds most for beagle": ledger.latent_shares.idxmax() == latent,
             "leads the latents": ledger.latent_shares.abs().idxmax() == latent,
             "leads the printed ledger": ledger.entries()[0].latent == latent,
+            "leads the ledger of beagle's score": score.entries()[0].latent == latent,
             "taken for a beagle": ledger.output > 0,
+            "its share": ledger.latent_shares[latent],
+            "the mark's effect": ledger.output - before.output,
         }
-        for ledger, code in zip(ledgers, unmarked, strict=True)
+        for ledger, before, score, code in zip(ledgers, plain, of_beagle, unmarked, strict=True)
     ]
     print(
         f"Means over {len(rows)} marked test pictures of other breeds:\n{pd.DataFrame(rows).mean().round(2)}"
     )
-    print(pd.DataFrame(rows).to_string())
-    keep("mark", ledgers[:4])
+    print(pd.DataFrame(rows).groupby("taken for a beagle").mean().round(2).T)
+    keep("mark", sorted(ledgers, key=lambda ledger: -ledger.output)[::5])
 
 
 def hounds(subject):

@@ -6,6 +6,7 @@ Everything is read from the prototype itself, so a unit can be shown without its
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -101,7 +102,7 @@ def _patch_grid(patches: np.ndarray, position: int, box: Box, size: tuple[int, i
     return best if misfit(best) < 1 else None
 
 
-def _area(cells: np.ndarray, peak: tuple[int, ...]) -> Box:
+def _area(cells: np.ndarray, peak: tuple[Any, ...]) -> Box:
     """The box around the cells that adjoin the peak and are nearly as high, in fractions of the sides."""
     is_high = cells > NEARLY_AS_HIGH * cells[peak]
     is_high[peak] = True

@@ -124,7 +124,8 @@ class ExplanationView:
         rivals, output = self.target.split(" over "), self.ledger.output
         if len(rivals) != 2:
             return f"Its value is {self.amount(output)}."
-        return f"The model puts {rivals[output < 0]} ahead by {self.amount(abs(output))[1:]}."
+        opening, winner = ("In fact the", rivals[1]) if output < 0 else ("The", rivals[0])
+        return f"{opening} model puts {winner} ahead by {self.amount(abs(output))[1:]}."
 
     @property
     def key(self) -> str:
@@ -196,8 +197,8 @@ class ExplanationView:
         image = faded(fit_within(picture.image, 2 * self.crop_size))
         cells = shares[grid]
         fullness = abs(cells).max() / (max(abs(shares).max(), least) or 1)
-        if max(grid.shape) > MAX_SHARP_CELLS and not picture.is_tiny:  # One patch alone would be a speck.
-            cells = ndimage.gaussian_filter(cells, 0.04 * max(grid.shape))
+        if max(cells.shape) > MAX_SHARP_CELLS and not picture.is_tiny:  # One patch alone would be a speck.
+            cells = ndimage.gaussian_filter(cells, 0.04 * max(cells.shape))
             cells = np.sign(cells) * abs(cells) ** 0.7
         return Picture(image, tint(fullness * relative(cells)), has_sharp_cells=picture.is_tiny)
 

@@ -87,8 +87,8 @@ def contour(weights: np.ndarray) -> np.ndarray:
     areas, n_areas = ndimage.label(fine > level)
     heaviest = areas == 1 + ndimage.sum_labels(fine, areas, range(1, n_areas + 1)).argmax()
     surface = np.pad(np.where(ndimage.binary_dilation(heaviest), fine, 0), 1)
-    line = max(contour_generator(z=surface).lines(level), key=len)
-    return ((np.asarray(line) - 0.5) / FINE_GRID).clip(0.01, 0.99)
+    lines = [np.asarray(line) for line in contour_generator(z=surface).lines(level)]
+    return ((max(lines, key=len) - 0.5) / FINE_GRID).clip(0.01, 0.99)
 
 
 def faded(image: Image.Image) -> Image.Image:
