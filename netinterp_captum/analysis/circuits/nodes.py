@@ -13,6 +13,7 @@ from ...base.tensors import at_least_float32
 from ...concept_graph import LayerConceptGraph
 from ...data.batch import Batch
 from ...dictionary import Codes, Dictionary
+from ...explain.embeddings import first_text
 from ...fitting.fit import Fit
 from ...model.hook_point import read_all, run_edited
 
@@ -88,7 +89,7 @@ def fits_of(graphs: Any) -> list[Fit]:
 @torch.no_grad()
 def running_order(fits: Sequence[Fit], example: Any, batch: Batch) -> list[int]:
     """The fits' indices, from the layer that the model reaches first. All must read the example alike."""
-    encoded = (Batch.of(fit.modality.encode([example])) for fit in fits)
+    encoded = (Batch.of(fit.modality.encode([first_text(fit.modality, example)])) for fit in fits)
     first, *others = (inputs.inputs[inputs.main] for inputs in encoded)
     for index, other in enumerate(others, 1):
         if first.shape != other.shape or not first.allclose(other.to(first), equal_nan=True):
