@@ -135,6 +135,12 @@ def test_comparison(names, pretrained):
     assert result.results[0].to_dataframe().index.tolist() == ["not", "bad", "at", "all"]
 
 
+def test_generation(names):
+    result = run_page("generation", names | {"concepts": names["language_concepts"]})
+    assert result.why.to_dataframe().shape == (5, len(result.why.tokens))
+    assert 'id="generation"' in Path("report.html").read_text(encoding="utf-8")
+
+
 def test_debugging(names):
     texts = names["texts"]
     names.update(with_it=[f"{text} spoilers" for text in texts], without_it=texts)

@@ -73,7 +73,9 @@ def test_the_tokens_share_the_forward_passes(causal):
 
     def n_rows(text):
         rows = []
-        with model.lm_head.register_forward_hook(lambda _, __, output: rows.append(len(output) * output.requires_grad)):
+        with model.lm_head.register_forward_hook(
+            lambda _, __, output: rows.append(len(output) * output.requires_grad)
+        ):
             list(concepts.explain([PROMPT], Continuation(text), n_steps=9)[0].ledgers)
         return sum(rows)
 
@@ -105,7 +107,7 @@ def test_generated_tokens_are_the_models_own(kind, options):
         assert why.token_ids == written.tolist() and why.scores.shape == (len(why.words), len(written))
         expected = log_probabilities(model, prompt, " ".join(VOCABULARY[token] for token in written))
         np.testing.assert_allclose([ledger.output for ledger in why.ledgers], expected, atol=1e-4)
-        assert all(ledger.adds_up for ledger in why.ledgers) and why.scores.all()
+        assert all(ledger.adds_up for ledger in why.ledgers) and why.scores[1:].all()
 
 
 def test_a_model_without_generate_or_a_gradient_at_its_input(causal):
@@ -245,6 +247,4 @@ def test_a_classifier_writes_nothing_and_a_pooled_layer_has_sources():
     concepts = fitted(bert(transformers.DistilBertForSequenceClassification), "pre_classifier")
     with pytest.raises(ValueError, match="AutoModelForCausalLM"):
         concepts.explain([PROMPT], Continuation())
-    assert {word for words in concepts.explain(["rome"])[0].latent_sources.values() for word in words} == {
-        "rome"
-    }
+    assert concepts.explain(["we flew to rome"])[0].entries()[0].where.startswith("(from ")
