@@ -16,7 +16,12 @@ from netinterp_captum import Images, LayerConceptGraph, compare
 from tutorials.corpora import load_imagewoof
 
 MODELS = {"resnet": ("microsoft/resnet-50", 1000), "vit": ("google/vit-base-patch16-224", 400)}
-METHODS = {"random": "random", LIME: ("lime", {"n_samples": 200}), "balanced": "balanced", "concepts": "concepts"}
+METHODS = {
+    "random": "random",
+    LIME: ("lime", {"n_samples": 200}),
+    "balanced": "balanced",
+    "concepts": "concepts",
+}
 
 
 def fitted(subject):

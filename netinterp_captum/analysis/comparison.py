@@ -22,14 +22,15 @@ from ..evaluation.faithfulness import (
 )
 from ..explain.case import Case, cases
 from ..explain.games import Game
-from ..explain.methods import Method, named_methods
+from ..explain.methods import BUILT_IN, Method, named_methods
 from ..explain.rankings import Finding, LeadingUnit
+from ..explain.regions import region_places
 from ..explain.substitutes import Substitutes, with_removal
 from ..explain.targets import Structured, Target, per_example
 from ..explain.tasks import require_known_threshold
 from ..units.excerpts import Excerpt
 
-METHODS = ("concepts", "saliency", "gradient_x_input", "integrated_gradients", "lime", "omission", "random")
+METHODS = tuple(BUILT_IN)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,10 +129,7 @@ class ExampleComparison:
 
     def __repr__(self) -> str:
         table = self.summary()[["switching_point", "calls", "flag"]]
-        table["top_features"] = [
-            ", ".join(self.features[i] for i in deletion_order(scores)[:3] if scores[i] > 0)
-            for scores in self.scores.values()
-        ]
+        table["top_features"] = [self._top_features(scores) for scores in self.scores.values()]
         title = f"Target {self.target_name or self.target} = {self.output:.3g}, {len(self.features)} features"
         lines = [title, table.round(3).to_string()]
         for unit in self.units[:3]:
@@ -141,9 +139,19 @@ class ExampleComparison:
             lines.append(f"Outside the leading units{self._strongest(self.remainder)}")
         return "\n".join(lines)
 
+    def _top_features(self, scores: np.ndarray) -> str:
+        best = [i for i in deletion_order(scores)[:3] if scores[i] > 0]
+        if self.excerpt.box is None:
+            return ", ".join(self.features[i] for i in best)
+        return ", ".join(dict.fromkeys(region_places(self.feature_index)[best]))
+
     def _strongest(self, scores: np.ndarray) -> str:
+        names = self.features
+        if self.excerpt.box is not None:
+            by_place = pd.Series(scores).groupby(region_places(self.feature_index)).sum()
+            names, scores = list(by_place.index), by_place.to_numpy()
         best = [i for i in deletion_order(abs(scores))[:3] if abs(scores[i]) > 0.2 * abs(scores).max()]
-        return ", from " + ", ".join(f"{self.features[i]} ({scores[i]:+.2g})" for i in best) if best else ""
+        return ", from " + ", ".join(f"{names[i]} ({scores[i]:+.2g})" for i in best) if best else ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -40,8 +40,6 @@ class Stop(NamedTuple):
 
 def blanked_copies(case: Case, seed: int = 0, n_samples: int = 1) -> Iterator[Stop]:
     """The example itself, and then copies that lack more and more of its features."""
-    if n_samples < 1:
-        raise ValueError(f"n_samples must be at least 1, not {n_samples}.")
     for side in case.sides() if n_samples > 1 else [case]:
         start, end = side.ends()
         # A blank token's vector has a meaning, which only a pass that has seen it can weigh.

@@ -1,5 +1,6 @@
 """A search for few features whose removal changes the decision. The gradient proposes; the model decides."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from .case import Case
 from .feature_maps import Stop, input_maps
 from .games import Game
 from .gradients import NoGradient
+from .regions import region_places
 
 PROPOSALS = 4
 STRIDE = 0.2  # A step removes this share of what is gone already, so that long examples take few steps.
@@ -57,7 +59,10 @@ class Flip:
                 f"No removal was found that flips {self.target} ({self.output:+.3g}), in {self.calls} calls."
             )
         names = [repr(self.features[i]) for i in self.removed[:N_SHOWN]]
-        if len(self.removed) > N_SHOWN:
+        if self.excerpt.box is not None:
+            places = Counter(region_places(self.feature_index)[self.removed])
+            names = [f"{place} ({count})" for place, count in places.most_common()]
+        elif len(self.removed) > N_SHOWN:
             names.append("…")
         return (
             f"Removing {len(self.removed)} of {len(self.features)} features takes {self.target} from "

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from ..base.errors import require_choice
 from ..evaluation.faithfulness import MIN_JUDGED, deletion_order
-from ..modalities import Images
 from ..units.excerpts import Prototype
 from .case import Case
 from .feature_maps import Stop, blanked_copies, input_maps, straight_path
 from .games import omission, require_few_players
+from .regions import RegionPasses, has_regions
 from .shares import Shares
 
 MAX_UNITS = 10
@@ -30,7 +30,7 @@ class LeadingUnit:
     Attributes:
         index: Its place in ``concepts.units``.
         contribution: Its share in the target, by one gradient: its part of the layer times the gradient there.
-        scores: ``(features,)``: what each feature adds to the target through this unit alone.
+        scores: ``(features,)``: what each feature adds to the target through this unit.
     """
 
     index: int
@@ -65,10 +65,19 @@ def by_omission(case: Case, signed: bool = True) -> Finding:
     return Finding(scores if signed else abs(scores), flags=(NO_GRADIENT,))
 
 
-def by_balanced(case: Case, seed: int, n_samples: int = 1) -> Finding:
+def _require_samples(n_samples: int | None) -> None:
+    if n_samples is not None and n_samples < 1:
+        raise ValueError(f"n_samples must be at least 1, not {n_samples}.")
+
+
+def by_balanced(case: Case, seed: int, n_samples: int | None = None) -> Finding:
+    _require_samples(n_samples)
     if not case.has_gradient():
         return by_omission(case)
-    (scores,), unknown = input_maps(case, blanked_copies(case, seed, n_samples))
+    if has_regions(case):
+        passes = RegionPasses.of(case, seed, n_samples)
+        return Finding(passes.scores(), flags=_rule_flags(passes.unknown))
+    (scores,), unknown = input_maps(case, blanked_copies(case, seed, n_samples or 1))
     return Finding(scores, flags=_rule_flags(unknown))
 
 
@@ -78,44 +87,22 @@ def by_concepts(
     n_units: int = MAX_UNITS,
     n_steps: int | None = None,
     maps: str = "auto",
-    n_samples: int = 1,
+    n_samples: int | None = None,
 ) -> Finding:
-    """The leading units' shares, traced to the features by the input's gradient, by position or by removal."""
+    """The leading units' shares, at a picture's own positions or else traced back to the input."""
     if not 1 <= n_units <= MAX_UNITS:
         raise ValueError(f"n_units must be from 1 to {MAX_UNITS}, not {n_units}.")
     require_choice("maps", maps, ("auto", "input"))
+    _require_samples(n_samples)
     if not case.has_gradient(at_layer=True):
         return by_omission(case)
-    units, contributions = case.fit.units, None
-
-    def leading_shares(rows: Tensor, gradient: Tensor) -> Tensor:
-        """``(leaders + 1, batch, *positions)``, with the whole layer last. The first row seen chooses the leaders."""
-        nonlocal contributions
-        shares = Shares.at(units.dictionary, rows, gradient)
-        if contributions is None:
-            totals = shares.totals[0].detach().cpu().double().numpy()
-            contributions = {
-                unit: totals[unit] for unit in deletion_order(abs(totals))[:n_units].tolist() if totals[unit]
-            }
-        return torch.cat(
-            [shares.units[..., list(contributions)].movedim(-1, 0), (rows * gradient).sum(-1)[None]]
-        )
-
-    flags: tuple[str, ...] = ()
-    if maps == "auto" and _has_fine_grid(case):
-        feature_maps = _maps_by_position(case, leading_shares)
-    elif case.has_gradient():
-        stops: Iterable[Stop] = blanked_copies(case, seed, n_samples)
-        if n_steps is not None:  # The example itself comes first, with no weight, to choose the leaders.
-            intact = case.ends()[1]
-            stops = chain([Stop(case.batch, intact, torch.zeros_like(intact))], straight_path(case, n_steps))
-        gradient = "balanced" if n_steps is None else "plain"
-        feature_maps, unknown = input_maps(case, stops, gradient, lambda *layer: leading_shares(*layer)[:-1])
-        flags = _rule_flags(unknown)
+    if maps == "auto" and has_regions(case):
+        traced = _at_regions(RegionPasses.of(case, seed, n_samples), n_units)
     else:
-        feature_maps, flags = _maps_by_removal(case, leading_shares), (NO_GRADIENT,)
+        traced = _at_input(case, seed, n_units, n_steps, n_samples or 1)
+    contributions, feature_maps, flags = traced
 
-    assert contributions is not None
+    units = case.fit.units
     leaders = tuple(
         LeadingUnit(unit, units[unit].name, float(contribution), scores, units[unit].prototypes)
         for (unit, contribution), scores in zip(contributions.items(), feature_maps[:-1], strict=True)
@@ -127,22 +114,53 @@ def by_concepts(
     return Finding(scores, leaders, remainder, flags)
 
 
-def _has_fine_grid(case: Case) -> bool:
-    """Whether the example is a picture, and the layer a grid with a cell or more for each region."""
-    if not (isinstance(case.removal, Images) and case.hook_point.ndim == 4):
-        return False
-    case.meter.forward += 1
-    return case.hook_point.read(case.batch)[0].shape[1:-1].numel() >= case.n_features
+class _Traced(NamedTuple):
+    """The leading units' contributions, and ``(leaders + 1, features)``: their maps, and last that of all ways."""
+
+    contributions: dict[int, float]
+    maps: np.ndarray
+    flags: tuple[str, ...]
 
 
-def _maps_by_position(case: Case, shares_at: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray:
-    """The shares' change from the blank picture's, over each region. It is far less noisy than the pixels' gradient."""
-    rows, gradient = case.layer_gradients("balanced")
-    case.meter.forward += 1
-    cells = shares_at(rows, gradient) - shares_at(case.hook_point.read(case.blank())[0].to(rows), gradient)
-    picture = case.batch.inputs[case.batch.main][0]
-    stretched = interpolate(cells, picture.shape[1:]) * cells.shape[2:].numel() / picture.numel()
-    return np.array([case.per_feature(plane.expand_as(picture)) for plane in stretched])
+def _leaders(totals: np.ndarray, sizes: np.ndarray, n_units: int) -> dict[int, float]:
+    """The totals of the units with the largest ``sizes``, of those that have a share. The largest total is first."""
+    chosen = [unit for unit in deletion_order(sizes).tolist() if totals[unit]][:n_units]
+    return {unit: totals[unit] for unit in sorted(chosen, key=lambda unit: -abs(totals[unit]))}
+
+
+def _at_regions(passes: RegionPasses, n_units: int) -> _Traced:
+    """A unit leads by the size of its map, since its shares in two regions may cancel."""
+    scores = passes.scores()
+    totals, maps = passes.by_unit(scores)
+    leaders = _leaders(totals, abs(maps).sum(1), n_units)
+    return _Traced(leaders, np.vstack([maps[list(leaders)], scores]), _rule_flags(passes.unknown))
+
+
+def _at_input(case: Case, seed: int, n_units: int, n_steps: int | None, n_samples: int) -> _Traced:
+    """By the input's gradient or, where that would miss part of the model, by removal."""
+    leaders: dict[int, float] | None = None
+
+    def leading_shares(rows: Tensor, gradient: Tensor) -> Tensor:
+        """``(leaders + 1, batch, *positions)``, with the whole layer last. The first row seen chooses the leaders."""
+        nonlocal leaders
+        shares = Shares.at(case.fit.units.dictionary, rows, gradient)
+        if leaders is None:
+            totals = shares.totals[0].detach().cpu().double().numpy()
+            leaders = _leaders(totals, abs(totals), n_units)
+        return torch.cat([shares.units[..., list(leaders)].movedim(-1, 0), (rows * gradient).sum(-1)[None]])
+
+    if case.has_gradient():
+        stops: Iterable[Stop] = blanked_copies(case, seed, n_samples)
+        if n_steps is not None:  # The example itself comes first, with no weight, to choose the leaders.
+            intact = case.ends()[1]
+            stops = chain([Stop(case.batch, intact, torch.zeros_like(intact))], straight_path(case, n_steps))
+        gradient = "balanced" if n_steps is None else "plain"
+        maps, unknown = input_maps(case, stops, gradient, lambda *layer: leading_shares(*layer)[:-1])
+        flags = _rule_flags(unknown)
+    else:
+        maps, flags = _maps_by_removal(case, leading_shares), (NO_GRADIENT,)
+    assert leaders is not None
+    return _Traced(leaders, maps, flags)
 
 
 def _maps_by_removal(case: Case, shares_at: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray:

@@ -1,0 +1,221 @@
+"""What each region of a picture adds to the target, read at the hidden layers whose positions lie on it.
+
+A deep network's gradient at the pixels is too noisy to rank regions.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage, sparse
+from torch import Tensor
+
+from ..base.pictures import place_name
+from ..base.tensors import at_least_float32
+from ..modalities import Images
+from ..model.hooks import OperationHook
+from ..model.outputs import float_tensors
+from ..model.tracing import trace_neuron_axes
+from .balanced import InPlaceInSight, _steps, balanced
+from .case import Case
+from .feature_maps import pull
+from .gradients import recording_gradients
+from .shares import Shares
+
+N_SAMPLES = 7
+SKIPPED = 1 / 3  # The lowest layers are nearly as noisy as the pixels.
+
+
+def region_places(index: np.ndarray) -> np.ndarray:
+    """Each region's place in words, such as "upper left". ``index`` has the region of each pixel."""
+    regions = index.reshape(-1, *index.shape[-2:])[0]
+    centres = ndimage.center_of_mass(np.ones(regions.shape), regions, range(regions.max() + 1))
+    return np.array([place_name(*((np.array(centre) + 0.5) / regions.shape)[::-1]) for centre in centres])
+
+
+def has_regions(case: Case) -> bool:
+    """Whether the example is a picture, and the layer's positions lie on it."""
+    return isinstance(case.removal, Images) and case.hook_point.model.facts.patch_grid is not None
+
+
+def _overlaps(case: Case, grid: tuple[int, ...]) -> sparse.csr_array | None:
+    """``(regions, positions)``: the part of each position's cell that is in each region. A class token is in none."""
+    boxes = case.removal.boxes(case.example, grid)
+    if boxes is None:
+        return None
+    view = case.removal.outline(case.example, case.features).box
+    regions = case.features.index.expand(case.batch.inputs[case.batch.main].shape[1:])[0].cpu().numpy()
+    placed = np.flatnonzero(~np.isnan(boxes[:, 0]))
+
+    def cell_of_pixels(axis: int, n_pixels: int) -> tuple[np.ndarray, int]:
+        assert view is not None
+        centres = view[axis] + (view[axis + 2] - view[axis]) * (np.arange(n_pixels) + 0.5) / n_pixels
+        ends = np.unique(boxes[placed, axis + 2])
+        return np.searchsorted(ends, centres), len(ends)
+
+    (columns, n_columns), (rows, n_rows) = map(cell_of_pixels, (0, 1), regions.shape[::-1])
+    is_read = (rows < n_rows)[:, None] & (columns < n_columns) & (regions >= 0)
+    positions = placed[(rows[:, None] * n_columns + columns)[is_read]]
+    parts = 1 / np.bincount(positions)[positions]
+    return sparse.csr_array((parts, (regions[is_read], positions)), shape=(case.n_features, len(boxes)))
+
+
+def _bottlenecks(total: Tensor, source: Tensor) -> list[Any]:
+    """Autograd's nodes through which every path from the source to the total goes, in order."""
+    steps = _steps(total.grad_fn, source)
+    last_reader = {child: node for node, step in steps.items() for child, _ in step.inputs.values()}
+    bottlenecks, unread = [], set[Any]()
+    for node, step in steps.items():
+        unread -= {child for child, _ in step.inputs.values() if last_reader[child] is node}
+        if not unread:
+            bottlenecks.append(node)
+        unread.add(node)
+    return bottlenecks
+
+
+class _Layer(NamedTuple):
+    """A tensor of one picture's pass, and its axis of neurons."""
+
+    tensor: Tensor
+    axis: int
+
+    def rows(self, values: Tensor | None = None) -> Tensor:
+        """``(1, *positions, neurons)``."""
+        return at_least_float32((self.tensor if values is None else values).detach().movedim(self.axis, -1))
+
+
+class _Pass(NamedTuple):
+    """The rows and the balanced gradients of the layers that are read, and last of the fit's own."""
+
+    rows: list[Tensor]
+    gradients: list[Tensor]
+    is_bypassed: bool
+    unknown: list[str]
+
+
+def _readable(case: Case, layers: list[_Layer]) -> Iterator[_Layer]:
+    """Those that lie on the picture, without copies, and without maps too coarse to tell its regions apart."""
+    previous = torch.empty(0)
+    for layer in layers:
+        rows = layer.rows()
+        is_copy, previous = torch.equal(rows.flatten(), previous), rows.flatten()
+        grid = tuple(rows.shape[1:-1])
+        is_fine = len(grid) == 1 or np.prod(grid) >= case.n_features
+        if is_fine and not is_copy and case.removal.boxes(case.example, grid) is not None:
+            yield layer
+
+
+def _run(case: Case, keep: np.ndarray) -> _Pass:
+    """One pass each way. It reads the bottlenecks up to the fit's layer, such as a residual stream or a stage."""
+    batch = case.variants(torch.from_numpy(keep[None]))
+    pixels = batch.inputs[batch.main].detach().clone().requires_grad_()
+    batch = batch.with_inputs({batch.main: pixels})
+    made: dict[int, Tensor] = {}
+    sites: list[Tensor] = []
+
+    def record(func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if not sites:
+            made.update((id(tensor), tensor) for tensor in float_tensors(result) if tensor.ndim in (3, 4))
+
+    def keep_site(rows: Tensor) -> Tensor:
+        sites.append(rows if case.has_gradient() and rows.requires_grad else rows.detach().requires_grad_())
+        return sites[0]
+
+    with trace_neuron_axes() as axes, OperationHook(record), InPlaceInSight():
+        total = case.target.value(case.hook_point.run(batch, keep_site), batch).sum()
+    site = _Layer(sites[0], -1)
+    source = site.tensor if site.tensor.is_leaf else pixels
+    bottlenecks = _bottlenecks(total, source)
+    layers = [_Layer(pixels, 1)] if source is pixels else []
+    outputs_of = defaultdict(list)
+    for tensor in made.values():
+        outputs_of[tensor.grad_fn].append(tensor)
+    for outputs in (outputs_of[node] for node in bottlenecks):
+        if len(outputs) == 1 and len(outputs[0]) == 1 and axes.get(outputs[0]):
+            layers.append(_Layer(outputs[0], axes[outputs[0]]))
+    layers = list(_readable(case, layers)) or [site]
+    layers = [*layers[round(SKIPPED * len(layers)) :], site]
+    with balanced(total, source) as unknown:
+        gradients = pull(total, [layer.tensor for layer in layers])
+    case.meter.forward += 1
+    case.meter.backward += 1
+    return _Pass(
+        [layer.rows() for layer in layers],
+        [layer.rows(gradient) for layer, gradient in zip(layers, gradients, strict=True)],
+        source is pixels and site.tensor.grad_fn not in bottlenecks,
+        unknown or [],
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class RegionPasses:
+    """The picture and copies that lack half of its regions. ``keep`` is ``(passes, regions)``."""
+
+    case: Case
+    keep: np.ndarray
+    passes: list[_Pass]
+
+    @classmethod
+    def of(cls, case: Case, seed: int, n_samples: int | None = None) -> "RegionPasses":
+        """The copies come in pairs of opposite halves, so that every region is blank equally often."""
+        rng, keep = np.random.default_rng(seed), [np.ones(case.n_features, bool)]
+        for _ in range(max(1, (N_SAMPLES if n_samples is None else n_samples) // 2)):
+            half = rng.permutation(case.n_features) % 2 == 0
+            keep += [half, ~half]
+        with recording_gradients():
+            return cls(case, np.array(keep), [_run(case, row) for row in keep])
+
+    @property
+    def unknown(self) -> list[str]:
+        """The operations for which the balanced gradient has no rule."""
+        return sorted({name for run in self.passes for name in run.unknown})
+
+    def _layer(self, index: int) -> tuple[Tensor, Tensor]:
+        """``(passes, *positions, neurons)``: a layer's rows and gradients. A map's passes share their mean one."""
+        rows = torch.cat([run.rows[index] for run in self.passes])
+        gradients = torch.cat([run.gradients[index] for run in self.passes])
+        return rows, gradients.mean(0).expand_as(rows) if rows.ndim == 4 else gradients
+
+    def _by_region(self, values: Tensor, from_blank: bool = True) -> np.ndarray:
+        """``(maps, regions)`` from ``(passes, *positions, maps)``: the mean where a region is kept.
+
+        A map's mean where it is blank is taken off. Attention fills a blank token from the others, so a token
+        has no such baseline.
+        """
+        overlaps = _overlaps(self.case, tuple(values.shape[1:-1]))
+        if overlaps is None:
+            return np.zeros((values.shape[-1], self.case.n_features))
+        weights = self.keep / self.keep.sum(0)
+        if from_blank and values.ndim == 4:
+            weights = weights - ~self.keep / (~self.keep).sum(0)
+        pooled = [overlaps @ cells for cells in values.flatten(1, -2).cpu().double().numpy()]
+        return np.einsum("pr,prm->mr", weights, pooled)
+
+    def scores(self) -> np.ndarray:
+        """``(regions,)``: gradient times activation, as a mean over the layers."""
+        layers = map(self._layer, range(len(self.passes[0].rows) - 1))
+        return np.mean([self._by_region((rows * slopes).sum(-1, True))[0] for rows, slopes in layers], 0)
+
+    def by_unit(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The units' shares in the intact picture, and their parts of the regions' ``scores``, ``(units, regions)``.
+
+        A unit's part is its share at the region's positions. The layers below know better which region the layer's
+        positions drew on, so what their score differs by is divided in proportion to the sizes of the shares there.
+        """
+        dictionary, (rows, gradients) = self.case.fit.units.dictionary, self._layer(-1)
+        shares = Shares.at(dictionary, rows, gradients)
+        intact = Shares.at(
+            dictionary, rows[:1], self.passes[0].gradients[-1], shares.codes[torch.tensor([0])]
+        )
+        cells = torch.cat([shares.units, shares.remainder[..., None]], -1)
+        maps = self._by_region(cells)
+        if not self.passes[0].is_bypassed:
+            sizes = self._by_region(cells.abs(), from_blank=False)
+            # After the last block only the class token has shares.
+            overall = cells.abs().flatten(0, -2).sum(0).cpu().double().numpy()
+            sizes = np.where(sizes.any(0), sizes, overall[:, None])
+            maps += (scores - maps.sum(0)) * sizes / sizes.sum(0).clip(min=np.finfo(float).tiny)
+        return intact.totals[0].cpu().double().numpy(), maps[:-1]
