@@ -105,22 +105,6 @@ def report(concepts, drops):
     print(f"as many neurons at random {drops.unranked.mean():.3f}\n")
 
 
-def maps():
-    """The two ways to map a convolutional layer's units onto the picture."""
-    concepts, pictures = resnet()
-    methods = {"layer": "concepts", "input": ("concepts", {"maps": "input"})}
-
-    def run(key):
-        return dict(compare(concepts, [pictures[key[0]]], methods=methods, curve_steps=1)[0].switching_points)
-
-    get = kept("resnet-maps", run)
-    points = pd.DataFrame([get((i, units_checksum(concepts))) for i in range(0, len(pictures), 5)]).fillna(
-        1.0
-    )
-    print(f"Switching points on {len(points)} pictures:\n{points.mean().round(3).to_string()}")
-    print(f"layer is earlier on {(points.layer < points.input).sum()}\n")
-
-
 def image():
     concepts, pictures = resnet()
     print(compare(concepts, pictures[:1])[0].summary().round(3).to_string())
@@ -130,7 +114,6 @@ PARTS = {
     "distilbert-ablation": lambda: [ablation("distilbert", *distilbert(block, 1000)) for block in (3, 4)],
     "distilbert-seeds": lambda: [ablation("distilbert", *distilbert(4, 200, seed)) for seed in range(5)],
     "resnet-ablation": resnet_ablation,
-    "maps": maps,
     "image": image,
 }
 

@@ -1,4 +1,4 @@
-"""Rankings of words and regions on transformers: ``python -m benchmarks.rankings [SUBJECT ...]``.
+"""Rankings of words on transformers: ``python -m benchmarks.rankings [SUBJECT ...]``.
 
 Each example's measures are kept under ``~/.cache/netinterp/explanations``, so a run resumes. Delete them after
 changing a method. docs/benchmarks.md gives the method.
@@ -13,8 +13,8 @@ import pandas as pd
 import transformers
 
 from benchmarks.explanations_cache import kept
-from netinterp_captum import Images, LayerConceptGraph, Text, compare, minimal_flip
-from tutorials.corpora import load_images, load_table
+from netinterp_captum import LayerConceptGraph, Text, compare, minimal_flip
+from tutorials.corpora import load_table
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LIME, SEARCH = "LIME-200", "minimal_flip"
@@ -63,13 +63,6 @@ def imdb():
     return text_fit(DISTILBERT, of_length(fitted, 100, 160, 200)), of_length(tested, 100, 160, 8)
 
 
-def vit():
-    name, pictures = "google/vit-base-patch16-224", load_images()[0]
-    model = transformers.AutoModelForImageClassification.from_pretrained(name)
-    modality = Images(transformers.AutoImageProcessor.from_pretrained(name))
-    return LayerConceptGraph(model, modality=modality).fit(pictures[::6]), pictures[1::168]
-
-
 def measures(concepts, example):
     result = compare(concepts, [example], methods=METHODS, curve_steps=5)[0]
     table, started = result.summary(), time.perf_counter()
@@ -115,7 +108,7 @@ def report(name, concepts, examples):
     print(table[table.flag != ""].groupby(["method", "flag"]).size().to_string())
 
 
-SUBJECTS = {"sst": sst, "snli": snli, "imdb": imdb, "vit": vit}
+SUBJECTS = {"sst": sst, "snli": snli, "imdb": imdb}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -21,6 +21,10 @@ from .gradients import NoGradient, recording_gradients
 from .shares import Shares
 
 MOST_BLANKED = 0.5
+NO_WAY = (
+    "No gradient leads from the output to the input: the model detaches it, or runs under no_grad. "
+    'Use a method that needs none, such as "lime" or "omission".'
+)
 
 pull: Callable[..., tuple[Tensor, ...]] = partial(
     torch.autograd.grad, retain_graph=True, materialize_grads=True
@@ -81,10 +85,7 @@ def _input_gradients(
     with ExitStack() as hooks:
         unknown = hooks.enter_context(balanced(total, points)) if gradient == "balanced" else []
         if unknown is None or not total.requires_grad:
-            raise NoGradient(
-                "No gradient leads from the output to the input: the model detaches it, or runs under no_grad. "
-                'Use a method that needs none, such as "lime" or "omission".'
-            )
+            raise NoGradient(NO_WAY)
         # A layer that reads only the model's other inputs passes nothing on.
         layer = layers[0] if layers[0].requires_grad else layers[0].detach().requires_grad_()
         at_layer, at_input = pull(total, (layer, points))

@@ -3,8 +3,8 @@
 A deep network's gradient at the pixels is too noisy to rank regions.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,11 +21,12 @@ from ..model.outputs import float_tensors
 from ..model.tracing import trace_neuron_axes
 from .balanced import InPlaceInSight, _steps, balanced
 from .case import Case
-from .feature_maps import pull
-from .gradients import recording_gradients
+from .feature_maps import NO_WAY, pull
+from .gradients import NoGradient, recording_gradients
 from .shares import Shares
 
 N_SAMPLES = 7
+MAX_LAYERS = 8  # Every pass keeps their rows and gradients.
 SKIPPED = 1 / 3  # The lowest layers are nearly as noisy as the pixels.
 
 
@@ -92,24 +93,27 @@ class _Pass(NamedTuple):
 
     rows: list[Tensor]
     gradients: list[Tensor]
+    chosen: list[int]
     is_bypassed: bool
     unknown: list[str]
 
 
-def _readable(case: Case, layers: list[_Layer]) -> Iterator[_Layer]:
-    """Those that lie on the picture, without copies, and without maps too coarse to tell its regions apart."""
-    previous = torch.empty(0)
-    for layer in layers:
+def _choose(case: Case, layers: list[_Layer]) -> list[int]:
+    """Which to read: no copies, no maps too coarse to tell the regions apart, and none that are off the picture."""
+    usable, previous = [], torch.empty(0)
+    for index, layer in enumerate(layers):
         rows = layer.rows()
-        is_copy, previous = torch.equal(rows.flatten(), previous), rows.flatten()
-        grid = tuple(rows.shape[1:-1])
-        is_fine = len(grid) == 1 or np.prod(grid) >= case.n_features
+        grid, values = tuple(rows.shape[1:-1]), rows.flatten()
+        is_copy, previous = index > 0 and torch.equal(values, previous), values
+        is_fine = len(grid) == 1 or math.prod(grid) >= case.n_features
         if is_fine and not is_copy and case.removal.boxes(case.example, grid) is not None:
-            yield layer
+            usable.append(index)
+    upper = usable[round(SKIPPED * len(usable)) :] or [len(layers) - 1]
+    return upper[:: -math.ceil(len(upper) / MAX_LAYERS)]
 
 
-def _run(case: Case, keep: np.ndarray) -> _Pass:
-    """One pass each way. It reads the bottlenecks up to the fit's layer, such as a residual stream or a stage."""
+def _run(case: Case, keep: np.ndarray, chosen: list[int] | None = None) -> _Pass:
+    """One pass each way. It reads the ``chosen`` bottlenecks up to the fit's layer, such as a residual stream."""
     batch = case.variants(torch.from_numpy(keep[None]))
     pixels = batch.inputs[batch.main].detach().clone().requires_grad_()
     batch = batch.with_inputs({batch.main: pixels})
@@ -126,6 +130,8 @@ def _run(case: Case, keep: np.ndarray) -> _Pass:
 
     with trace_neuron_axes() as axes, OperationHook(record), InPlaceInSight():
         total = case.target.value(case.hook_point.run(batch, keep_site), batch).sum()
+    if not total.requires_grad:
+        raise NoGradient(NO_WAY)
     site = _Layer(sites[0], -1)
     source = site.tensor if site.tensor.is_leaf else pixels
     bottlenecks = _bottlenecks(total, source)
@@ -136,8 +142,11 @@ def _run(case: Case, keep: np.ndarray) -> _Pass:
     for outputs in (outputs_of[node] for node in bottlenecks):
         if len(outputs) == 1 and len(outputs[0]) == 1 and axes.get(outputs[0]):
             layers.append(_Layer(outputs[0], axes[outputs[0]]))
-    layers = list(_readable(case, layers)) or [site]
-    layers = [*layers[round(SKIPPED * len(layers)) :], site]
+    is_bypassed = source is pixels and site.tensor.grad_fn not in bottlenecks
+    if not is_bypassed:
+        layers.append(site)
+    chosen = chosen or _choose(case, layers)
+    layers = [*(layers[index] for index in chosen), site]
     with balanced(total, source) as unknown:
         gradients = pull(total, [layer.tensor for layer in layers])
     case.meter.forward += 1
@@ -145,7 +154,8 @@ def _run(case: Case, keep: np.ndarray) -> _Pass:
     return _Pass(
         [layer.rows() for layer in layers],
         [layer.rows(gradient) for layer, gradient in zip(layers, gradients, strict=True)],
-        source is pixels and site.tensor.grad_fn not in bottlenecks,
+        chosen,
+        is_bypassed,
         unknown or [],
     )
 
@@ -166,7 +176,8 @@ class RegionPasses:
             half = rng.permutation(case.n_features) % 2 == 0
             keep += [half, ~half]
         with recording_gradients():
-            return cls(case, np.array(keep), [_run(case, row) for row in keep])
+            intact = _run(case, keep[0])
+            return cls(case, np.array(keep), [intact, *(_run(case, row, intact.chosen) for row in keep[1:])])
 
     @property
     def unknown(self) -> list[str]:
@@ -196,7 +207,7 @@ class RegionPasses:
 
     def scores(self) -> np.ndarray:
         """``(regions,)``: gradient times activation, as a mean over the layers."""
-        layers = map(self._layer, range(len(self.passes[0].rows) - 1))
+        layers = map(self._layer, range(len(self.passes[0].chosen)))
         return np.mean([self._by_region((rows * slopes).sum(-1, True))[0] for rows, slopes in layers], 0)
 
     def by_unit(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
