@@ -202,7 +202,7 @@ def test_a_bag_of_words_with_no_word_or_one():
     assert (empty.features, one.features, two.features) == ([], ["good"], ["bad", "plot"])
     assert set(empty.flags.values()) == {"no features"} and np.isnan(empty.switching_points["lime"])
     assert one.scores["lime"] == pytest.approx(one.scores["omission"], abs=1e-5) and not one.flags
-    assert "no features" in repr(empty) and results.agreement().shape == (7, 7)
+    assert "no features" in repr(empty) and results.agreement().shape == (8, 8)
 
 
 def test_an_image_is_explained_by_region():
