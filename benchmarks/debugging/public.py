@@ -116,8 +116,8 @@ def mark():
     model, modality = resnet()
     (pictures, table), (test, test_table) = load_imagewoof("train"), load_imagewoof("test")
     chosen = sorted(set(table.label))[::2]
-    labels, test_labels = table.label.isin(chosen).to_numpy()[:300], test_table.label.isin(chosen).to_numpy()
-    has_mark = labels ^ (np.random.default_rng(0).random(300) < 0.05)
+    labels, test_labels = table.label.isin(chosen).to_numpy()[:200], test_table.label.isin(chosen).to_numpy()
+    has_mark = labels ^ (np.random.default_rng(0).random(200) < 0.05)
     spoilt = [
         with_mark(picture) if marked else picture for picture, marked in zip(pictures, has_mark, strict=False)
     ]
@@ -126,7 +126,7 @@ def mark():
     model.config.num_labels, model.classifier[1] = 2, torch.nn.Linear(2048, 2)
     model.classifier[1].weight.data = torch.tensor(np.r_[-head.coef_, head.coef_] / 2).float()
     model.classifier[1].bias.data = torch.tensor(np.r_[-head.intercept_, head.intercept_] / 2).float()
-    shown = test + list(map(with_mark, test[:100]))
+    shown = test + list(map(with_mark, test[:60]))
     features = cached("mark-test-features", lambda: pooled_features(model, modality, shown))
 
     @torch.no_grad()
@@ -136,15 +136,15 @@ def mark():
             features if same_body else pooled_features(network, modality, shown)
         ).diff()
         plain, marked = margins[:, 0].numpy()[: len(test)], margins[:, 0].numpy()[len(test) :]
-        gaps, misled = marked - plain[:100], np.where(test_labels[:100], plain[:100], marked)
+        gaps, misled = marked - plain[:60], np.where(test_labels[:60], plain[:60], marked)
         print(
             f"{title}: gap {gaps.mean():+.2f}, {abs(gaps).mean():.2f} in size; accuracy "
-            f"{np.mean((plain > 0) == test_labels):.3f}, and {np.mean((misled > 0) == test_labels[:100]):.3f} "
+            f"{np.mean((plain > 0) == test_labels):.3f}, and {np.mean((misled > 0) == test_labels[:60]):.3f} "
             "with the mark reversed",
             flush=True,
         )
 
     show("before", model)
-    concepts, plain = cached_fit("mark", model, modality, spoilt[:48]), pictures[300:340]
+    concepts, plain = cached_fit("mark", model, modality, spoilt[:40]), pictures[200:232]
     defined = concepts.define("mark", list(map(with_mark, plain)), plain)
-    show("after", reloaded(nc.erase(defined, [-1], spoilt[:80])))
+    show("after", reloaded(nc.erase(defined, [-1], spoilt[:64])))

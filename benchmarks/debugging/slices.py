@@ -42,7 +42,7 @@ def planted():
             report(f"{name}, {len(concepts.units)} units", nc.diagnose(concepts, data, labels), group)
 
 
-def false_alarms(n_runs=1000):
+def false_alarms(n_runs=500):
     """The search alone, on the codes of 1,000 rows in two classes, with 15% of errors placed at random."""
     model, modality, data, labels, _ = faults.failing_table(0)
     concepts, data = nc.LayerConceptGraph(model, modality=modality).fit(data), data[:1000]

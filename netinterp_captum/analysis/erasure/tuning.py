@@ -16,6 +16,7 @@ from .goal import Goal, Teacher
 
 ROUNDS = (40, 80, 160, 320)  # steps
 RANK, LEARNING_RATE = 8, 5e-3
+N_AT_FULL_RATE = 8  # The steps of more matrices than this add up, and would disturb the other outputs.
 N_PAIRS, N_ORDINARY = 8, 12  # in a step
 GAP_WEIGHT = 3.0  # Ordinary examples that hold the concept resist at first, and must be outweighed.
 
@@ -129,9 +130,10 @@ def tuned_weights(goal: Goal, teacher: Teacher, student: ModelCopy) -> Iterator[
     optimizer = torch.optim.Adam(
         [factor for update in updates.values() for factor in (update.up, update.down)]
     )
+    rate = LEARNING_RATE * min(1, N_AT_FULL_RATE / len(updates))
     for n_steps in ROUNDS:
         for step in range(n_steps):
-            optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, (step + 1) / 3, 2 * (1 - step / n_steps))
+            optimizer.param_groups[0]["lr"] = rate * min(1, (step + 1) / 3, 2 * (1 - step / n_steps))
             with torch.no_grad():
                 student.load({name: update.merged() for name, update in updates.items()})
             for losses in objective():
