@@ -59,7 +59,7 @@ def latent_name(
     """
     worded = [peak for peak in peaks if peak.word]
     if 2 * len(worded) > len(peaks):
-        return SLASH.join(peak_terms(worded)[:3])
+        return SLASH.join(peak_terms(worded, share_of)[:3])
     words = SLASH.join(shared_words(documents(), share_of)[:3])
     return f"texts with {words}" if words and any(peak.token_spans for peak in peaks) else words
 

@@ -93,7 +93,7 @@ def test_a_phrase_stands_where_the_context_makes_the_unit_fire():
     assert [usage.terms(unit, excerpts)[0] for unit, excerpts in enumerate(peaks)] == [
         "not good",
         "good",
-        ". near dull",
+        "full stop in texts with dull",
         "with …",
     ]
 
