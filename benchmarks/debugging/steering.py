@@ -1,7 +1,6 @@
 """Steering DistilGPT-2 towards topics that ``search`` finds, beside the difference of means."""
 
 import re
-from dataclasses import replace
 
 import torch
 
@@ -20,14 +19,7 @@ TOPICS = {
     "family": "mother brother wife father sister husband daughter son parents family",
     "computers": "software computer internet website server email Windows online web file",
 }
-STRENGTHS = (0.2, 0.3, 0.4, 0.5, 0.6)
-
-
-def with_direction(concepts, unit, direction):
-    """The same fit, but that one unit is steered along another direction."""
-    fit, directions = concepts.fitted, concepts.units.directions.clone()
-    directions[unit] = direction / direction.norm()
-    return concepts._holding(replace(fit, units=replace(fit.units, directions=directions)))
+STRENGTHS = (0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6)
 
 
 @torch.no_grad()
@@ -39,7 +31,7 @@ def mean_row(concepts, texts):
     return torch.cat([rows.values[rows.roles == 0] for rows in parts]).mean(0)
 
 
-def run():
+def run(topics=TOPICS):
     texts = [" ".join(words) for words in load_tagged("train")[0] if 8 <= len(words) <= 30][::2]
     prompts = [" ".join(words[:10]) for words in load_tagged("test")[0] if len(words) >= 10][::75]
     concepts = fitted(
@@ -49,22 +41,18 @@ def run():
         layer="transformer.h.4",
         discovery=nc.GraphCommunities(200),
     )
-    model, tokenizer, usual = (
-        concepts.forward_func,
-        concepts.modality.tokenizer,
-        mean_row(concepts, texts[::12]),
-    )
-    for topic, listed in TOPICS.items():
-        query, words = listed.split()[:3], listed.split()[3:]
-        print(f"\n{topic}:", unit := concepts.search(query)[0])
+    usual = mean_row(concepts, texts[::12])
+    for topic in topics:
+        query, words = TOPICS[topic].split()[:3], TOPICS[topic].split()[3:]
+        print(f"\n{topic}:", latent := concepts.search(query, of="latents")[0])
         about = [text for text in texts if re.search(rf"\b({'|'.join(query)})\b", text, re.IGNORECASE)]
-        rival = with_direction(concepts, unit.index, mean_row(concepts, about) - usual)
-        for name, fit in (("unit", concepts), (f"difference of means, {len(about)} texts", rival)):
-            curve = nc.steering_curve(fit, unit.index, prompts, words, strengths=STRENGTHS, batch_size=32)
-            best = curve.loc[strength := curve.attrs["best"]]
-            torch.manual_seed(0)
-            with nc.intervene(fit, steer={unit.index: strength}):
-                start = tokenizer("Yesterday I was thinking about", return_tensors="pt")
-                tokens = model.generate(**start, max_new_tokens=24, do_sample=True, top_k=20, pad_token_id=0)
-            print(f"  {name}: {best.ratio:.1f} times, KL {best.kl:.2f}, strength {strength}", flush=True)
-            print("   ", repr(tokenizer.decode(tokens[0])))
+        rival = mean_row(concepts, about) - usual
+        for name, concept in (("latent", latent), (f"difference of means, {len(about)} texts", rival)):
+            curve = nc.steering_curve(concepts, concept, prompts, words, strengths=STRENGTHS, batch_size=32)
+            best, plain = curve.loc[strength := curve.attrs["best"]], curve.loc[0]
+            print(
+                f"  {name}: {best.ratio:.1f} times at the recommended {strength} (KL {best.kl:.2f}, perplexity "
+                f"{best.perplexity:.1f} from {plain.perplexity:.1f}, repetition {best.repetition:.2f} from "
+                f"{plain.repetition:.2f}); {curve.ratio[curve.kl <= 1].max():.1f} times within one nat, fluent or not"
+            )
+            print("   ", repr(best.text), flush=True)
