@@ -14,6 +14,7 @@ from .seeded_dataset import SeededDataset
 from .sources import are_words, indexed_items
 
 LABEL_KEYS = ("label", "labels")
+SOURCE_KEYS = {"input_ids", "input_features", "input_values", "pixel_values"}  # What an encoder reads.
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +101,9 @@ class Examples:
         label = None
         if self.last_is_label and isinstance(item, tuple | list) and len(item) > 1:
             item, label = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
-        elif isinstance(item, Mapping) and not (self.keeps_targets and {"input_ids", "labels"} <= set(item)):
+        elif isinstance(item, Mapping) and not (
+            self.keeps_targets and "labels" in item and SOURCE_KEYS & set(item)
+        ):
             label = next((value for key, value in item.items() if str(key).lower() in LABEL_KEYS), None)
             item = {key: value for key, value in item.items() if str(key).lower() not in LABEL_KEYS}
         return item, plain(label) if self.labels is None else self.labels[place]

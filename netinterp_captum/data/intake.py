@@ -1,6 +1,6 @@
 """What reading and encoding examples must know of the model and of the modality."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ class Intake:
         n_required: How many of those have no default.
         takes_more: Whether the model has ``*args``.
         is_causal: Whether it continues a prompt.
+        decoder_ids: For an encoder-decoder model, from a target's ids to those that its decoder reads.
     """
 
     dtype: torch.dtype | None = None
@@ -29,6 +30,16 @@ class Intake:
     n_required: int = 0
     takes_more: bool = True
     is_causal: bool = False
+    decoder_ids: Callable[[Tensor], Tensor] | None = None
+
+    def with_decoder_inputs(self, inputs: Any) -> Any:
+        """Tokenised ``labels`` as the decoder's input, and their padding as its mask."""
+        if self.decoder_ids is None or not (isinstance(inputs, Mapping) and "labels" in inputs):
+            return inputs
+        labels = inputs["labels"]
+        made = {"decoder_input_ids": self.decoder_ids(labels), "decoder_attention_mask": (labels >= 0).long()}
+        given = {key: value for key, value in inputs.items() if key != "labels"}
+        return given | {key: given.get(key, value) for key, value in made.items() if key in self.keywords}
 
     def with_positions(self, inputs: Any) -> Any:
         """Number the tokens of left-padded prompts as ``generate`` does, from 0 at the first real one."""

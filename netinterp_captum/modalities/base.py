@@ -92,7 +92,7 @@ class _ModelBinding:
 
     def labels_are_inputs(self) -> bool:
         """Whether tokenised ``labels`` belong to the example, as a translation's do."""
-        return False
+        return type(self) is Modality and self._intake.decoder_ids is not None
 
     def may_pad(self) -> bool:
         """Whether padding leaves the model's results alone. If not, only equal lengths share a batch."""
@@ -135,7 +135,7 @@ class Modality(_ModelBinding):
         inputs = collate(examples, self._intake.dtype)
         if isinstance(inputs, Mapping):
             self._require_passed(examples[0], inputs)
-        return self._intake.with_positions(inputs)
+        return self._intake.with_positions(self._intake.with_decoder_inputs(inputs))
 
     def encode_padded(self, examples: Sequence[Any]) -> Any:
         """As :meth:`encode`, where examples that it cannot stack must make one batch."""

@@ -191,6 +191,7 @@ class Model:
             n_required=sum(parameter.default is parameter.empty for parameter in positional),
             takes_more=inspect.Parameter.VAR_POSITIONAL in kinds,
             is_causal=self.generates and not self.is_encoder_decoder,
+            decoder_ids=self._decoder_ids if self.generates and self.is_encoder_decoder else None,
         )
 
     @property

@@ -1,6 +1,7 @@
 """Plots, notebook views and the HTML report."""
 
 from .adjacency import plot_adjacency, plot_adjacency_grid
+from .alignments import plot_alignment
 from .circuits import plot_circuit, write_circuit
 from .class_concepts import plot_class_importance
 from .comparisons import plot_comparison, plot_deletion_curves
@@ -15,6 +16,7 @@ from .unit_map import plot_graph
 __all__ = [
     "plot_adjacency",
     "plot_adjacency_grid",
+    "plot_alignment",
     "plot_circuit",
     "plot_class_importance",
     "plot_comparison",

@@ -114,14 +114,19 @@ class ExplanationView:
         return f"Why {self.target}?"
 
     @property
+    def _rivals(self) -> list[str]:
+        """The two sides of a margin. A cosine quotes a text, which may hold any word."""
+        return [] if self.target.startswith("the cosine") else self.target.split(" over ")
+
+    @property
     def sides(self) -> tuple[str, str]:
         """What a negative share means, and what a positive one does."""
-        rivals = self.target.split(" over ")
+        rivals = self._rivals
         return (f"for {rivals[1]}", f"for {rivals[0]}") if len(rivals) == 2 else ("lowers it", "raises it")
 
     @property
     def subtitle(self) -> str:
-        rivals, output = self.target.split(" over "), self.ledger.output
+        rivals, output = self._rivals, self.ledger.output
         if len(rivals) != 2:
             return f"Its value is {self.amount(output)}."
         opening, winner = ("In fact the", rivals[1]) if output < 0 else ("The", rivals[0])

@@ -11,6 +11,7 @@ from PIL import Image
 from ..base.text import well_formed
 from ..evaluation.faithfulness import DEGENERATE
 from ..units.excerpts import Prototype
+from .alignments import AlignmentTable
 from .comparisons import mean_curves, method_styles, switching_text
 from .continuations import WordTable
 from .examples import TableRow, drawable, latent_prototypes, pictures_in
@@ -53,6 +54,7 @@ ENVIRONMENT.tests.update(
 )
 ENVIRONMENT.globals.update(
     DEGENERATE=DEGENERATE,
+    AlignmentTable=AlignmentTable,
     ExplanationView=ExplanationView,
     InputView=InputView,
     WordTable=WordTable,

@@ -6,6 +6,7 @@ from ...explain.continuation import Continuation
 from ...explain.generation import ExplainedContinuation
 from ...explain.illustrations import MAX_CONCEPTS, Illustration, leading
 from ...explain.ledgers import Ledger
+from ...explain.pairs import PairLedger
 from ...fitting.fit import Fit
 from ...io.redaction import Redactor
 from .latents import redacted_prototype
@@ -16,6 +17,7 @@ __all__ = [
     "ExplainedContinuation",
     "Illustration",
     "Ledger",
+    "PairLedger",
     "leading",
     "redacted_ledgers",
 ]
