@@ -119,7 +119,7 @@ def _pair_ledger(first: Ledger, second: Ledger, sides: Sequence[Case], latents: 
     return PairLedger(
         example=first.example,
         text=illustrations.excerpt.text,
-        target="the cosine",
+        target=first.target.partition(" with ")[0],
         output=first.output,
         base=(first.base + second.base) / 2,
         codes=joined("codes"),

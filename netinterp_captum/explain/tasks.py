@@ -225,7 +225,9 @@ def _cosine(other: str | tuple[float, ...], forward_pass: ForwardPass) -> Target
         return unit_embedding(forward_pass.model, output, batch) @ direction
 
     name = repr(shorten(other, LONGEST_NAME, placeholder="…")) if isinstance(other, str) else "the vector"
-    return Target(f"the cosine with {name}", cosine, _over_halfway(cosine, forward_pass))
+    # The model's makers may pool in another way, so the reader is told.
+    pooled = " of the token means" if forward_pass.tokenizer and forward_pass.logits.ndim == 3 else ""
+    return Target(f"the cosine{pooled} with {name}", cosine, _over_halfway(cosine, forward_pass))
 
 
 def _likeness(_: None, forward_pass: ForwardPass) -> Target:
