@@ -113,7 +113,7 @@ def main():
         concepts = LayerConceptGraph(model).fit(sentences("train", N_FITTED))
         if options.fit:
             concepts.save(options.fit)
-    print(concepts, f"with {len(concepts.latents)} latents")
+    print(concepts)
     print(
         f"Recovered on {N_NEW} test sentences: {recovered_on(model, concepts, sentences('test', N_NEW)):.3f}"
     )
