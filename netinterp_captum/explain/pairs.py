@@ -68,7 +68,8 @@ def _word_vectors(case: Case) -> Tensor:
     """``(words, width)``, which sum to the text's embedding at length 1.
 
     A word's vector is the part of the embedding that is orthogonal to the embedding without the word. That is exact
-    if the words add orthogonal vectors. Whatever these leave is shared among the words by their squared length.
+    if the words add orthogonal vectors. Of what these leave, the part along the embedding is shared by their squared
+    length. The rest is shared evenly, which cancels the blank token's own vector that each of them holds.
     """
     model = case.hook_point.model
     keep = torch.arange(case.n_features) != torch.arange(-1, case.n_features)[:, None]
@@ -77,7 +78,9 @@ def _word_vectors(case: Case) -> Tensor:
     intact, without = embeddings[0], embeddings[1:]
     vectors = intact - (without @ intact)[:, None] * without
     weights = vectors.square().sum(1, keepdim=True) + 1e-12
-    return vectors + weights / weights.sum() * (intact - vectors.sum(0))
+    rest = intact - vectors.sum(0)
+    along = (rest @ intact) * intact
+    return vectors + weights / weights.sum() * along + (rest - along) / max(1, len(vectors))
 
 
 def _alignment(first: Case, second: Case) -> pd.DataFrame:

@@ -276,7 +276,7 @@ def test_real_weights_from_strings(name, pretrained):
         and concepts.explain(examples[:1])[0].adds_up
     )
     assert {"Berlin", "Maria"} & {result.features[i] for i in result.rankings["balanced"][:3]}
-    assert task != "spans" or result.target == "the answer 'Berlin'"
+    assert task != "spans" or result.target.startswith("the answer 'Berlin' over ")
 
 
 def test_real_weights_without_a_head(pretrained):
