@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 import transformers
 from matplotlib import pyplot
+from PIL import ImageOps
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
@@ -160,14 +161,21 @@ def dinov2():
     keep("dinov2", ledgers)
 
 
+def in_both_orientations(pictures):
+    return [
+        ImageOps.fit(picture, (160, 224) if row % 2 else (224, 160)) for row, picture in enumerate(pictures)
+    ]
+
+
 def detr():
-    name, size = "facebook/detr-resnet-50", {"shortest_edge": 224, "longest_edge": 320}
+    name, size = "facebook/detr-resnet-50", {"shortest_edge": 192, "longest_edge": 320}
     model = transformers.AutoModelForObjectDetection.from_pretrained(name)
     processor = transformers.AutoImageProcessor.from_pretrained(name, size=size)
-    concepts = nc.LayerConceptGraph(model, modality=nc.Images(processor)).fit(load_imagewoof("train")[0][:30])
+    pictures, test = (
+        in_both_orientations(load_imagewoof(split)[0][:n]) for split, n in (("train", 30), ("test", 2))
+    )
+    concepts = nc.LayerConceptGraph(model, modality=nc.Images(processor)).fit(pictures)
     print(concepts, concepts.units, sep="\n")
-    pictures = load_imagewoof("test")[0]
-    test = [max(pictures[:20], key=lambda picture: picture.size[axis]) for axis in (0, 1)]
     ledgers = concepts.explain(test)
     torch.testing.assert_close(dict(concepts.encode(test).kwargs), dict(processor(test, return_tensors="pt")))
     np.testing.assert_allclose(concepts.attribute(test), [ledger.shares for ledger in ledgers], atol=0.05)

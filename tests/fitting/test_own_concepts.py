@@ -65,7 +65,12 @@ def test_picture_units_are_named_by_their_classes_and_found_by_a_picture():
     )
     model[0].weight.data.fill_(1), model[3].weight.data.copy_(torch.eye(3).repeat_interleave(4, 1))
     model.config = type("Config", (), {"id2label": dict(enumerate(["red", "green", "blue"]))})
-    concepts = nc.LayerConceptGraph(model, "0").fit(torch.rand(200, 3, 4, 4) ** 8)
+    model[0].bias.data.zero_(), model[3].bias.data.zero_()
+    # One colour leads in each picture, so that a unit's prototypes are of its class.
+    brightness = 0.3 + 0.7 * torch.eye(3)[torch.arange(200) % 3]
+    concepts = nc.LayerConceptGraph(model, "0").fit(
+        torch.rand(200, 3, 4, 4) ** 8 * brightness[..., None, None]
+    )
     assert sorted(unit.name for unit in concepts.units) == ["blue", "green", "red"]
     green = torch.tensor([0.0, 1, 0])[:, None, None].expand(3, 4, 4)
     assert concepts.search(green)[0].name == "green" and [x.name for x in concepts.search("Blue")] == ["blue"]
