@@ -230,6 +230,19 @@ def test_scale(names, monkeypatch, request):
     assert result.concepts.units.membership.tolist() == alone.units.membership.tolist()
 
 
+def test_similarity(names, pretrained):
+    pretrained("AutoTokenizer", "sentence-transformers/all-MiniLM-L6-v2")
+    result = run_page("similarity", names)
+    assert result.why.alignment.loc["puppy"].idxmax() == "dog"
+    assert result.ledgers[0].output > result.ledgers[1].output + 0.2
+
+
+def test_steering(names):
+    names.update(model=names["language_model"], concepts=names["language_concepts"])
+    result = run_page("steering", names)
+    assert result.tokens.shape == (1, 22) and result.curve.perplexity[result.curve.attrs["best"]] > 1
+
+
 def test_solver():
     result = run_page("solver", {})
     assert len(result.path) == 3 and result.coefficients.shape == (2000, 2000)

@@ -39,7 +39,7 @@ def unit_record(unit: Any) -> dict[str, Any]:
 
 def latent_record(latent: Any) -> dict[str, Any]:
     prototypes = _prototype_records(latent.prototypes)
-    return {"latent": latent.index, "unit": latent.unit, "name": latent.name, "prototypes": prototypes}
+    return {"latent": latent.index, **_fields(latent, "unit", "name", "caption"), "prototypes": prototypes}
 
 
 def fit_record(concepts: Any) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..base.failures import Attempt
 from ..base.hashing import checksum
 from ..data.batch import Batch
+from ..explain.embeddings import compared_texts
 from ..fitting.fit import Fit, checksums
 from ..modalities import BagOfWords, Images, Modality, Tabular, Text
 from ..model.hook_point import HookPoint
@@ -114,6 +115,8 @@ def verify(fit: Fit, record: Record, batch: Batch | None) -> bool:
     else:
         listed = reference["prototypes"]
         prototypes = [(unit, best) for unit, best in _best_prototypes(fit) if [unit, best.index] in listed]
+    # Older files may hold pairs that an embedding model read as one text.
+    prototypes = [(unit, best) for unit, best in prototypes if not compared_texts(fit.modality, best.example)]
     n_lost = sum(not _keeps_its_score(fit, unit, prototype, tolerance) for unit, prototype in prototypes)
     if n_lost > len(prototypes) / 4:
         raise Mismatch(
