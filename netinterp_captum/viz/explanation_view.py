@@ -44,7 +44,7 @@ class ConceptRow:
 
 def _in_colour(shown: HighlightedText | TableRow, share: float) -> HighlightedText:
     """Orange and blue stand for the sign of the share here, so a prototype's marks take its concept's."""
-    text = shown.as_text() if isinstance(shown, TableRow) else shown
+    text = TableRow(shown.fields[:N_WORDS]).as_text() if isinstance(shown, TableRow) else shown
     sign = -1 if share < 0 else 1
     before, peak, after = (
         [(words, sign * abs(level)) for words, level in runs] for runs in (text.before, text.peak, text.after)
