@@ -140,7 +140,7 @@ def by_captum(concepts, words, tokens, **options):
     return method.attribute(prompt, target=torch.tensor(tokens), **options).token_attr.T.numpy()
 
 
-def deletion(concepts, name, count=6):
+def deletion(concepts, name, count=4):
     """The mean drop in log-probability without the best-ranked words, of the whole and of its first token."""
     model, tokenizer = concepts.forward_func, concepts.modality.tokenizer
 
