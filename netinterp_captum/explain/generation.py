@@ -32,6 +32,8 @@ from .ledgers import (
 from .shares import shares_of_targets
 from .sources import token_scores
 
+LEAST_LOSS = 0.1  # A token that the prompt does not help on the whole still has its ranking of the words.
+
 
 def _for_the_tokens(batch: Batch, case: Case, n_tokens: int) -> Batch:
     """Scoring the whole vocabulary at the prompt's positions would take up to a third of each pass."""
@@ -154,6 +156,17 @@ def _by_omission(case: Case, continued: ContinuedPrompt, intact: Tensor) -> np.n
     return torch.cat(drops).cpu().double().numpy()
 
 
+@torch.no_grad()
+def _in_nats(scores: np.ndarray, case: Case, continued: ContinuedPrompt, intact: Tensor) -> np.ndarray:
+    """Each column's absolute scores then sum to the log-probability that its token loses with the prompt blanked.
+
+    A token that follows from those before it owes little to the prompt, and so counts for little in a row's sum.
+    """
+    blank = _for_the_tokens(case.blank(), case, len(continued.tokens))
+    losses = (intact - _log_probabilities(continued, case.hook_point.model(blank)))[0].cpu().double().numpy()
+    return scores * losses.clip(min=LEAST_LOSS) / abs(scores).sum(0).clip(min=1e-30)
+
+
 def _table(case: Case, continued: ContinuedPrompt) -> tuple[np.ndarray, np.ndarray]:
     """The tokens' log-probabilities, and the scores ``(words, tokens)``."""
     model, n_tokens = case.hook_point.model, len(continued.tokens)
@@ -169,7 +182,8 @@ def _table(case: Case, continued: ContinuedPrompt) -> tuple[np.ndarray, np.ndarr
     if case.n_features and case.has_gradient():
         by_token, unknown = token_scores(case, batch, centred_logits, lambda _: torch.eye(n_tokens))
         if not unknown:
-            return measured[0][0].cpu().double().numpy(), np.stack(list(map(case.per_feature, by_token)), 1)
+            scores = np.stack(list(map(case.per_feature, by_token)), 1)
+            return measured[0][0].cpu().double().numpy(), _in_nats(scores, case, continued, measured[0])
     with torch.no_grad():
         intact = _log_probabilities(continued, model(batch))
     return intact[0].cpu().double().numpy(), _by_omission(case, continued, intact)

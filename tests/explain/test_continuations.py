@@ -65,7 +65,18 @@ def test_a_column_is_the_balanced_ranking_of_the_centred_logit_but_omission_boun
         (result,) = compare(concepts, [prefix], centred, methods=["balanced", "omission"])
         first, *others = result.scores["balanced"][:4]
         expected = [np.median([0, first, result.scores["omission"][0]]), *others]
-        np.testing.assert_allclose(table[token], expected, atol=1e-4)
+        np.testing.assert_allclose(
+            table[token] / table[token].abs().sum(), expected / np.abs(expected).sum(), atol=1e-4
+        )
+
+
+def test_a_columns_size_is_what_its_token_loses_without_the_prompt(causal):
+    model, concepts = causal
+    (why,) = concepts.explain([PROMPT], Continuation(max_new_tokens=4))
+    written = " ".join(VOCABULARY[token] for token in why.token_ids)
+    losses = why.log_probabilities - log_probabilities(model, "[MASK] " * 5, written)
+    assert losses.max() > 1
+    np.testing.assert_allclose(abs(why.scores).sum(0), losses.clip(min=0.1), atol=1e-4)
 
 
 def test_the_tokens_share_the_forward_passes(causal):
