@@ -146,7 +146,8 @@ def _given(text: Text, start: ContinuedPrompt, continuation: str) -> ContinuedPr
 def _generated(model: Model, text: Text, start: ContinuedPrompt, limit: int, extra: Any) -> ContinuedPrompt:
     """A Hugging Face model writes as its own ``generate`` does. Any other takes its top token at each step."""
     core: Any = model.core
-    if model.generates and model.function is core and not extra:
+    is_called_directly = model.function is model.core
+    if model.generates and is_called_directly and not extra:
         names = start.fields.keys() & model.parameter_names
         inputs = {name: torch.tensor([start.fields[name]]) for name in names}
         n_read = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]

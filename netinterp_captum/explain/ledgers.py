@@ -323,7 +323,8 @@ def with_sources(ledgers: list[Ledger], cases: Sequence[Case], batch: Batch) -> 
         table = ledgers[number].firings
         firings[number % len(batch)].append(table[table.latent == latent])
     scores_by_row = list(map(iter, latent_sources(cases[0], batch, firings).transpose(0, 1)))
-    cases, sources = [case.as_read() for case in cases], defaultdict(dict)
+    cases = [case.as_read() for case in cases]
+    sources: dict[int, dict[int, tuple[str, ...]]] = defaultdict(dict)
     for number, latent in asked:
         case, scores = cases[number], next(scores_by_row[number % len(batch)])
         by_word = case.per_feature(scores[: len(case.features.index)])
