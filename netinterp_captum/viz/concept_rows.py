@@ -21,7 +21,7 @@ from .pictures import Picture
 from .style import AGAINST, FOR, GREY, shorten
 
 MARGIN, HEADER = 0.12, 0.86
-NAME_WIDTH, TEXT_WIDTH = 2.8, 5.0
+NAME_WIDTH, TEXT_WIDTH = 2.8, 5.4
 SIDE, GAP, LINE = 0.76, 0.05, 0.175  # A small picture, the space between two, and a line of text.
 CROP_SIZE = 160  # In pixels, which is about 200 for each inch.
 NAME_SIZE = 8.5  # In points.
@@ -102,7 +102,8 @@ class RowLayout:
         write(ax, amount, zero + max(0, share) * scale + 0.05, y, 0.55, 8.5)
 
     def _draw_examples(self, ax: Axes, row: ConceptRow, left: float, top: float) -> None:
-        y, right = top + GAP / 2 + LINE / 2, left + self.width - NAME_WIDTH
+        # A line of text is cut by its number of letters, and digits are wide.
+        y, right = top + GAP / 2 + LINE / 2, left + self.width - NAME_WIDTH - 0.3 * self.has_text
         if isinstance(row.here, Picture):
             draw_picture(ax, row.here, left, top, SIDE)
             y = top + SIDE / 2

@@ -181,7 +181,7 @@ def write_report(
         "additional_forward_args": additional_forward_args,
         "show_progress": show_progress,
     }
-    continuations = []
+    continuations: list[Any] = []
     if isinstance(target, Continuation):
         prompts = [] if examples is None else list(concepts.fitted.feed(examples).examples)
         if not 0 < len(prompts) <= MAX_LEDGERS:
