@@ -44,11 +44,15 @@ def _by_unit(name: str, amounts: Mapping[Any, float] | None) -> Mapping[Any, flo
     return amounts or {}
 
 
+def _single_token(tokenizer: Any, word: str) -> set[int]:
+    """The word's token inside a sentence, if it is one. Alone, SentencePiece would double its leading space."""
+    start, both = tokenizer(["a", f"a {word.strip()}"], add_special_tokens=False)["input_ids"]
+    return {both[-1]} - {tokenizer.unk_token_id} if len(both) == len(start) + 1 else set()
+
+
 def _token_ids(tokenizer: Any, word: str) -> set[int]:
-    """The word's forms that are one token, as they stand inside a sentence."""
-    forms = (" " + word.strip(), " " + word.strip().capitalize())
-    encoded = (tokenizer(form, add_special_tokens=False)["input_ids"] for form in forms)
-    return {ids[0] for ids in encoded if len(ids) == 1} - {tokenizer.unk_token_id}
+    """The word's forms that are one token."""
+    return _single_token(tokenizer, word) | _single_token(tokenizer, word.strip().capitalize())
 
 
 def _top_words(fit: Fit, unit: UnitOrLatent) -> list[str]:
@@ -60,11 +64,10 @@ def _top_words(fit: Fit, unit: UnitOrLatent) -> list[str]:
 
 def _towards_words(fit: Fit, text: Text, weights: Mapping[str, float]) -> Tensor:
     """The gradient of the words' weighted log-probabilities in a plain text. It is 0 if the model has none."""
-    spelled = text.tokenizer([f" {word}" for word in weights], add_special_tokens=False)["input_ids"]
     tokens: dict[int, float] = defaultdict(float)
-    for ids, weight in zip(spelled, weights.values(), strict=True):
-        if len(ids) == 1 and ids[0] != text.tokenizer.unk_token_id:
-            tokens[ids[0]] += weight
+    for word, weight in weights.items():
+        for token in _single_token(text.tokenizer, word):
+            tokens[token] += weight
 
     def value(output: Any, _: Batch) -> Tensor:
         scores = at_least_float32(output_tensor(output)[:, 1:])
