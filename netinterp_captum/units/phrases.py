@@ -63,9 +63,15 @@ def _written(*words: str) -> str:
     return f"\u201c{text}\u201d" if re.search(r"[^-\w '\u2019]|- ", text) else text
 
 
+def _words_read(peak: Excerpt) -> list[str]:
+    """The words of its text, without those that were truncated away, which must not reach a name."""
+    ends = {end for _, end in peak.token_spans}
+    return [match[0].lower() for match in WORD.finditer(peak.text) if not ends or match.end() in ends]
+
+
 def _often_beside(peaks: Sequence[Excerpt], words: Iterable[str], least: float) -> list[str]:
     """Those of the words that say something, and stand in at ``least`` so many of the peaks' texts."""
-    counts = Counter(word for peak in peaks for word in set(WORD.findall(peak.text.lower())))
+    counts = Counter(word for peak in peaks for word in set(_words_read(peak)))
     telling = (word for word in words if word.isalpha() and len(word) > 2 and _is_content_word(word))
     return [word for word in telling if counts[word] >= max(MIN_SEEN, least)]
 
@@ -167,8 +173,7 @@ def peak_terms(peaks: Sequence[Excerpt], share_of: Callable[[str], float]) -> li
     repeated = [(pair, count) for pair, count in pairs.most_common(3) if count > 1 and _has_letters(pair[0])]
     if sum(count for _, count in repeated) >= len(contexts) / 3:
         return [_written(*pair) for pair, _ in repeated]
-    texts = [WORD.findall(peak.text.lower()) for peak in peaks]
-    shared = shared_words(texts, lambda word: RARER * share_of(word))
+    shared = shared_words(list(map(_words_read, peaks)), lambda word: RARER * share_of(word))
     return _in_texts_with(first, _often_beside(peaks, shared, len(peaks) / 3))
 
 

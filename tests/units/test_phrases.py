@@ -1,3 +1,6 @@
+import re
+from dataclasses import replace
+
 import pytest
 
 from netinterp_captum.units.excerpts import Excerpt
@@ -12,7 +15,8 @@ def peak(marked):
     text = marked.translate(dict.fromkeys(map(ord, "[|]")))
     start, word = marked.index("["), marked[marked.index("[") + 1 : marked.index("]")]
     end = start + len(word.replace("|", ""))
-    spans = (start, start + len(word.split("|")[0])), (start + len(word.split("|")[0]), end)
+    cuts = sorted({start + len(word.split("|")[0]), *(match.end() for match in re.finditer(r"\S+", text))})
+    spans = tuple(zip([0, *cuts], cuts, strict=False))
     return Excerpt(text, text[start:end], (start, end), token_spans=spans)
 
 
@@ -36,3 +40,11 @@ def test_a_name_has_no_bare_mark_and_no_accidental_neighbour(peaks, terms):
 def test_a_caption_shows_tokens_that_are_no_words_in_quotes():
     assert caption("tea", [" cup", ",", "cup", "\n", " pot"]) == "tea → cup, ',', '\\n'"
     assert caption("tea", []) == "tea"
+
+
+def test_a_word_that_was_truncated_away_is_in_no_name():
+    peaks = [peak(f"a {noun} [.]") for noun in NOUNS]
+    longer = [
+        replace(read, text=f"{read.text} {noun} secret") for read, noun in zip(peaks, NOUNS, strict=True)
+    ]
+    assert peak_terms(longer, lambda word: 0.01) == ["full stop"]
