@@ -44,7 +44,7 @@ def _scores_of_both(first: Fit, second: Fit, feed: Feed, per: str) -> tuple[np.n
             "Fit each checkpoint on its own copy.deepcopy(model), or use GraphHistory."
         )
     scores, places = _scores(first, feed, per)
-    other_scores, other_places = _scores(second, replace(feed, encoder=second.modality), per)
+    other_scores, other_places = _scores(second, replace(feed, modality=second.modality), per)
     if not np.array_equal(places, other_places):
         raise ValueError(
             f"The two layers read these inputs at different positions ({len(scores):,} and "

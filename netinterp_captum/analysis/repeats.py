@@ -37,7 +37,7 @@ def _sketch(batch: Batch) -> np.ndarray:
 def repeat_groups(feed: Feed, examples: np.ndarray) -> np.ndarray:
     """For each of these sorted examples, a number from 0 up that it shares with its copies and near copies."""
     sketches = np.empty((len(examples), SKETCH_WIDTH))
-    if feed.encoder.lengths([]) is None:
+    if feed.modality.lengths([]) is None:
         for indices, batch, _ in feed.batches(examples, title=None):
             sketches[examples.searchsorted(indices)] = _sketch(batch)
     else:  # Texts are encoded alone, so that padding plays no part.

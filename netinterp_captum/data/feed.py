@@ -15,7 +15,7 @@ from ..base.sampling import shuffled, subsample
 from .batch import Batch
 from .columns import Columns, DifferentShapes, shapes
 from .examples import Examples
-from .intake import Encoder
+from .intake import BatchEncoder
 from .label_or_input import ends_in_a_label
 
 MAX_WAITING = 16  # Batches' worth of examples that may wait for others of their shape.
@@ -26,7 +26,7 @@ class Feed:
     """Examples in encoded batches. ``extra`` is ``additional_forward_args`` for all the examples."""
 
     examples: Examples
-    encoder: Encoder
+    modality: BatchEncoder
     batch_size: int = 32
     extra: Any = None
     show_progress: bool = False
@@ -35,11 +35,11 @@ class Feed:
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
         examples = self.examples
-        if self.encoder.labels_are_inputs():
+        if self.modality.labels_are_inputs():
             examples = replace(examples, keeps_targets=True)
         if examples.last_is_label is None:
             n_extra = len(self.extra_for(examples.indices[:1]))
-            examples = replace(examples, last_is_label=ends_in_a_label(examples, self.encoder, n_extra))
+            examples = replace(examples, last_is_label=ends_in_a_label(examples, self.modality, n_extra))
         object.__setattr__(self, "examples", examples)
 
     def only(self, indices: Any) -> "Feed":
@@ -69,10 +69,10 @@ class Feed:
         return tuple(map(part, extra))
 
     def encode(self, indices: np.ndarray, examples: Sequence[Any]) -> Batch:
-        batch = Batch.of(self.encoder.encode(examples), self.extra_for(indices))
+        batch = Batch.of(self.modality.encode(examples), self.extra_for(indices))
         if len(batch) != len(examples):
             raise ValueError(
-                f"{type(self.encoder).__name__}.encode made {len(batch)} rows of {len(examples)} examples. "
+                f"{type(self.modality).__name__}.encode made {len(batch)} rows of {len(examples)} examples. "
                 "It must return one example in each row, batch first."
             )
         return batch
@@ -88,12 +88,12 @@ class Feed:
         try:
             return self.encode(indices, examples)
         except DifferentShapes:
-            return Batch.of(self.encoder.encode_padded(examples), self.extra_for(indices))
+            return Batch.of(self.modality.encode_padded(examples), self.extra_for(indices))
 
     def parts(self) -> Iterator[tuple[np.ndarray, "Feed"]]:
         """Feeds of one batch each, with their examples' places in this one. The order holds where padding allows."""
         indices = self.examples.indices
-        lengths = None if self.encoder.may_pad() else self.encoder.lengths(self.examples)
+        lengths = None if self.modality.may_pad() else self.modality.lengths(self.examples)
         kinds = np.zeros(len(indices)) if lengths is None else np.array(lengths)
         for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
             for places in self._groups(alike):
@@ -119,7 +119,7 @@ class Feed:
         A model rounds differently in other batches, which is enough to change a learned dictionary. A data set
         that is read on demand keeps its order, unless every example is read for its length anyway.
         """
-        is_read_anyway = len(indices) and self.encoder.lengths([self.examples[indices[0]]]) is not None
+        is_read_anyway = len(indices) and self.modality.lengths([self.examples[indices[0]]]) is not None
         if not (is_read_anyway or isinstance(self.examples.items, list | tuple | Columns)):
             return indices
         return indices[content_hashes(self.only(indices).examples).argsort(kind="stable")]
@@ -129,10 +129,10 @@ class Feed:
     ) -> Iterator[tuple[np.ndarray, Batch, list[Any]]]:
         """Indices, inputs and labels. Examples of like length go together, so that little is padding."""
         indices = self.examples.indices if indices is None else indices
-        lengths = self.encoder.lengths(self.only(indices).examples)
+        lengths = self.modality.lengths(self.only(indices).examples)
         exact_lengths = {}
         if lengths is not None:
-            if not self.encoder.may_pad():
+            if not self.modality.may_pad():
                 exact_lengths = dict(zip(indices.tolist(), lengths, strict=True))
             indices = indices[np.argsort(lengths, kind="stable")]
         groups = self._groups(indices)
@@ -156,7 +156,7 @@ class Feed:
         except DifferentShapes:
             by_shape = defaultdict(list)
             for row in rows:
-                by_shape[shapes(self.encoder.encode([row[1]]))].append(row)
+                by_shape[shapes(self.modality.encode([row[1]]))].append(row)
             return list(map(batch, by_shape.values()))
 
     def _groups(self, indices: np.ndarray) -> list[np.ndarray]:

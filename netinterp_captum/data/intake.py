@@ -51,7 +51,7 @@ class Intake:
         return {**inputs, "position_ids": (mask.long().cumsum(1) - 1).masked_fill(mask == 0, 0)}
 
 
-class Encoder(Protocol):
+class BatchEncoder(Protocol):
     """The part of a modality that reading needs. ``Modality`` describes each method."""
 
     def encode(self, examples: Sequence[Any]) -> Any: ...

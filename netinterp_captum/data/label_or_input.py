@@ -14,7 +14,7 @@ from ..base.labels import number, plain
 from ..base.sampling import subsample
 from .columns import is_array, with_arrays
 from .examples import Examples
-from .intake import Encoder
+from .intake import BatchEncoder
 
 N_TEXTS, N_ARRAYS = 200, 32  # How many examples are looked at.
 MAX_CLASSES = 50
@@ -104,22 +104,22 @@ def _array_is_label(items: Sequence[Any], labels: Sequence[Any] | None, paramete
     return True
 
 
-def _can_encode(encoder: Encoder, example: Any) -> bool:
+def _can_encode(modality: BatchEncoder, example: Any) -> bool:
     try:
-        encoder.encode([example])
+        modality.encode([example])
     except (AttributeError, LookupError, TypeError, ValueError):
         return False
     return True
 
 
-def ends_in_a_label(examples: Examples, encoder: Encoder, n_extra: int) -> bool:
+def ends_in_a_label(examples: Examples, modality: BatchEncoder, n_extra: int) -> bool:
     """Decide by what the model takes beside its ``n_extra`` additional arguments and then by the values, or refuse."""
     item = with_arrays(next(iter(examples)))
     if not isinstance(item, tuple | list) or len(item) < 2:
         return True
     if _is_one_list(item):
         return False
-    intake, parameter = encoder.direct_intake(), None
+    intake, parameter = modality.direct_intake(), None
     if intake is not None:  # The tuple's items are the model's arguments.
         if len(item) + n_extra <= intake.n_required:
             return False
@@ -130,11 +130,11 @@ def ends_in_a_label(examples: Examples, encoder: Encoder, n_extra: int) -> bool:
             return True
     are_texts = all(isinstance(part, str) for part in item) and not os.path.isfile(item[0])
     may_be_an_input = is_array(item[-1]) or (parameter is not None and isinstance(item[-1], Number | Tensor))
-    if not (are_texts or (may_be_an_input and _can_encode(encoder, tuple(item)))):
+    if not (are_texts or (may_be_an_input and _can_encode(modality, tuple(item)))):
         return True
     indices = subsample(examples.indices, N_TEXTS if are_texts else N_ARRAYS)
     items = [with_arrays(examples[index]) for index in indices]
     labels = None if examples.labels is None else list(map(examples.given_label, indices))
     if are_texts:
-        return _text_is_label([str(item[-1]) for item in items], labels, _can_encode(encoder, tuple(item)))
+        return _text_is_label([str(item[-1]) for item in items], labels, _can_encode(modality, tuple(item)))
     return _array_is_label(items, labels, parameter)

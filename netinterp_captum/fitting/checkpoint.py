@@ -121,7 +121,7 @@ def _fingerprint(readers: Sequence[Reader], feed: Feed) -> Arrays:
     """
     indices, items = feed.examples.indices, feed.examples.items
     chosen = indices[:: 1 + len(indices) // N_READ].tolist()
-    lengths = feed.encoder.lengths(feed.examples)
+    lengths = feed.modality.lengths(feed.examples)
     if lengths:
         chosen.append(int(indices[np.argmax(lengths)]))
     activations, repeated = _activations(readers, feed, chosen), _activations(readers, feed, chosen)

@@ -57,7 +57,7 @@ def _checkpoint(
     weights = [placement.checksums for placement in placements]
     # Checkpoints hold a checksum of this tuple's repr, so it must not change.
     identity = sites, weights, settings.discovery, settings.pool, settings.mask is None
-    modality = cast(Modality, feed.encoder)
+    modality = cast(Modality, feed.modality)
     return open_checkpoint(
         settings.checkpoint, settings.checkpoint_every, readers, feed, modality, identity, processes
     )

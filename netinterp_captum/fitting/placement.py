@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,7 +13,7 @@ from ..data.batch import Batch
 from ..discovery.activations import Discovery
 from ..discovery.autoencoders.latents import Latents
 from ..discovery.opening import outermost
-from ..modalities import Modality
+from ..modalities import Images, Modality
 from ..model.hook_names import enclosing_model, same_activations, site_of_hook_name
 from ..model.hook_point import HookPoint
 from ..model.layer import Layer, Site
@@ -22,7 +23,6 @@ from ..model.reader import Reader
 from .examination import attach
 from .fit import checksums
 from .preparation import Prepared
-from .promotion import is_named_by_classes
 from .settings import FitSettings
 
 
@@ -34,6 +34,12 @@ class Placement:
     modality: Modality
     checksums: dict[str, int]
     reason: str | None
+
+
+def is_named_by_classes(reader: Reader, modality: Modality, example: Any) -> bool:
+    """Pictures have no words."""
+    is_picture = isinstance(modality, Images) or getattr(example, "ndim", 0) == 3
+    return is_picture and reader.hook_point.model.facts.task in ("classes", "labels")
 
 
 def place(

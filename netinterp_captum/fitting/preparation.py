@@ -56,7 +56,7 @@ def prepare(model: Model, data: Any, labels: Any, settings: FitSettings, process
     )
     modality = _adapted(modality, model, feed, processes)
     model, short_example = examine(model, modality, _first_examples(feed, processes))
-    feed = replace(feed, encoder=modality.bind(model))
+    feed = replace(feed, modality=modality.bind(model))
     feed = _with_pairs_apart(feed, modality.bind(model), processes)
     _require_repeatable_encoding(feed)
     model = with_task_of_labels(model, feed, processes)
@@ -131,7 +131,7 @@ def _function_takes_float64(modality: Modality, model: Model, feed: Feed) -> boo
     if model.root is not None or not len(feed.examples):
         return False
     rounded, precise = (
-        replace(feed, encoder=version.bind(model)).one(feed.examples.indices[0]).repeat(2)
+        replace(feed, modality=version.bind(model)).one(feed.examples.indices[0]).repeat(2)
         for version in (modality, modality.in_float64())
     )
     return _has_float64(precise) and not _has_float64(rounded) and model.output_or_none(precise) is not None
@@ -151,9 +151,9 @@ def _first_examples(feed: Feed, processes: Processes) -> Samples:
 def _require_repeatable_encoding(feed: Feed) -> None:
     for index in feed.examples.indices[:N_EXAMINED]:
         example = feed.examples[index]
-        if len({content_hash(feed.encoder.encode([example])) for _ in range(N_ENCODINGS)}) > 1:
+        if len({content_hash(feed.modality.encode([example])) for _ in range(N_ENCODINGS)}) > 1:
             raise ValueError(
-                f"{type(feed.encoder).__name__} encodes example {index} differently each time, so no prototype or "
+                f"{type(feed.modality).__name__} encodes example {index} differently each time, so no prototype or "
                 "explanation would belong to the input that was scored. Take the random steps out of its "
                 "preprocessing. To fit on augmented examples, put those steps in a Dataset."
             )

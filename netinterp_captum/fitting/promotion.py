@@ -20,7 +20,7 @@ from ..base.tensors import at_least_float32
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
-from ..modalities import Images, Modality, Text
+from ..modalities import Modality, Text
 from ..model.outputs import log_if_probabilities, output_tensor
 from ..model.reader import Reader
 from ..model.replay import Replayer
@@ -106,12 +106,6 @@ def _promoted_names(mean: np.ndarray, least: float, reader: Reader, modality: Mo
         return tuple(token for token in tokens if token and "\ufffd" not in token)[:N_LISTED]
     kind = "output" if task == "regression" else "class"
     return tuple(names.get(index, f"{kind} {index}") for index in best[:N_LISTED])
-
-
-def is_named_by_classes(reader: Reader, modality: Modality, example: Any) -> bool:
-    """Pictures have no words."""
-    is_picture = isinstance(modality, Images) or getattr(example, "ndim", 0) == 3
-    return is_picture and reader.hook_point.model.facts.task in ("classes", "labels")
 
 
 def with_promotions(

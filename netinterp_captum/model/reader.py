@@ -12,7 +12,7 @@ from ..base.hashing import content_hashes
 from ..base.roles import ORDINARY, PADDING
 from ..base.rows import Rows
 from ..data.batch import Batch
-from ..data.intake import Encoder
+from ..data.intake import BatchEncoder
 from .frames import frame_mask
 from .hook_point import HookPoint, read_all
 from .outputs import output_tensor
@@ -29,7 +29,7 @@ class Reader:
     """
 
     hook_point: HookPoint
-    encoder: Encoder
+    modality: BatchEncoder
     mask: Callable[..., Any] | None = None
     pool: str | None = None
     special: bool = False
@@ -44,13 +44,13 @@ class Reader:
         """The positions that count, by the user's function or else by the modality."""
         if self.mask is not None:
             return torch.as_tensor(self.mask(*batch.args, **batch.kwargs))
-        return self.encoder.mask(batch, grid) if grid else None
+        return self.modality.mask(batch, grid) if grid else None
 
     def _counted(self, batch: Batch, values: Tensor, model_mask: Tensor | None) -> np.ndarray:
         """Which positions of ``values`` count. ``model_mask`` is that of a packed or nested tensor."""
         shape = tuple(values.shape[:-1])
         mask = self.given_mask(batch, shape[1:])
-        if self.mask is None and self.hook_point.model.facts.in_decoder and self.encoder.direct_intake():
+        if self.mask is None and self.hook_point.model.facts.in_decoder and self.modality.direct_intake():
             mask = batch.inputs.get("decoder_attention_mask")
         real = np.ones(shape, bool) if model_mask is None else model_mask.cpu().numpy()
         if mask is None:
@@ -72,7 +72,7 @@ class Reader:
 
     def _roles(self, batch: Batch, counted: np.ndarray) -> np.ndarray:
         """Each position's role. Unless the modality knows better, all that do not count are padding."""
-        known = self.encoder.roles(batch, counted.shape[1:]) if counted.ndim > 1 else None
+        known = self.modality.roles(batch, counted.shape[1:]) if counted.ndim > 1 else None
         if known is None or known.shape != counted.shape:
             return np.where(counted, ORDINARY, PADDING)
         roles = known.cpu().numpy()
