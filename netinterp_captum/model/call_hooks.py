@@ -13,8 +13,8 @@ from .threads import thread_local
 
 
 @cache
-def _takes_use_cache(kind: type[nn.Module]) -> bool:
-    return "use_cache" in inspect.signature(kind.forward).parameters
+def _takes_use_cache(forward: Any) -> bool:
+    return "use_cache" in inspect.signature(forward).parameters
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def without_cache(core: nn.Module | None) -> Iterator[None]:
     with ExitStack() as hooks:
         # peft calls the outer model's forward directly, which passes its hooks by.
         for module in {core, getattr(core, "base_model", None)}:
-            if hasattr(type(module), "main_input_name") and module and _takes_use_cache(type(module)):
+            if hasattr(type(module), "main_input_name") and module and _takes_use_cache(type(module).forward):
                 hooks.enter_context(
                     module.register_forward_pre_hook(thread_local(switch_off), with_kwargs=True)
                 )

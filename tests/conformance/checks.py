@@ -41,6 +41,10 @@ class Oracle:
             encode, texts = concepts.modality.tokenizer, (example,) if isinstance(example, str) else example
             target = {"text_target": texts[1]} if self.task == "sequence_to_sequence" else {}
             self.inputs = dict(encode(*texts[: 1 if target else 2], **target, return_tensors="pt"))
+        if (
+            architecture.model_type == "rwkv"
+        ):  # Its cache is updated in place, which breaks the backward pass.
+            self.inputs["use_cache"] = False
         self.intact, self.rows = self.run()
 
     def run(self, edit=lambda rows: rows, **changes):
@@ -84,7 +88,9 @@ class Oracle:
         now, own = output.logits[0], self.intact.logits[0].detach()
         if self.task == "tags":
             return margin(now[1:-1], own[1:-1])
-        if self.task in ("next_token", "sequence_to_sequence"):
+        if self.task == "sequence_to_sequence":  # The target's words, between its start and end tokens.
+            return now.log_softmax(1).gather(1, self.inputs["labels"].T)[1:-1].sum()
+        if self.task == "next_token":
             return margin(now[-1], own[-1])
         if self.task == "dense":
             commonest = own.argmax(0).flatten().bincount().argmax()
