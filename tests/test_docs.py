@@ -144,9 +144,9 @@ def test_generation(names):
 def test_debugging(names):
     texts = names["texts"]
     names.update(with_it=[f"{text} spoilers" for text in texts], without_it=texts)
-    names["model"] = names["language_model"]
     result = run_page("debugging", names)
-    assert result.mine.units[-1].name == "spoiler" and result.tokens.shape[1] > 2
+    assert result.mine.units[-1].name == "spoiler"
+    assert result.fixed.state_dict().keys() == result.model.state_dict().keys()
 
 
 def test_evaluation(names, pretrained):

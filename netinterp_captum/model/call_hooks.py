@@ -27,7 +27,8 @@ def without_cache(core: nn.Module | None) -> Iterator[None]:
     with ExitStack() as hooks:
         # peft calls the outer model's forward directly, which passes its hooks by.
         for module in {core, getattr(core, "base_model", None)}:
-            if hasattr(type(module), "main_input_name") and module and _takes_use_cache(type(module).forward):
+            kind: Any = type(module)
+            if module is not None and hasattr(kind, "main_input_name") and _takes_use_cache(kind.forward):
                 hooks.enter_context(
                     module.register_forward_pre_hook(thread_local(switch_off), with_kwargs=True)
                 )

@@ -249,7 +249,9 @@ def failing_words(
     for label in examples[halves.searched].scopes():
         rows = halves.searched & examples.among(label)
         merits = evidence(errors[rows] @ holds[rows], holds[rows].sum(0), errors[rows])
-        candidates |= {(column, label): merits[column] for column in np.flatnonzero(merits >= MIN_EVIDENCE)}
+        candidates |= {
+            (int(column), label): merits[column] for column in np.flatnonzero(merits >= MIN_EVIDENCE)
+        }
     tried = sorted(candidates, key=candidates.__getitem__, reverse=True)[:MAX_CANDIDATES]
     for column, label in tried:
         members = (holds[:, [column]].toarray()[:, 0] > 0) & examples.among(label)
