@@ -52,18 +52,18 @@ def as_on_the_hub(split):
 
 
 def test_readme(pretrained, data_dir, monkeypatch):
-    """On a few short rows of the local copy of its data. The second example removes the word "film"."""
+    """On a few short rows of the local copy of its data."""
     pretrained("AutoModelForSequenceClassification", SST2)
     monkeypatch.setattr(pd, "read_json", lambda url, lines: as_on_the_hub(Path(url).stem)[:60])
-    first, second = blocks("README.md")
-    given = """
-from netinterp_captum import compare, erase
-held_out, labels = test.text, test.label > 2
-with_it, without_it = texts[:20] + " film", texts[:20]
-"""
-    result = run(first.replace("sample(2000", "sample(30") + given + second, {})
-    assert len(result.concepts.units) > 1 and result.fixed.erasure["accuracy_after"] > 0.7
-    assert 10_000 < Path("report.html").stat().st_size < 5e6
+    result = run(blocks("README.md")[0].replace("sample(2000", "sample(30"), {})
+    assert len(result.concepts.units) > 1 and 10_000 < Path("report.html").stat().st_size < 5e6
+
+
+def test_readme_shortcut(names):
+    texts = names["texts"]
+    names.update(with_it=[f"{text} spoilers" for text in texts], without_it=texts)
+    _, second = blocks("README.md")
+    assert run(second, names).fixed.erasure["accuracy_after"] > 0.7
 
 
 @pytest.fixture(scope="module")
