@@ -175,8 +175,10 @@ def test_interventions(names):
     concepts = names["language_concepts"].refit(GraphCommunities(16))
     names.update(model=model, concepts=concepts, texts=names["texts"][:4])
     result = run_page("interventions", names)
-    plain = model.generate(**names["tokenizer"]("The film was", return_tensors="pt"))
-    assert result.tokens.shape == plain.shape and not torch.equal(result.tokens, plain)
+    with result.intervene(concepts, remove=[3, 12], steer={7: 0.5}):
+        edited = model(result.tokens).logits
+    assert torch.equal(edited[0, 2:-1].argmax(1), result.tokens[0, 3:])
+    assert not torch.allclose(edited, model(result.tokens).logits, atol=1e-3)
 
 
 def test_latents(names):
@@ -238,7 +240,11 @@ def test_similarity(names, pretrained):
 
 
 def test_steering(names):
-    names.update(model=names["language_model"], concepts=names["language_concepts"])
+    model, words = copy.deepcopy(names["language_model"]), ("doctor", "hospital", "pain")
+    nn.init.normal_(model.transformer.wte.weight, std=0.2)  # As in a trained model, words outweigh positions.
+    texts = [f"the {words[i % 3]} {text} {words[i % 3]} was" for i, text in enumerate(names["texts"])]
+    concepts = LayerConceptGraph(model, "transformer.h.0", modality=Text(names["tokenizer"])).fit(texts)
+    names.update(model=model, concepts=concepts)
     result = run_page("steering", names)
     assert result.tokens.shape == (1, 22) and result.curve.perplexity[result.curve.attrs["best"]] > 1
 

@@ -164,7 +164,7 @@ def test_fit_and_explain_on_images_with_a_model_folder(pretrained, tmp_path, mon
         )
         == 0
     )
-    assert "row " in capsys.readouterr().out
+    assert re.search(r"saliency .* (left|right|top|bottom|centre)", capsys.readouterr().out)
     assert "data:image" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
     diagnose = ["diagnose", "model", "fit", "pictures", "--json"]
