@@ -26,6 +26,7 @@ class Effect:
     Attributes:
         left: ``after`` as a share of ``before``. It is negative if the effect was reversed.
         sure: How much of its size is beyond doubt.
+        is_small: Whether the concept hardly moved the output to begin with.
     """
 
     concept: str
@@ -34,6 +35,7 @@ class Effect:
     left: float
     sure: float
     n_examples: int
+    is_small: bool
 
     @classmethod
     def of(
@@ -43,7 +45,7 @@ class Effect:
         size = max(before.mean(), smallest)
         figures = before.mean(), after.mean(), after.mean() / size, sure / size
         mean_before, mean_after, left, sure = map(float, figures)
-        return cls(concept, mean_before, mean_after, left, sure, len(before))
+        return cls(concept, mean_before, mean_after, left, sure, len(before), mean_before < smallest)
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def _effect_on_pairs(name: str, pairs: Pairs, model: Runner, smallest: float) ->
         edited = (space.run(model, feed, chunk) for feed in (pairs.examples, pairs.counterexamples))
         moves += map(partial(_moves, space), old, map(pairs.aligned, chunk, *edited))
     before, after = np.array(moves).T
-    sure = np.maximum(abs(after.mean()), abs(after).mean() / 2)  # Gaps of both signs must not cancel.
+    sure = np.maximum(abs(after.mean()), 0.75 * abs(after).mean())  # Gaps of both signs must not cancel.
     return Effect.of(name, before, after, sure, smallest)
 
 

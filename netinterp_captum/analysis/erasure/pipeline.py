@@ -79,6 +79,11 @@ def _edits(goal: Goal, teacher: Teacher, student: ModelCopy, affine: Affine) -> 
         yield Edit(f"trained into the weights of {modules[-1]!r}{others}", weights, is_trained=True)
 
 
+def _rank(check: Check) -> tuple[bool, float, float]:
+    """Among the edits that pass, removing the concept comes before sparing the other outputs."""
+    return check.passes, -max(check.worst.sure, AIM), -check.shortfall
+
+
 def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
     eraser, teacher = goal.eraser, Teacher(None, goal.targets)
     traces, directions = eraser.slopes[goal.ablated], _choose_directions(goal)
@@ -93,11 +98,13 @@ def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
         student.load(edit.weights)
         check = check_edit(goal, teacher.targets, student.hook_point.model)
         logger.debug("An edit %s: %s", edit.where, check)
-        if best is None or (check.passes, -check.shortfall) > (best[1].passes, -best[1].shortfall):
+        if best is None or _rank(check) > _rank(best[1]):
             best = edit, check
-        has_stalled = best[1].passes and check.shortfall > 0.8 * last_round
-        is_harmless = check.damage <= AIM or (edit.is_at_input and check.passes)
-        if (check.worst.sure <= AIM and is_harmless) or has_stalled:
+        # Only damage may be settled for. While some of the effect is left, every round is tried.
+        has_stalled = edit.is_trained and check.shortfall > 0.8 * last_round
+        is_harmless = check.damage <= AIM or (check.passes and (edit.is_at_input or has_stalled))
+        is_gone = all(effect.sure <= (MAX_LEFT if effect.is_small else AIM) for effect in check.effects)
+        if is_gone and is_harmless:
             break
         if edit.is_trained:
             last_round = check.shortfall

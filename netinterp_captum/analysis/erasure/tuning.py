@@ -150,3 +150,5 @@ def tuned_weights(goal: Goal, teacher: Teacher, student: ModelCopy) -> Iterator[
             optimizer.zero_grad()
             student.root.zero_grad()
         yield {name: update.merged().detach() for name, update in updates.items()}
+        for concept in goal.pairs:  # If a round was not enough, the next leans harder on the gap.
+            weights[concept] *= 1.5
