@@ -144,7 +144,10 @@ def test_crops_show_what_the_unit_saw(visit, spots, tmp_path):
     for part in (".crop", ".picture i"):
         red, green, _ = np.median(colour_of(page.locator(f"#unit-1 .top {part}").first), (0, 1))
         assert green > (100 if part == ".picture i" else 0) + red
-    assert page.locator("#comparisons .picture").count() == 1 + 2 + 3  # Input, methods, units and remainder.
+    in_figure = page.locator("#comparisons .explanation .picture").count()
+    assert in_figure == 1 + 2 * 6 + 1  # The input, each unit's map and five crops, and the remainder.
+    others = page.locator("#comparisons .picture").count() - in_figure
+    assert others == 1 + 2 + 3  # Input, methods, units and remainder.
 
 
 def test_reports_with_no_units_and_with_300(visit, empty, many, tmp_path):
