@@ -245,3 +245,18 @@ def test_numerals_are_read_all_as_names_or_all_as_numbers():
         error_rate("210", numbers)
     with pytest.raises(ValueError, match="all names or all numbers"):
         error_rate("123", torch.arange(1200) % 4)
+
+
+def test_random_errors_give_no_slice_where_one_class_is_rarely_predicted():
+    """Most examples of the rare class are then errors, and every sign of the common class marks them."""
+    torch.manual_seed(1)
+    model = nn.Sequential(nn.Linear(5, 48), nn.ReLU(), nn.Linear(48, 2))
+    rows = torch.randn(1000, 5)
+    with torch.no_grad():
+        model[2].bias[1] -= model(rows).diff().quantile(0.88)
+    concepts, n_alarms = nc.LayerConceptGraph(model).fit(rows), 0
+    for _ in range(12):
+        rows = torch.randn(600, 5)
+        labels = model(rows).argmax(1) ^ (torch.rand(600) < 0.2)
+        n_alarms += len(nc.diagnose(concepts, rows, labels).slices) > 0
+    assert n_alarms <= 1

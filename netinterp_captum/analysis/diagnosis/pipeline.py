@@ -206,7 +206,8 @@ def diagnosed(
     table = outcomes.examples.assign(held_out=halves.held_out, counted=halves.counted)
     true_classes = outcomes.decisions.label.to_numpy() if outcomes.has_one_class else np.full(len(table), -1)
     places = units.index.get_indexer(indices)
-    features = Features(units.to_numpy()[places], latents[places].tocsc(), errors, true_classes)
+    predictions = outcomes.decisions.prediction.to_numpy() if outcomes.has_one_class else None
+    features = Features(units.to_numpy()[places], latents[places].tocsc(), errors, true_classes, predictions)
     slices, n_tried = find_slices(features, halves, alpha, min_size)
     rows = [
         describe(fit, part, outcomes.class_names) | _slice_row(part, table, alpha / len(slices))

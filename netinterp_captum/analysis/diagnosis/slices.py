@@ -61,15 +61,29 @@ class Features:
         units: ``(examples, columns)``: several measures of each unit.
         latents: ``(examples, latents)``: codes, which are never negative.
         labels: The true classes, or -1.
+        predictions: The predicted classes, where there is one for each example.
     """
 
     units: np.ndarray
     latents: sparse.csc_array
     errors: np.ndarray
     labels: np.ndarray
+    predictions: np.ndarray | None = None
 
     def __getitem__(self, mask: np.ndarray) -> "Features":
-        return Features(self.units[mask], self.latents[mask].tocsc(), self.errors[mask], self.labels[mask])
+        predictions = None if self.predictions is None else self.predictions[mask]
+        latents = self.latents[mask].tocsc()
+        return Features(self.units[mask], latents, self.errors[mask], self.labels[mask], predictions)
+
+    def beyond_prediction(self, holds: np.ndarray, label: int | None, tested: np.ndarray) -> float:
+        """The p-value that a condition marks a class's errors among all that were predicted as other classes.
+
+        Within a true class, whatever goes with another prediction goes with the errors, even if they fall at random.
+        """
+        if label is None or self.predictions is None:
+            return 0.0
+        rows = tested & (self.predictions != label)
+        return p_value(1.0 * self.among(label)[rows], holds[rows])
 
     def column(self, is_latent: bool, column: int) -> np.ndarray:
         return np.asarray(self.latents[:, [column]].toarray()[:, 0] if is_latent else self.units[:, column])
@@ -230,6 +244,8 @@ def find_slices(examples: Features, halves: Halves, alpha: float, min_size: int)
         chance = max(
             p_value(errors[scope & rows], members[scope & rows]) for rows in (unexplained, halves.tested)
         )
+        holds = examples.meet(replace(rule, label=None))
+        chance = max(chance, examples.beyond_prediction(holds, rule.label, halves.tested))
         if len(candidates) * chance <= alpha and members.sum() >= min_size:
             confirmed.append(Slice((rule,), members, len(candidates) * chance, _marker(examples, rule)))
             unexplained = unexplained & ~members
@@ -254,8 +270,9 @@ def failing_words(
         }
     tried = sorted(candidates, key=candidates.__getitem__, reverse=True)[:MAX_CANDIDATES]
     for column, label in tried:
-        members = (holds[:, [column]].toarray()[:, 0] > 0) & examples.among(label)
-        rows = halves.tested & examples.among(label)
-        chance = len(tried) * p_value(errors[rows], members[rows])
+        has_word = holds[:, [column]].toarray()[:, 0] > 0
+        members, rows = has_word & examples.among(label), halves.tested & examples.among(label)
+        beyond_prediction = examples.beyond_prediction(has_word, label, halves.tested)
+        chance = len(tried) * max(p_value(errors[rows], members[rows]), beyond_prediction)
         if chance <= alpha and members.sum() >= min_size:
             yield str(binarizer.classes_[column]), label, members, chance
