@@ -179,7 +179,7 @@ class LayerConceptGraph(LayerAttribution):
         labels: Any = None,
         *,
         batch_size: int = 32,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
         **options: Any,
     ) -> "LayerConceptGraph":
         """Learn the graph, its units and their prototypes, and return self.
@@ -242,6 +242,7 @@ class LayerConceptGraph(LayerAttribution):
         counterexamples: Any,
         *,
         batch_size: int = 32,
+        show_progress: bool | None = None,
         additional_forward_args: Any = None,
     ) -> "LayerConceptGraph":
         """A copy whose last unit is a concept of your own. That unit's ``accuracy`` is from held-out examples.
@@ -256,7 +257,8 @@ class LayerConceptGraph(LayerAttribution):
         """
         fit = self.fitted
         feeds = (
-            fit.feed(side, None, batch_size, additional_forward_args) for side in (examples, counterexamples)
+            fit.feed(side, None, batch_size, additional_forward_args, show_progress)
+            for side in (examples, counterexamples)
         )
         return self._holding(with_defined_unit(fit, name, *feeds))
 
@@ -266,7 +268,7 @@ class LayerConceptGraph(LayerAttribution):
         *,
         per: str = "example",
         batch_size: int = 32,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
         additional_forward_args: Any = None,
     ) -> Tensor:
         """Unit scores ``(batch, units)``: each unit's highest over the example's real positions.
@@ -285,7 +287,7 @@ class LayerConceptGraph(LayerAttribution):
         per: str = "example",
         of: str = "units",
         batch_size: int = 32,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
         additional_forward_args: Any = None,
     ) -> Tensor:
         """How much of each unit the layer holds, ``(batch, units)``: the largest code over the positions.
@@ -310,7 +312,7 @@ class LayerConceptGraph(LayerAttribution):
         *,
         n_steps: int = 50,
         batch_size: int = 16,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
         additional_forward_args: Any = None,
     ) -> Explanations[Any]:
         """For each example, a ledger: ``output`` as ``base``, the units' ``shares`` and a ``remainder``.
@@ -350,7 +352,7 @@ class LayerConceptGraph(LayerAttribution):
         labels: Any = None,
         firing: bool = False,
         batch_size: int = 32,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
         additional_forward_args: Any = None,
     ) -> list[list[Prototype]]:
         """For each unit, the ``k`` candidates that score highest, best first. Single words are candidates too.
@@ -383,7 +385,7 @@ class LayerConceptGraph(LayerAttribution):
         internal_batch_size: int = 32,
         return_convergence_delta: bool = False,
         attribute_to_layer_input: bool | None = None,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
     ) -> Any:
         """Each unit's share in the output, ``(batch, units)``. A tuple of input tensors gives a 1-tuple.
 
@@ -419,7 +421,7 @@ class LayerConceptGraph(LayerAttribution):
                 'choose method="conductance" or "ablation".'
             )
         fit, by_position = self.fitted, per != "example"
-        feed = fit.feed(inputs, None, internal_batch_size, additional_forward_args)
+        feed = fit.feed(inputs, None, internal_batch_size, additional_forward_args, show_progress)
         if method == "code":
             shares, *deltas = pair_shares(fit, feed, target, by_position, n_steps)
         else:
@@ -428,7 +430,7 @@ class LayerConceptGraph(LayerAttribution):
                 Dictionary.of_membership(np.arange(width), width) if per == "neuron" else fit.units.groups
             )
             shares, *deltas = attribute_to_neurons(
-                fit, groups, feed, target, baselines, method, by_position, n_steps, show_progress
+                fit, groups, feed, target, baselines, method, by_position, n_steps
             )
         if method == "ablation" and shares.numel() and shares.abs().max() < 1e-7:
             hint = "If the model uses another of the layer's outputs, choose it with Site(layer, output=...)."
@@ -453,15 +455,13 @@ class LayerConceptGraph(LayerAttribution):
         baselines: Any = None,
         additional_forward_args: Any = None,
         internal_batch_size: int = 32,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
     ) -> Tensor:
         """The output's drop ``(batch, groups)`` without each group of neurons. The target is as in ``attribute``."""
-        feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args)
+        feed = self.fitted.feed(inputs, None, internal_batch_size, additional_forward_args, show_progress)
         if not isinstance(groups, Dictionary):
             groups = Dictionary.of_neurons(groups, self.fitted.hook_point.width)
-        return attribute_to_neurons(
-            self.fitted, groups, feed, target, baselines, "ablation", show_progress=show_progress
-        )[0]
+        return attribute_to_neurons(self.fitted, groups, feed, target, baselines, "ablation")[0]
 
     def share_function(self, method: str, batch_size: int) -> ShareFunction:
         """A method of ``class_importance``, as a function. It is not part of the stable interface."""

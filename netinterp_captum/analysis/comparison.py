@@ -286,7 +286,7 @@ def compare(
     curve_steps: int = 10,
     batch_size: int = 16,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> Comparison:
     """Explain each example by several methods, and measure each explanation by deleting its features.
 

@@ -22,7 +22,7 @@ def minimal_flip(
     max_calls: int = 500,
     batch_size: int = 16,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> Flips:
     """Search each example for few words, regions or columns whose removal changes the model's decision.
 

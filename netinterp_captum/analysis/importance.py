@@ -49,7 +49,7 @@ def unit_features(
     n_steps: int = 16,
     batch_size: int = 16,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> list[pd.DataFrame]:
     """Trace units back to words, regions or columns: for each example, a table ``(features, units)``.
 
@@ -106,7 +106,7 @@ def unit_importance(
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> Tensor:
     """Shapley values or LIME weights of the units, ``(batch, units)``.
 
@@ -141,7 +141,7 @@ def unit_deletion(
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> pd.DataFrame:
     """Deletion curves for the units, and for ``n_random`` random partitions into groups of the same sizes.
 
@@ -203,7 +203,7 @@ def class_importance(
     threshold: float | None = None,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> pd.DataFrame:
     """``(units, classes)``: each unit's mean share in a class's logit, over the examples of that class.
 

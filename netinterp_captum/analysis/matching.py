@@ -61,7 +61,7 @@ def match_units(
     per: str = "position",
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> pd.DataFrame:
     """Pair the units of two fits, one to one, by the correlation of their scores on the same inputs.
 

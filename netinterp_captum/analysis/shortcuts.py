@@ -137,7 +137,7 @@ def audit_shortcuts(
     min_count: int = 20,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> ShortcutAudit:
     """Find the units whose top examples nearly all share a label, in one pass over labelled data.
 

@@ -232,7 +232,7 @@ def steering_curve(
     max_kl: float = 1.0,
     batch_size: int = 8,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> pd.DataFrame:
     """Run ``intervene(steer={unit: strength})`` at each strength, and set its effect beside its damage.
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..base.hashing import content_hashes
+from ..base.progress import progress_bar
 from ..base.sampling import shuffled, subsample
 from .batch import Batch
 from .columns import Columns, DifferentShapes, shapes
@@ -29,7 +29,7 @@ class Feed:
     modality: BatchEncoder
     batch_size: int = 32
     extra: Any = None
-    show_progress: bool = False
+    show_progress: bool | None = False
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -95,9 +95,11 @@ class Feed:
         indices = self.examples.indices
         lengths = None if self.modality.may_pad() else self.modality.lengths(self.examples)
         kinds = np.zeros(len(indices)) if lengths is None else np.array(lengths)
-        for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
-            for places in self._groups(alike):
-                yield places, replace(self.only(indices[places]), show_progress=False)
+        with progress_bar("Attributing", self.show_progress, len(indices)) as progress:
+            for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
+                for places in self._groups(alike):
+                    yield places, replace(self.only(indices[places]), show_progress=False)
+                    progress.update(len(places))
 
     def encoded_parts(self) -> Iterator[tuple[np.ndarray, "Feed", Batch]]:
         """The :meth:`parts` with their batches. A part whose examples encode to several shapes is split."""
@@ -138,8 +140,8 @@ class Feed:
         groups = self._groups(indices)
         # Shuffled, so that whatever part fits in memory is a fair one and the progress bar's estimate holds.
         groups = [groups[number] for number in shuffled(range(len(groups)))]
-        quiet = not (self.show_progress and title and groups)
-        with tqdm(total=len(indices), desc=title, unit=" examples", disable=quiet) as progress:
+        shown = self.show_progress if title else False
+        with progress_bar(title or "", shown, len(indices)) as progress:
             for rows in self._stackable(groups, exact_lengths):
                 yield from self._encoded(rows)
                 progress.update(len(rows))

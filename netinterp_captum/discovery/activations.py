@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base.processes import ALONE, Processes
+from ..base.progress import stages
 from ..base.roles import ORDINARY
 from ..base.rows import Rows
 from ..base.sampling import Reservoir, empty_rows, shuffle_keys
@@ -91,6 +92,7 @@ class Activations:
         self.dictionary_size: tuple[int, int] | None = None
         self.held_out_examples = np.empty(0, int)
         self._held_out_contents: np.ndarray | None = None
+        self._announce: Callable[[str], None] | None = None
         self._clear()
 
     def _clear(self) -> None:
@@ -101,6 +103,11 @@ class Activations:
     @property
     def n_rows(self) -> int:
         return (self.firings or self.moments).count
+
+    def announce(self, stage: str) -> None:
+        """Tell the user what the discovery is doing now."""
+        if self._announce is not None:
+            self._announce(stage)
 
     def gradients(self) -> Sequence[Tensor]:
         if self.find_gradients is not None:
@@ -234,13 +241,18 @@ class Activations:
             summary._samples[OTHERS] = self._samples[OTHERS]
         return summary
 
-    def units(self, discovery: Discovery) -> ConceptUnits:
+    def units(self, discovery: Discovery, show_progress: bool | None = False) -> ConceptUnits:
         if self.n_rows < 2:
             raise ValueError(
                 f"Correlations need at least 2 rows of activations, and the data gave {self.n_rows}. "
                 "Pass more examples: a few thousand rows (tokens, patches or examples) is a good start."
             )
-        with torch.autocast("cpu", enabled=False), in_full_precision(self.sample(1)):
+        with (
+            torch.autocast("cpu", enabled=False),
+            in_full_precision(self.sample(1)),
+            stages("Finding units", show_progress) as self._announce,
+        ):
             units = discovery.discover(self)
+        self._announce = None
         # Different processors may round differently. Families hold an autoencoder, so they send only their members.
         return self.processes.from_first(lambda: units) if self.firings is None else units

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from tqdm.auto import tqdm
 
 from ..base.failures import UnsuitableModel, is_model_failure
 from ..base.hashing import checksum
+from ..base.progress import tracked
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
@@ -227,5 +227,5 @@ def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | N
 def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) -> Iterator[Case]:
     """Each example is encoded alone, so that nothing about it depends on the others."""
     pairs = list(zip(feed.examples.indices, per_example(target, len(feed.examples)), strict=True))
-    for index, its_target in tqdm(pairs, "Explaining", unit=" examples", disable=not feed.show_progress):
+    for index, its_target in tracked(pairs, "Explaining", feed.show_progress):
         yield _case(fit, feed, index, its_target, threshold)

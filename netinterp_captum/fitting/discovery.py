@@ -42,7 +42,7 @@ def discover(activations: Activations, recording: Recording) -> tuple[ConceptUni
         return recovery.recovered if math.isnan(recovery.by_margin) else recovery.by_margin
 
     activations.recovered, activations.find_gradients = recovered, partial(_gradients, activations, recording)
-    units = activations.units(activations.discovery)
+    units = activations.units(activations.discovery, recording.feed.show_progress)
     activations.recovered = activations.find_gradients = None  # A refit does not run the model.
     units.dictionary.follow(activations.sample(1))
     # Rank 0 hands its units to the others, which then have another object. So they all measure again.

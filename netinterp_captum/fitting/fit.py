@@ -64,7 +64,7 @@ class Fit:
         labels: Any = None,
         batch_size: int = 32,
         extra: Any = None,
-        show_progress: bool = False,
+        show_progress: bool | None = False,
     ) -> Feed:
         """Any examples, read as the fitted ones were."""
         examples = Examples.of(data, labels, self.modality.lists_are_examples())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..base.processes import sharing_processes
+from ..base.progress import stages
 from ..model.layer import Layer
 from ..model.model import Model
 from .collection import collect
@@ -25,8 +26,11 @@ def fit_model(
     A layer that is None is chosen. If ``layers`` itself is None, several are, as a circuit needs them.
     """
     with sharing_processes(settings.distributed, settings.timeout) as processes:
-        prepared = prepare(model, data, labels, settings, processes)
-        placements = place(layers, prepared, settings, processes)
+        if processes.rank and settings.show_progress is None:  # The ranks share a terminal.
+            settings = replace(settings, show_progress=False)
+        with stages("Examining the model", settings.show_progress):
+            prepared = prepare(model, data, labels, settings, processes)
+            placements = place(layers, prepared, settings, processes)
         collected, checkpoint = collect(placements, prepared.feed, settings, processes)
         fits = []
         for placement, (recording, activations) in zip(placements, collected, strict=True):

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..base.classes import configured_names
 from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
+from ..base.progress import tracked
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
 from ..data.feed import Feed
@@ -124,7 +125,8 @@ def with_promotions(
     count = np.clip(affordable, MIN_PROTOTYPES, MAX_PROTOTYPES)
     places = _places_by_example({unit.index: unit.prototypes[:count] for unit in chosen})
     replayer, by_example = Replayer(reader.hook_point), {}
-    for index in processes.paced(np.intersect1d(list(places), feed.examples.indices).tolist()):
+    held = np.intersect1d(list(places), feed.examples.indices).tolist()
+    for index in processes.paced(tracked(held, "Measuring what the units promote", feed.show_progress)):
         batch = feed.one(index)
         with Attempt():  # A fit needs the model only as far as the layer.
             by_example[index] = _drops(replayer, units.dictionary, batch, places[index])

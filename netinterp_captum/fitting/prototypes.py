@@ -1,7 +1,7 @@
 """The fifth stage: a pass over the recorded rows, which finds each unit's and each latent's best examples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..base.classes import configured_names
 from ..base.hashing import size_in_bytes
 from ..base.labels import as_parts
 from ..base.processes import ALONE, Processes
+from ..base.progress import progress_bar, stages
 from ..base.rows import Rows
 from ..base.sampling import shuffle_keys
 from ..dictionary import Codes
@@ -53,7 +54,7 @@ def with_prototypes(
     unit_ranking = UnitRanking(DEPTH)
     latent_ranking = LatentRanking(dictionary.n_latents, isinstance(modality, Images))
     batches: Batches = []
-    for rows in processes.paced(recording.replay(among)):
+    for rows in processes.paced(_counted(recording, among)):
         codes = known_codes(rows) or dictionary.encode(rows.values)
         _rank(
             unit_ranking,
@@ -68,7 +69,8 @@ def with_prototypes(
         batches.append((rows.examples, rows.grid, rows.predictions))
 
     catalog = ExampleCatalog(recording, modality, processes)
-    units = describe(units, unit_ranking, catalog, processes)
+    with stages("Naming the units", recording.feed.show_progress):
+        units = describe(units, unit_ranking, catalog, processes)
     classes = _classes(batches, catalog, processes)
     if isinstance(modality, Images) or recording.reader.predicts:  # Pictures have no words.
         units = _named_by_classes(units, classes)
@@ -80,6 +82,14 @@ def with_prototypes(
         processes,
     )
     return replace(units.map_prototypes(locate), latent_examples=latent_examples)
+
+
+def _counted(recording: Recording, among: np.ndarray | None) -> Iterator[Rows]:
+    total = len(recording.feed.examples if among is None else among)
+    with progress_bar("Finding prototypes", recording.feed.show_progress, total) as progress:
+        for rows in recording.replay(among, title=None):
+            yield rows
+            progress.update(len(rows.examples))
 
 
 def best_examples(

@@ -17,7 +17,8 @@ def rediscover(fit: Fit, discovery: Discovery) -> Fit:
     require_place(fit.hook_point, discovery, fit.trial_batch)
     if not activations.serves(discovery):
         activations = activations.refilled(discovery, recording.kept)
-    return _with_units(replace(fit, activations=activations), discovery, activations.units(discovery))
+    units = activations.units(discovery, recording.feed.show_progress)
+    return _with_units(replace(fit, activations=activations), discovery, units)
 
 
 def opened(fit: Fit, unit: int, n_units: int | None) -> Fit:

@@ -20,6 +20,8 @@ class FitSettings:
     """The first four are arguments of ``LayerConceptGraph``, and the others are those of its ``fit``.
 
     Attributes:
+        show_progress: By default a stage that takes more than a moment shows a bar, in a terminal or a notebook.
+            True shows every bar at once, in a log too. False shows none.
         additional_forward_args: Passed after the inputs. A tensor with one row for each example is batched too.
         last_is_label: Whether a tuple's last item is the label. In what a data set, a loader or a generator
             yields, the model's signature and the values settle that by default. If they cannot, it is an error.
@@ -37,7 +39,7 @@ class FitSettings:
     mask: Callable[..., Any] | None = None
     pool: str | None = None
     batch_size: int = 32
-    show_progress: bool = False
+    show_progress: bool | None = None
     additional_forward_args: Any = None
     last_is_label: bool | None = None
     batched: bool | None = None

@@ -61,7 +61,9 @@ class Recording:
     def kept_examples(self) -> np.ndarray:
         return np.concatenate([np.empty(0, int), *(rows.examples for rows in self.kept)])
 
-    def replay(self, examples: np.ndarray | None = None) -> Iterator[Rows]:
+    def replay(
+        self, examples: np.ndarray | None = None, title: str | None = "Running the model"
+    ) -> Iterator[Rows]:
         """The rows of these examples, or of all. The model runs only for those that were not kept."""
         missing = np.setdiff1d(
             self.feed.examples.indices if examples is None else examples, self.kept_examples
@@ -71,6 +73,6 @@ class Recording:
                 yield rows
             elif np.isin(rows.examples, examples).any():
                 yield rows.only(examples)
-        batches = self.feed.batches(missing, title="Finding prototypes")
+        batches = self.feed.batches(missing, title)
         for (rows,), labels in stream([self.reader], batches, recorded=True):
             yield self.add(rows, labels)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
-from tqdm.auto import tqdm
 
+from ..base.progress import tracked
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
 from ..data.columns import as_tensor, is_array
@@ -39,7 +39,6 @@ def attribute_to_neurons(
     method: str,
     by_position: bool = False,
     n_steps: int = 50,
-    show_progress: bool = False,
 ) -> list[Tensor]:
     """The groups' shares for all of the feed's examples and then, for conductance, the convergence deltas."""
     hook_point, n_examples = fit.reader.hook_point, len(feed.examples)
@@ -58,10 +57,9 @@ def attribute_to_neurons(
             baseline = (
                 None if baselines is None else _layer_baseline(hook_point, batch, baselines, n_examples)
             )
+            shown = None if feed.show_progress else feed.show_progress  # A bar for each batch must not stay.
             return (
-                _ablation(
-                    hook_point, groups, batch, value, feed.batch_size, by_position, baseline, show_progress
-                ),
+                _ablation(hook_point, groups, batch, value, feed.batch_size, by_position, baseline, shown),
             )
         if baselines is None:
             starts = _blank_inputs(fit.modality, part, batch)
@@ -191,7 +189,7 @@ def _ablation(
     max_rows: int,
     by_position: bool = False,
     baseline: Tensor | None = None,
-    show_progress: bool = False,
+    show_progress: bool | None = False,
 ) -> Tensor:
     """The target's drop without each group, at all positions at once or at each. Several ablations share a call."""
     grid = tuple(hook_point.read(batch)[0].shape[1:-1]) if by_position else ()
@@ -219,5 +217,5 @@ def _ablation(
         return intact - value(hook_point.run(rows, ablate), rows).view(len(numbers), -1)
 
     rounds = torch.arange(n_ablations).split(max(1, max_rows // len(batch))) if n_ablations else ()
-    parts = [drops(numbers) for numbers in tqdm(rounds, "Ablating", disable=not show_progress, leave=False)]
+    parts = [drops(numbers) for numbers in tracked(rounds, "Ablating", show_progress, "calls")]
     return torch.cat([intact.new_empty(0, len(batch)), *parts]).T.reshape(len(batch), *grid, n_groups)

@@ -53,7 +53,12 @@ class Effects:
 
 
 def report_effects(
-    concepts: LayerConceptGraph, legend: Legend, data: Any, target: Any, extra: Any, show_progress: bool
+    concepts: LayerConceptGraph,
+    legend: Legend,
+    data: Any,
+    target: Any,
+    extra: Any,
+    show_progress: bool | None,
 ) -> tuple[Effects | None, str]:
     """The effects and how they were measured, or None and why they were not."""
     if data is None and not has_examples(concepts):

@@ -63,7 +63,7 @@ def unit_measures(
     effects: Effects | None,
     table: pd.DataFrame | None,
     stability: bool | None,
-    show_progress: bool,
+    show_progress: bool | None,
 ) -> dict[str, Measure]:
     """The first is the one by which the list is sorted at the start."""
     units, measures = concepts.units, {}

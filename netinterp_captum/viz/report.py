@@ -136,7 +136,7 @@ def write_report(
     effects: bool = True,
     stability: bool | None = None,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> Path:
     """Write one HTML file that needs no network: what the model learned, why it decided, where it fails.
 

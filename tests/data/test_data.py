@@ -183,6 +183,36 @@ def test_progress_goes_to_standard_error(network, capsys):
     assert "300/300" in printed.err and not printed.out
 
 
+@pytest.mark.parametrize(
+    ("is_terminal", "delay", "options", "is_shown"),
+    [
+        (True, 0, {}, True),
+        (True, 1e4, {}, False),
+        (False, 0, {}, False),
+        (True, 0, {"show_progress": False}, False),
+    ],
+)
+def test_slow_work_shows_its_stages_in_a_terminal(
+    network, capsys, monkeypatch, is_terminal, delay, options, is_shown
+):
+    monkeypatch.setattr("netinterp_captum.base.progress.DELAY", delay)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    concepts = LayerConceptGraph(network[0], "1").fit(network[1], **options)
+    concepts.attribute(network[1][:2], method="ablation", **options)
+    concepts.explain(network[1][:2], **options)
+    printed = capsys.readouterr().err
+    names = (
+        "Examining",
+        "Running the model",
+        "Learning the graph",
+        "latents",
+        "prototypes",
+        "Ablating",
+        "Explaining",
+    )
+    assert all(name in printed for name in names) if is_shown else not printed
+
+
 def test_a_collate_function_that_sorts_keeps_prototypes_with_their_examples(tagger):
     model, sequences = tagger
 

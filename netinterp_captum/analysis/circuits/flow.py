@@ -72,7 +72,7 @@ class Flow:
         *,
         batch_size: int = 32,
         additional_forward_args: Any = None,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
     ) -> pd.DataFrame:
         """Remove each edge's source from the examples in which it fires, and watch the target's code.
 
@@ -148,7 +148,7 @@ def unit_flow(
     min_penalty: float = 0.05,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> Flow:
     """Which units feed which in general: the neighbourhood lasso on the codes of all the layers together.
 

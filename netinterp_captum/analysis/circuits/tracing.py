@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ...base.errors import require_choice
+from ...base.progress import progress_bar
 from ...concept_graph import LayerConceptGraph
 from ...data.columns import is_array
 from ...explain.case import cases
@@ -102,7 +102,7 @@ def trace(
     seed: int = 0,
     batch_size: int = 16,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> Circuit:
     """The circuit behind one output: words or regions, then (layer, unit, position) nodes, then the output.
 
@@ -148,7 +148,7 @@ def trace(
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        tqdm(desc="Removing nodes", unit=" rows", disable=not show_progress) as progress,
+        progress_bar("Removing nodes", show_progress, unit="rows") as progress,
     ):
         layers = read_layers(fitted, case.example, case.batch)
         game = NodeAblation(case, layers, all_nodes(case.n_features, layers, per), progress)

@@ -246,7 +246,7 @@ def diagnose(
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> Diagnosis:
     """Find where the model fails: its worst classes, its confusions and their causes, and slices of the data.
 

@@ -227,7 +227,7 @@ def erase(
     class_names: Any = None,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> nn.Module:
     """Return a copy of the model on whose output these units or latents have no effect.
 

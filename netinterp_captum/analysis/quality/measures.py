@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from torch import Tensor
-from tqdm.auto import trange
 
 from ...base.errors import require_choice
+from ...base.progress import tracked
 from ...concept_graph import LayerConceptGraph
 from ...dictionary import Dictionary
 from ...discovery.activations import Activations
@@ -129,7 +129,7 @@ def evaluate(
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> pd.DataFrame:
     """Measure a fit's units: a table with one row for each unit, and the whole layer's figures in its ``attrs``.
 
@@ -182,7 +182,7 @@ def evaluate(
         if not isinstance(fit.discovery, OpenedCommunity | OpenedFamily):  # Those are a part of the layer.
             recovery.warn_if_little(fit.hook_point.layer.label, stacklevel=2)
     if resamples:
-        draws = trange(seed, seed + resamples, desc="Refitting", disable=not show_progress)
+        draws = tracked(range(seed, seed + resamples), "Refitting", show_progress, "fits")
         refits = [_stability(fit, everything, scored, scores, draw) for draw in draws]
         table["stability"] = np.mean([stability for stability, _ in refits], axis=0)
         table.loc[len(units.discovered) :, "stability"] = np.nan  # No refit looks for a defined unit.
@@ -218,7 +218,7 @@ def probe(
     seed: int = 0,
     batch_size: int = 32,
     additional_forward_args: Any = None,
-    show_progress: bool = False,
+    show_progress: bool | None = None,
 ) -> probing.ProbeResult | probing.ValueProbeResult:
     """A linear probe of the labels from all the ``"units"`` or all the layer's ``"neurons"``.
 

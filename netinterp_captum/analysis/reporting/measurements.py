@@ -99,7 +99,7 @@ def _has_classes(fit: Fit, feed: Feed) -> bool:
     return True
 
 
-def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress: bool) -> MeanEffects:
+def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress: bool | None) -> MeanEffects:
     """The ledgers' shares on a few examples."""
     if getattr(target, "ndim", 0) or isinstance(target, list):
         raise ValueError("The report's target must be the same for all examples, not a list.")
@@ -173,7 +173,12 @@ def ledgers_for(
 
 
 def diagnose_for_report(
-    concepts: LayerConceptGraph, data: Any, labels: Any, class_names: Any, extra: Any, show_progress: bool
+    concepts: LayerConceptGraph,
+    data: Any,
+    labels: Any,
+    class_names: Any,
+    extra: Any,
+    show_progress: bool | None,
 ) -> tuple[Diagnosis | None, str]:
     """The diagnosis of the data, or else of a sample of the fitted examples, and which of the two it is."""
     fit = concepts.fitted

@@ -108,10 +108,13 @@ class GraphCommunities:
         return compress_if_wide(rows) if self.refine else rows
 
     def discover(self, activations: Activations) -> ConceptUnits:
+        activations.announce("Learning the graph")
         graph = self.learn_graph(activations)
+        activations.announce("Dividing the graph into units")
         membership, scorer = self.divide(activations, graph.adjacency)
         if not (self.directions and self.refine and scorer.n_units):
             return units_from_membership(activations, membership, scorer, graph)
+        activations.announce("Learning latents")
         learned = learn_dictionary(activations, scorer, membership, self.n_latents, self.n_active)
         return ConceptUnits.from_membership(membership, scorer, graph, *learned)
 

@@ -63,6 +63,7 @@ def _grow(
         size *= SETTINGS.growth**2 if recovered < SETTINGS.poor_recovery else SETTINGS.growth
         if 2 * size > largest:
             size = largest
+        activations.announce(f"Learning {size:,} latents")
         candidate = _many_latents_per_unit(rows, membership, size, rows.neurons, n_active)
         candidate_recovered = _recovered(activations, candidate)
         needed_gain = SETTINGS.min_gain if recovered >= SETTINGS.good_recovery else -SETTINGS.tolerated_loss
