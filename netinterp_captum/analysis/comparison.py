@@ -29,8 +29,13 @@ from ..explain.substitutes import Substitutes, with_removal
 from ..explain.targets import Structured, Target, per_example
 from ..explain.tasks import require_known_threshold
 from ..units.excerpts import Excerpt
+from .flags import explain_flags
 
 METHODS = tuple(BUILT_IN)
+SWITCHING_POINT = (
+    "The switching point is the share of the features that must be deleted, best first, to flip the decision. "
+    "Lower is better."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,15 +133,17 @@ class ExampleComparison:
         return pd.DataFrame(columns, index=pd.Index(self.methods, name="method"))
 
     def __repr__(self) -> str:
-        table = self.summary()[["switching_point", "calls", "flag"]]
+        table = self.summary()[["switching_point", "calls"]]
         table["top_features"] = [self._top_features(scores) for scores in self.scores.values()]
-        title = f"Target {self.target_name or self.target} = {self.output:.3g}, {len(self.features)} features"
-        lines = [title, table.round(3).to_string()]
+        target, count = self.target_name or self.target, len(self.features)
+        title = f"The target, {target}, is {self.output:.3g}. Each method ranked {count} features."
+        lines = [title, table.round(3).to_string(na_rep="never flips"), SWITCHING_POINT]
+        lines += [f"Note on {method}: {explain_flags(flags)}" for method, flags in self.flags.items()]
         for unit in self.units[:3]:
             name = f"Unit {unit.index} {unit.name!r}".removesuffix(f" 'unit {unit.index}'")
-            lines.append(f"{name}: {unit.contribution:+.3g}{self._strongest(unit.scores)}")
+            lines.append(f"{name} adds {unit.contribution:+.3g}{self._strongest(unit.scores)}")
         if self.remainder is not None:
-            lines.append(f"Outside the leading units{self._strongest(self.remainder)}")
+            lines.append(f"The rest does not pass through the leading units{self._strongest(self.remainder)}")
         return "\n".join(lines)
 
     def _top_features(self, scores: np.ndarray) -> str:
@@ -151,7 +158,7 @@ class ExampleComparison:
             by_place = pd.Series(scores).groupby(region_places(self.feature_index)).sum()
             names, scores = list(by_place.index), by_place.to_numpy()
         best = [i for i in deletion_order(abs(scores))[:3] if abs(scores[i]) > 0.2 * abs(scores).max()]
-        return ", from " + ", ".join(f"{names[i]} ({scores[i]:+.2g})" for i in best) if best else ""
+        return ", mostly from " + ", ".join(f"{names[i]} ({scores[i]:+.2g})" for i in best) if best else ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -202,7 +209,7 @@ class Comparison(Sequence[ExampleComparison]):
     def __repr__(self) -> str:
         if len(self) < 2:
             return repr(self[0]) if self else "Comparison of no examples"
-        return f"Comparison of {len(self)} examples\n{self.summary().round(3).to_string()}"
+        return f"Comparison of {len(self)} examples\n{self.summary().round(3).to_string()}\n{SWITCHING_POINT}"
 
 
 def _doubts(

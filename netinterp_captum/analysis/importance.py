@@ -157,7 +157,9 @@ def unit_deletion(
         >>> curves = unit_deletion(concepts, texts[:5]).pivot_table("drop", "deleted", "grouping")
     """
     if n_deleted < 1 or n_random < 0:
-        raise ValueError(f"n_deleted must be at least 1 and n_random 0, not {n_deleted} and {n_random}.")
+        raise ValueError(
+            f"n_deleted must be at least 1 and n_random at least 0, not {n_deleted} and {n_random}."
+        )
     fit, rng = concepts.fitted, np.random.default_rng(seed)
     groupings = {("units", 0): _parts(concepts, on)}
     groupings |= {("random", draw): fit.units.random_groups(rng) for draw in range(n_random)}

@@ -47,11 +47,14 @@ class ShortcutAudit:
 
     def __repr__(self) -> str:
         if self.units.empty:
-            return f"No label dominates a unit in these {len(self.examples):,} examples."
+            return f"No unit gives away the label in these {len(self.examples):,} examples."
         table = self.units[["label", "purity", "count"]].assign(
             words=[", ".join(words[:5]) for words in self.units.words]
         )
-        title = f"{len(self.units)} dominated units make {len(self.easy):,} of {len(self.examples):,} examples easy"
+        title = (
+            f"{len(self.units)} units give away the label of {len(self.easy):,} of {len(self.examples):,} examples. "
+            "A unit's purity is the share of its high-scoring examples that have its label."
+        )
         return f"{title}\n{table.round(2).to_string()}"
 
 

@@ -262,7 +262,7 @@ def steering_curve(
     fit, task = concepts.fitted, concepts.facts.task
     if task not in ("classes", "tags", "score") and not concepts.facts.generates_tokens:
         raise ValueError(
-            f"KL needs probabilities, which the task {task!r} does not give. Use intervene(steer=...)."
+            f"A steering curve needs probabilities, which the task {task!r} does not give. Use intervene(steer=...)."
         )
     levels = np.unique([0.0, *strengths])
     if not np.isfinite(levels).all():

@@ -52,19 +52,41 @@ def _add_model(command: Parser) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="a Hugging Face model's name or folder")
     add("--device", default="cpu", help="where the model runs, such as cuda (default: cpu)")
-    add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: the fit's, or the model's own")
+    add(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="the precision to run in (default: the fit's, or the model's own)",
+    )
     add("--json", action="store_true", help="print the result as JSON")
 
 
 def _add_reading(command: Parser, batch_size: int = 32) -> None:
     add = command.add_argument_group("reading the data").add_argument
-    add("--text-column", metavar="NAME", default="text", help="default: text, in any letter case")
-    add("--label-column", metavar="NAME", help="default: label, if there is one")
-    add("--pair-column", metavar="NAME", help="a second text (default: text_pair, if there is one)")
-    add("--classes", **FILE, help="on each line, a subfolder or label, a comma and the model's class for it")
-    add("--encoding", type=_encoding, default=UTF_8, help="default: utf-8")
+    add(
+        "--text-column",
+        metavar="NAME",
+        default="text",
+        help="the column of texts (default: text, in any letter case)",
+    )
+    add("--label-column", metavar="NAME", help="the column of labels (default: label, if there is one)")
+    add(
+        "--pair-column",
+        metavar="NAME",
+        help="the column of second texts (default: text_pair, if there is one)",
+    )
+    add(
+        "--classes",
+        **FILE,
+        help="maps your labels or subfolders to the model's classes, in lines of LABEL,CLASS",
+    )
+    add("--encoding", type=_encoding, default=UTF_8, help="the file's text encoding (default: utf-8)")
     add("--limit", **COUNT, help="use N examples, spread evenly over the data")
-    add("--batch-size", **COUNT, default=batch_size, help=f"default: {batch_size}")
+    add(
+        "--batch-size",
+        **COUNT,
+        default=batch_size,
+        help=f"examples in each call of the model (default: {batch_size})",
+    )
 
 
 def _add_saving(command: Parser) -> None:
@@ -78,14 +100,23 @@ def _add_loading(
 ) -> None:
     add = command.add_argument
     add("fit", metavar=name, type=Path, help=what)
-    add("--no-strict", dest="strict", action="store_false", help="accept other weights or preprocessing")
+    add(
+        "--no-strict",
+        dest="strict",
+        action="store_false",
+        help="load the fit even if the weights or the preprocessing have changed",
+    )
 
 
 def _add_prediction(command: Parser) -> None:
     add = command.add_argument
     add("example", metavar="INPUT", help="a text, or the path of an image")
     add("--pair", metavar="TEXT", help="the second text of a pair")
-    add("--target", metavar="CLASS", help="a class or a next token (default: the prediction's margin)")
+    add(
+        "--target",
+        metavar="CLASS",
+        help="the class or next token to explain (default: the prediction's lead over the runner-up)",
+    )
     add("--versus", metavar="CLASS", help="explain the margin of --target over this class or token")
     add("--report", **FILE, help="also write an HTML page here")
 
@@ -94,18 +125,28 @@ def _add_fit(command: Parser) -> None:
     add = command.add_argument
     formats = "a .csv, .tsv, .jsonl, .parquet or .txt file, or a folder of images (subfolders are labels)"
     add("data", metavar="DATA", type=Path, help=formats)
-    add("--layer", metavar="NAME", help="as listed by `netinterp layers MODEL` (default: one is chosen)")
+    add(
+        "--layer",
+        metavar="NAME",
+        help="the layer to study, as `netinterp layers MODEL` names it (default: one is chosen)",
+    )
     add("--report", **FILE, help="write the HTML report here")
     _add_saving(command)
     add("--n-units", **COUNT, help="aim for this many units")
     latents = "how many latents in all; 0 gives one for each unit (default: what the model's decisions need)"
     add("--latents", metavar="N", type=partial(_count, least=0), help=latents)
     add("--active", **COUNT, help="the most latents that fire at a position (default: chosen)")
-    add("--paper", action="store_true", help="use the paper's method instead of the default")
+    add(
+        "--paper",
+        action="store_true",
+        help="use the method of Naik, Jain and Muis (2019), which learns no latents",
+    )
     add("--max-length", **COUNT, help="cut texts to N tokens")
     _add_reading(command)
 
-    add_site = command.add_argument_group("saying which tensor is meant, when an error asks").add_argument
+    add_site = command.add_argument_group(
+        "choosing the layer's tensor (needed only if an error asks for it)"
+    ).add_argument
     add_site("--call", **INDEX, help="which call of a module that runs several times")
     add_site("--output", metavar="KEY", type=_output_path, help="which output, such as 1 or 1,0")
     add_site("--neuron-axis", **INDEX, help="the axis that holds the neurons")
@@ -136,7 +177,12 @@ def _add_diagnose(command: Parser) -> None:
     add = command.add_argument
     add("data", metavar="DATA", type=Path, help="labelled data, as for `fit`")
     add("--class-names", metavar="LABEL", nargs="+", help="the labels in the order of the model's outputs")
-    add("--tolerance", metavar="X", type=float, help="for regression, the largest error that is right")
+    add(
+        "--tolerance",
+        metavar="X",
+        type=float,
+        help="for regression, the largest difference that still counts as right",
+    )
     _add_reading(command)
 
 
@@ -152,12 +198,12 @@ def _add_trace(command: Parser) -> None:
     _add_loading(command, "FITS", "a .safetensors file of saved fits, or data to fit as for `fit`")
     _add_prediction(command)
     add = command.add_argument
-    add("--max-nodes", **COUNT, default=40, help="the most units (default: 40)")
+    add("--max-nodes", **COUNT, default=40, help="the most nodes that the circuit may have (default: 40)")
     add(
         "--per",
         choices=("position", "example"),
         default="position",
-        help="example: a node spans all positions",
+        help="whether a node is a unit at one position (default) or in the whole example",
     )
     add("--neuronpedia", **FILE, help="write Neuronpedia's graph JSON here")
     add("--layers", metavar="NAME", nargs="+", help="the layers to fit (default: up to four are chosen)")
@@ -177,7 +223,12 @@ def parser() -> argparse.ArgumentParser:
         return subparser
 
     demo = command("demo", "find and erase a small network's shortcut, offline")
-    demo.add_argument("--folder", type=Path, default=Path("netinterp-demo"), help="default: netinterp-demo")
+    demo.add_argument(
+        "--folder",
+        type=Path,
+        default=Path("netinterp-demo"),
+        help="where to write the report and the plots (default: netinterp-demo)",
+    )
     command("layers", "list a model's layers with their shapes and numbers of calls")
     _add_fit(command("fit", "find a layer's concept units and their latents, and write a report"))
     _add_explain(command("explain", "explain one prediction by a ledger of units, beside saliency and LIME"))

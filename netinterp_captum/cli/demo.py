@@ -84,7 +84,8 @@ def run_demo(folder: Path) -> None:
     pictures, labels, has_stamp = pictures[N_TRAINED:], labels[N_TRAINED:], has_stamp[N_TRAINED:]
     names = [NAMES[label] for label in labels]
     print(
-        f"In training only {STAMPED_DIGIT}s had a stamp on the left edge. In use, {STAMPED_IN_USE:.0%} of all do."
+        f"In the training data, only {STAMPED_DIGIT}s had a stamp on their left edge. In the new data, "
+        f"{STAMPED_IN_USE:.0%} of all the digits have it."
     )
 
     logging.getLogger("netinterp_captum").setLevel(logging.ERROR)  # The demo says these things itself.
@@ -99,14 +100,16 @@ def run_demo(folder: Path) -> None:
             else np.flatnonzero(diagnosis.examples.error)
         )
         share = has_stamp[worst].mean()
-        print(f"\n{share:.0%} of the worst slice have the stamp. Define it by pictures with and without:")
+        print(
+            f"\n{share:.0%} of the worst slice have the stamp. We define it by pictures with and without it:"
+        )
         concepts = concepts.define("the stamp", list(map(_stamped, clean[:N_PAIRS])), clean[:N_PAIRS])
         print(concepts.units[-1], concepts.explain([pictures[worst[0]]])[0], sep="\n\n")
         fixed = erase(concepts, [concepts.units[-1].index], pictures)
     finally:
         logging.getLogger("netinterp_captum").setLevel(logging.NOTSET)
 
-    print(f"\nThe fix, {fixed.erasure['where']}:")  # type: ignore[index]
+    print(f"\nWe erase the stamp. The fix is {fixed.erasure['where']}:")  # type: ignore[index]
     before, after = (
         network(modality.encode(pictures)).argmax(1).numpy() == labels for network in (model, fixed)
     )

@@ -15,7 +15,7 @@ def _checked(features: ArrayLike, labels: ArrayLike) -> tuple[NDArray, NDArray]:
     features, labels = np.asarray(features, dtype=np.float32), np.asarray(labels)
     if features.ndim != 2 or labels.shape != features.shape[:1]:
         raise ValueError(
-            f"Probing needs (rows, features) values and one label a row; got shapes {features.shape} "
+            f"Probing needs (rows, features) values and one label for each row; got shapes {features.shape} "
             f"and {labels.shape}."
         )
     if not np.isfinite(features).all():

@@ -55,9 +55,7 @@ class Flip:
     @property
     def headline(self) -> str:
         if not self.flipped:
-            return (
-                f"No removal was found that flips {self.target} ({self.output:+.3g}), in {self.calls} calls."
-            )
+            return f"No removal was found that flips {self.target} ({self.output:+.3g}) in {self.calls} model calls."
         names = [repr(self.features[i]) for i in self.removed[:N_SHOWN]]
         if self.excerpt.box is not None:
             places = Counter(region_places(self.feature_index)[self.removed])

@@ -171,7 +171,7 @@ class Ledger:
         places, sources = self.latent_places[latent], self.latent_sources.get(latent, ())
         if set(sources) <= set(places):
             return _joined(places)
-        return f"{_joined(places)} (from {_joined(sources)})".lstrip()
+        return f"{_joined(places)} (because of {_joined(sources)})".lstrip()
 
     def entries(self) -> list[Entry]:
         """The leading units, the others, the remainder, the base, any error, and last their sum, the output.
@@ -197,8 +197,8 @@ class Ledger:
             entries.append(
                 entry(others.share.sum(), f"{len(others)} other unit{'s' if len(others) > 1 else ''}")
             )
-        entries.append(entry(self.remainder, "remainder", "(what no unit holds)"))
-        entries.append(entry(self.base, "base", "(the layer at its offset)"))
+        entries.append(entry(self.remainder, "remainder", "(what the units leave out)"))
+        entries.append(entry(self.base, "base", "(the output with this layer blanked)"))
         if round(self.delta, digits):
             warning = "" if self.adds_up else "(too large to trust the shares)"
             entries.append(entry(-self.delta, "integration error", warning))

@@ -60,7 +60,7 @@ class PairLedger(Ledger):
     def __repr__(self) -> str:
         leaders = self.matches[:N_MATCHES].itertuples(index=False)
         listed = ", ".join(f"{first}{MEETS}{second} {share:+.3f}" for first, second, share in leaders)
-        return f"{super().__repr__()}\nWords that meet: {listed or NOWHERE}"
+        return f"{super().__repr__()}\nThe pairs of words that add most: {listed or NOWHERE}"
 
 
 @torch.no_grad()

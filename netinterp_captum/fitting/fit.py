@@ -125,12 +125,12 @@ class Fit:
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
 
     def summary(self) -> str:
-        parts = [f"{len(self.units)} units {self.units.extent}, from {self.n_examples:,} examples"]
+        parts = [f"{len(self.units)} units {self.units.extent}, fitted on {self.n_examples:,} examples."]
         if self.recovery:
             parts.append(str(self.recovery))
         if self.reason:
-            parts.append(f"chosen as {self.reason}")
-        return "; ".join(parts)
+            parts.append(f"The layer is {self.reason}.")
+        return " ".join(parts)
 
 
 def _extra_for(feed: Feed | None, trial_batch: Batch | None, example: int) -> tuple[Any, ...]:

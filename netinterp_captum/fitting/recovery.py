@@ -57,14 +57,17 @@ class Recovery:
     is_held_out: bool = True
 
     def __str__(self) -> str:
-        recovered = "not measurable" if math.isnan(self.recovered) else f"{self.recovered:.2f}"
+        amount = "an unknown share" if math.isnan(self.recovered) else f"{self.recovered:.2f}"
+        recovered = f"{amount} of the layer's effect on the output"
         if abs(self.by_kl - self.by_margin) > NOTABLE_DIFFERENCE:
-            recovered += f" ({self.by_kl:.2f} by KL, {self.by_margin:.2f} of the margin)"
+            recovered += (
+                f" ({self.by_kl:.2f} by KL divergence, {self.by_margin:.2f} by the prediction's margin)"
+            )
         source = "held-out" if self.is_held_out else "fitted"
         kept = "" if math.isnan(self.agreement) else f" and kept {self.agreement:.0%} of the predictions"
         return (
-            f"recovered {recovered}{kept} on {self.n_examples} {source} examples, "
-            f"with {self.active:.1f} latents active at a position"
+            f"On {self.n_examples} {source} examples, the units recovered {recovered}{kept}. "
+            f"On average, {self.active:.1f} latents fire at each position."
         )
 
     def warn_if_little(self, label: str, stacklevel: int) -> None:
@@ -72,7 +75,7 @@ class Recovery:
             warnings.warn(
                 f"The units of layer {label} recover only {max(self.recovered, 0):.0%} of what it does to the "
                 "output, so explanations will be mostly remainder. Fit on more examples, which allows more latents, or "
-                "choose a later layer. With Latents, see units.census.",
+                "choose a later layer. For an autoencoder, units.census counts the latents that are in no unit.",
                 stacklevel=stacklevel + 1,
             )
 

@@ -35,7 +35,7 @@ class AlignmentTable:
         shown = ledger.alignment.iloc[rows, columns]
         weights = shown.to_numpy() / (sizes.max(initial=0) or 1)
         labels = np.where(abs(weights) >= WORTH_WRITING, np.char.mod("%.2f", shown.to_numpy()), "")
-        note = f"Each cell is what two words add together. All sum to the cosine, {ledger.output:.2f}."
+        note = f"A cell is what its two words add together. The cells sum to the cosine, {ledger.output:.2f}."
         if shown.shape != sizes.shape:
             note += " Only the strongest words are shown."
         return cls(list(shown.index), list(shown.columns), weights, labels, note)
@@ -73,5 +73,5 @@ def plot_alignment(ledger: PairLedger, *, ax: Axes | None = None) -> Axes:
     ax.tick_params(length=0, labelsize=9)
     ax.spines[:].set_visible(False)
     ax.grid(False)
-    set_title(ax, "Which words meet?")
+    set_title(ax, "Which words make the texts alike?")
     return ax

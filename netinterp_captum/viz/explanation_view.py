@@ -71,7 +71,10 @@ def concept_row(
         detail = detail.removeprefix(name).lstrip(" ·")
     if name == SINK:
         return ConceptRow(
-            name, detail, share, note="Blank patches on which the model parks attention. No visible thing."
+            name,
+            detail,
+            share,
+            note="The model parks its attention on these blank patches. They show no object.",
         )
     shown = close_ups(prototypes[:N_CROPS], marked, crop_size)
     crops: list[Drawable] = [drawable for drawable in shown if isinstance(drawable, Picture)]
@@ -158,7 +161,7 @@ class ExplanationView:
                 n_leaders, f"concepts A to {self.rows[n_leaders - 1].letter}"
             )
             lines.insert(0, (sum(row.share for row in self.rows[:n_leaders]), letters))
-        lines.append((ledger.base, "base, with the layer empty"))
+        lines.append((ledger.base, "base, with the layer blanked"))
         if self.amount(ledger.delta).strip("+\N{MINUS SIGN}0."):
             lines.append((-ledger.delta, "integration error"))
         return [(self.amount(amount), name) for amount, name in [*lines, (ledger.output, "total")]]
@@ -285,7 +288,7 @@ class ExplanationView:
                 rest(name, self._by_position(is_other), "Their sum. Each is smaller than those above.")
             )
         remainder = self.ledger.position_remainder.ravel()
-        return [*rows, rest("Remainder", remainder, "The part of the layer that no concept holds.")]
+        return [*rows, rest("Remainder", remainder, "The part of the layer that the concepts leave out.")]
 
     @cached_property
     def picture(self) -> Picture | None:

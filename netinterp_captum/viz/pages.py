@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 from PIL import Image
 
+from ..analysis.flags import explain_flags
 from ..base.text import well_formed
-from ..evaluation.faithfulness import DEGENERATE
 from ..units.excerpts import Prototype
 from .alignments import AlignmentTable
 from .comparisons import mean_curves, method_styles, switching_text
@@ -53,12 +53,12 @@ ENVIRONMENT.tests.update(
     nan=lambda value: value != value,
 )
 ENVIRONMENT.globals.update(
-    DEGENERATE=DEGENERATE,
     AlignmentTable=AlignmentTable,
     ExplanationView=ExplanationView,
     InputView=InputView,
     WordTable=WordTable,
     caption=caption,
+    explain_flags=explain_flags,
     latent_prototypes=latent_prototypes,
     lay_out_units=lay_out_units,
     mean_curves=mean_curves,

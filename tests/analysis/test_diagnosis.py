@@ -74,7 +74,7 @@ def test_a_band_of_one_unit_names_it_once():
     scores = concepts.transform(rows)[:, 0].numpy()
     low, high = np.quantile(scores, [0.7, 0.9])
     top = nc.diagnose(concepts, rows, errors=(low < scores) & (scores <= high)).slices.iloc[0]
-    assert top.units == (0,) and top.description == "unit 0 'size' is of middling strength"
+    assert top.units == (0,) and top.description == "unit 0 'size' is neither strong nor weak"
     assert top.rule.count("unit 0 'size'") == 1 and "above" in top.rule and "at most" in top.rule
 
 

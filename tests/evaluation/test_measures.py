@@ -46,7 +46,7 @@ def test_the_linear_probe_beats_its_control_only_with_signal(rng):
 
 @pytest.mark.parametrize("probe", [probe_units, linear_probe])
 def test_bad_input_to_a_probe_is_named(probe):
-    with pytest.raises(ValueError, match="one label a row"):
+    with pytest.raises(ValueError, match="one label for each row"):
         probe(np.zeros((4, 2)), [0, 1])
     with pytest.raises(ValueError, match="NaN"):
         probe(np.full((2, 2), np.nan), [0, 1])

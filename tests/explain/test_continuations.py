@@ -212,7 +212,7 @@ def test_a_line_names_the_word_that_made_its_latent_fire():
 
     model = Net(run, table=nn.Embedding(len(VOCABULARY), 16), moved=nn.Linear(16, 16), head=nn.Linear(16, 2))
     ledgers = fitted(model, "moved").explain(["we flew to rome", "they went by train"])
-    for ledger, where in zip(ledgers, ["rome (from flew)", "train (from went)"], strict=True):
+    for ledger, where in zip(ledgers, ["rome (because of flew)", "train (because of went)"], strict=True):
         assert ledger.entries()[0].where == where and where in repr(ledger)
 
 
@@ -258,4 +258,4 @@ def test_a_classifier_writes_nothing_and_a_pooled_layer_has_sources():
     concepts = fitted(bert(transformers.DistilBertForSequenceClassification), "pre_classifier")
     with pytest.raises(ValueError, match="AutoModelForCausalLM"):
         concepts.explain([PROMPT], Continuation())
-    assert concepts.explain(["we flew to rome"])[0].entries()[0].where.startswith("(from ")
+    assert concepts.explain(["we flew to rome"])[0].entries()[0].where.startswith("(because of ")

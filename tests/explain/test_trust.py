@@ -54,7 +54,7 @@ def test_a_ranking_behind_chance_is_flagged():
     results = compare(concepts, inputs[:10], methods=methods)
     assert all(each.flags == {"reversed": "no better than random"} for each in results)
     assert results.summary().flagged.tolist() == [0, 0, 10] and not results.summary().degenerate.any()
-    assert "Do not trust it: no better than random" in results._repr_html_()
+    assert all("do not trust this ranking" in shown for shown in (results._repr_html_(), repr(results[0])))
 
 
 def test_scores_that_miss_a_jump_do_not_add_up():

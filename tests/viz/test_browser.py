@@ -207,7 +207,9 @@ def test_the_pages_from_recovered_to_errors(visit, full_report, screen):
         text in page.text_content("#comparisons") for text in ("remainder", "saliency", "LIME", "<b>bold</b>")
     )
     worst = page.locator(".slice:has(.facts)").first
-    assert "100% wrong" in worst.inner_text() and f"{names[0]}, taken for {names[1]}" in worst.inner_text()
+    assert (
+        "100% are wrong" in worst.inner_text() and f"{names[0]}, taken for {names[1]}" in worst.inner_text()
+    )
     assert page.locator("u, .slice .excerpt :is(b, i)").count() == 0 and page.locator("script").count() == 1
     worst.locator(".facts a").first.click()
     page.wait_for_selector(".page.unit:visible")

@@ -94,13 +94,23 @@ class Circuit:
     def verdict(self) -> str:
         """Whether the circuit's units are enough for the decision, in a sentence."""
         with_them, alone, *_, empty = self.faithfulness.itertuples()
-        figures = f"The circuit's units alone give {alone.alone:+.3g} of the output's {self.output:+.3g}"
+        figures = (
+            f"With only the circuit's units, the output is {alone.alone:+.3g} instead of {self.output:+.3g}"
+        )
         if alone.keeps_decision:
-            too = f" So does an empty circuit, at {self.base:+.3g}." if empty.keeps_decision else ""
-            return f"{figures}, and keep the decision.{too}"
+            too = (
+                f" So does an empty circuit, at {self.base:+.3g}, so that alone proves little."
+                if empty.keeps_decision
+                else ""
+            )
+            return f"{figures}. The circuit keeps the decision.{too}"
         if with_them.keeps_decision:
-            return f"{figures}. They keep the decision only with the remainders, so they tell a part of the story."
-        return f"{figures}. They lose the decision even with the remainders: much of it lies elsewhere."
+            return (
+                f"{figures}. The decision also needs the remainders, so the circuit explains only part of it."
+            )
+        return (
+            f"{figures}. The decision is lost even with the remainders. Raise max_nodes to find more of it."
+        )
 
     def describe(self, label: str) -> str:
         """A node in a few words."""
@@ -142,7 +152,8 @@ class Circuit:
         units = self.nodes[self.nodes.kind == "unit"]
         lines = [
             self.title,
-            f"The output is {self.output:+.3g}. Its measured drop without each leading node, of {len(units)}:",
+            f"The output is {self.output:+.3g}. These are the strongest of the circuit's {len(units)} nodes, each with "
+            "the drop in the output when it is removed, and with the share of its code that each source gives it:",
         ]
         for layer in self.order:
             lines.append(f"layer {layer}: {self.layers[layer]}")

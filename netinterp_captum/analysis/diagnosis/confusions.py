@@ -86,11 +86,13 @@ def _pushing(in_errors: np.ndarray, in_correct: np.ndarray) -> Iterator[tuple[in
 def _in_words(pair: list[Any], in_errors: float, in_correct: float) -> str:
     label, prediction = pair
     if in_errors > 0:
-        sign, verb = 1, f"speaks for {spoken(prediction)}"
+        sign, verb, side = 1, "adds", prediction
     else:
-        sign, verb = -1, f"speaks too little for {spoken(label)}"
-    text = f"{verb}: {sign * in_errors + 0:+.2f} in these errors"
-    return text if np.isnan(in_correct) else f"{text}, {sign * in_correct + 0:+.2f} in right answers"
+        sign, verb, side = -1, "adds only", label
+    text = f"{verb} {sign * in_errors + 0:+.2f} towards {spoken(side)} in these errors"
+    return (
+        text if np.isnan(in_correct) else f"{text}, and {sign * in_correct + 0:+.2f} where the model is right"
+    )
 
 
 def cause_table(fit: Fit, feed: Feed, outcomes: Outcomes) -> pd.DataFrame:

@@ -42,9 +42,9 @@ def _exact(fit: Fit, conditions: Sequence[Condition]) -> str:
 def _plain(fit: Fit, conditions: Sequence[Condition]) -> str:
     sides = {condition.above for condition in conditions}
     if len(sides) > 1:
-        return "is of middling strength"
+        return "is neither strong nor weak"
     if all(condition.threshold == 0 and _measure(fit, condition) == "has a code" for condition in conditions):
-        return "fires" if True in sides else "is silent"
+        return "fires" if True in sides else "does not fire"
     return "is strong" if True in sides else "is weak"
 
 
@@ -61,7 +61,9 @@ def describe(fit: Fit, part: Slice, class_names: Sequence[Any]) -> dict[str, Any
         texts[column] = ", or ".join(dict.fromkeys(clauses))
     conditions = [condition for rule in rules for condition in rule.conditions]
     if part.marker is not None:
-        texts["description"] += f", much as where {_subject(fit, part.marker)} {_plain(fit, [part.marker])}"
+        texts["description"] += (
+            f", or roughly where {_subject(fit, part.marker)} {_plain(fit, [part.marker])}"
+        )
         conditions.insert(0, part.marker)
     latents = [condition.column for condition in conditions if condition.is_latent]
     concepts = [

@@ -185,7 +185,7 @@ def diagnosed(
     count = len(labels if verdicts is None else verdicts)
     if count < MIN_EXAMPLES:
         raise UnsuitableLabels(
-            f"Only {count} examples have a label, and a search needs {MIN_EXAMPLES}. Pass several hundred."
+            f"Only {count} examples have a label, and diagnose needs {MIN_EXAMPLES}. Pass several hundred."
         )
     if count < len(feed.examples):
         warnings.warn(

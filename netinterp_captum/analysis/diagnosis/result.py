@@ -12,6 +12,7 @@ from ...base.labels import as_text
 from ...units.excerpts import Excerpt
 
 N_PRINTED = 3
+PREDICATES = {"of words wrong": "of the words are wrong", "with a label wrong": "have a wrong label"}
 
 
 def spoken(label: Any) -> str:
@@ -41,9 +42,9 @@ class Mistake:
     target: Any = None
 
     def __str__(self) -> str:
-        line = f"example {self.index}"
+        line = f"Example {self.index}"
         if self.label is not None:
-            line += f" is {spoken(self.label)}, taken for {spoken(self.prediction)}"
+            line += f" is labelled {spoken(self.label)} but taken for {spoken(self.prediction)}"
         if not np.isnan(self.confidence):
             line += f" ({self.confidence:.1%} sure)"
         return f"{line}: {str(self.excerpt)!r}" if self.excerpt.text else line
@@ -94,27 +95,30 @@ class Diagnosis:
     examples: pd.DataFrame
 
     @property
+    def predicate(self) -> str:
+        """``meaning`` as it follows an error rate in a sentence, such as "are wrong"."""
+        return PREDICATES.get(self.meaning, f"are {self.meaning}")
+
+    @property
     def headline(self) -> str:
         """The error rate, the worst class, and what it is taken for."""
         line = f"{self.error_rate:.1%} {self.meaning} in {len(self.examples):,} examples."
         for label, size, rate in self._worst_classes()[:1].itertuples():
-            line += f" The worst class is {label}, with {rate:.0%} of {size:,} wrong"
+            line += f" The worst class is {label}, where {rate:.0%} of {size:,} are wrong"
             taken_for = self.confusions[self.confusions.label == label]
             if len(taken_for) and len(self.classes) > 2:
                 line += f", most often taken for {spoken(taken_for.prediction.tolist()[0])}"
             line += "."
         if not self.examples.counted.all():
-            line += f" {self.examples.counted.sum():,} are distinct, and copies count once in the search."
+            line += f" Only {self.examples.counted.sum():,} are distinct, and the search for groups counts copies once."
         return line
 
     @property
     def on_slices(self) -> str:
         """The result of the search, in a sentence."""
         if self.slices.empty:
-            return (
-                "The search found no group of examples, marked by a unit or a latent, that is surely worse."
-            )
-        return "Errors gather in these groups, as confirmed on examples that the search did not see:"
+            return "No unit or latent picks out a group of examples with significantly more errors."
+        return "These groups (slices) have more errors, as confirmed on examples that the search did not see:"
 
     @property
     def on_words(self) -> str:
@@ -122,8 +126,8 @@ class Diagnosis:
         words = []
         for word, size, rate, _, label in self.words[:4].itertuples():
             among = "" if label is None else f" where the label is {label}"
-            words.append(f"{word!r}{among} ({rate:.0%} of {size:,})")
-        return f"In the input, errors gather on {', '.join(words)}." if words else ""
+            words.append(f"{word!r}{among} ({rate:.0%} of {size:,} wrong)")
+        return f"Errors are more common in examples with {', '.join(words)}." if words else ""
 
     def _worst_classes(self) -> pd.DataFrame:
         """A class of one or two examples must not lead by bad luck."""
@@ -135,7 +139,7 @@ class Diagnosis:
         others = self._worst_classes()[1 : 1 + N_PRINTED].itertuples()
         listed = ", ".join(f"{spoken(label)} ({rate:.0%} of {size:,})" for label, size, rate in others)
         if listed:
-            yield f"Next: {listed}."
+            yield f"After it, the errors are most common in {listed}."
         if len(self.confusions):
             yield "\nThe commonest confusions:"
         for label, prediction, count in self.confusions[:N_PRINTED].itertuples(index=False):
@@ -147,9 +151,9 @@ class Diagnosis:
 
     def _slice_lines(self) -> Iterator[str]:
         for number, row in enumerate(self.slices.itertuples()):
-            yield f"  {row.error_rate:.0%} {self.meaning} where {row.description} ({row.size:,} examples)."
+            yield f"  {row.error_rate:.0%} {self.predicate} where {row.description} ({row.size:,} examples)."
             if row.beyond_confidence is False:
-                yield f"    The model is unsure of these anyway: its confidence predicts {row.expected:.0%}."
+                yield f"    The model is already unsure here: its own probabilities predict {row.expected:.0%} errors."
             quotes = [
                 line
                 for line in self.illustrations[number]
@@ -161,7 +165,7 @@ class Diagnosis:
         lines = [self.headline, *self._class_lines()]
         if self.surest:
             lines.append(
-                "\nThe surest errors:" if self.examples.confidence.notna().any() else "\nSome errors:"
+                "\nThe most confident errors:" if self.examples.confidence.notna().any() else "\nSome errors:"
             )
             lines += [f"  {mistake}" for mistake in self.surest[:N_PRINTED]]
             lines += [f"\n{self.on_slices}", *self._slice_lines(), self.on_words]

@@ -67,7 +67,7 @@ def _add_probing(
     probes = probing.probe_units(scores, labels, groups=groups, seed=seed)
     if probes.empty:
         warnings.warn(
-            "No label has the 20 or so examples that probing needs, so it is left out.", stacklevel=3
+            "Probing is left out, because it needs a label with about 20 examples or more.", stacklevel=3
         )
         return
     firing = probing.probe_units(scores, labels, groups=groups, both_sides=False, seed=seed)
