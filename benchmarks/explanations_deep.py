@@ -1,7 +1,6 @@
 """Units' neurons in DistilBERT and ResNet-50: ``python -m benchmarks.explanations_deep [PART ...]``.
 
-Results are kept under ``~/.cache/netinterp/explanations``. docs/benchmarks.md and docs/interventions.md give
-the method.
+Results are kept under ``~/.cache/netinterp/explanations``. docs/benchmarks.md gives the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time and memory at ten times the examples, features and vocabulary: ``python -m benchmarks.growth``.
 
-Memory is what a call adds to the process at its peak, which only Linux reports. docs/scale.md gives the method.
+Memory is what a call adds to the process at its peak, which only Linux reports. docs/benchmarks.md has the method.
 """
 
 import ctypes

@@ -209,7 +209,11 @@ class LayerConceptGraph(LayerAttribution):
         return other._hold(fit)
 
     def refit(self, discovery: Discovery) -> "LayerConceptGraph":
-        """A copy with the units of another discovery, from the kept activations. The model does not run."""
+        """A copy with the units of another discovery, from the kept activations. The model does not run.
+
+        The dictionary keeps the size that the fit chose. Prototypes come from the examples that the memory budget
+        kept. A loaded or distributed fit has no kept activations.
+        """
         return self._holding(rediscover(self.fitted, discovery))
 
     def open(self, unit: int, n_units: int | None = None) -> "LayerConceptGraph":
@@ -389,6 +393,10 @@ class LayerConceptGraph(LayerAttribution):
     ) -> Any:
         """Each unit's share in the output, ``(batch, units)``. A tuple of input tensors gives a 1-tuple.
 
+        ``"gradient"`` takes one pass, ``"conductance"`` takes ``n_steps``, and ``"ablation"`` takes one row for each
+        unit. By position or by neuron, ablation takes a row for every cell, and more than 100,000 for an example are
+        refused. An example that gives NaN gets a row of NaN, with a warning.
+
         Args:
             baselines: For ``"conductance"``, the inputs to start from: by default zeros, or a text with its
                 words blanked. For ``"ablation"``, the layer's values to put in: by default zero.
@@ -472,7 +480,10 @@ class LayerConceptGraph(LayerAttribution):
         return lambda batch, value: estimate(batch, value).totals
 
     def layer_mask(self) -> Tensor:
-        """The units as ``LayerFeatureAblation``'s ``layer_mask``. Neurons in no unit form one last group."""
+        """The units as ``LayerFeatureAblation``'s ``layer_mask``. Neurons in no unit form one last group.
+
+        ``LayerFeatureAblation`` repeats a unit's score in each of its cells, so do not sum them.
+        """
         self.units.require_neurons("A layer mask")
         return bridges.layer_mask(self.fitted.hook_point, self.units)
 
@@ -482,7 +493,11 @@ class LayerConceptGraph(LayerAttribution):
         return bridges.neuron_selector(self.fitted.hook_point, self.units[unit])
 
     def concept(self, unit: int, *, id: int | None = None, examples: Any = None) -> Concept:
-        """A unit as a TCAV ``Concept``, made of its prototypes or other ``examples``. ``id`` defaults to ``unit``."""
+        """A unit as a TCAV ``Concept``, made of its prototypes or other ``examples``. ``id`` defaults to ``unit``.
+
+        TCAV caches activations on disk by its ``model_id``, so change that when the model changes. As TCAV's
+        ``layer_attr_method``, a fit needs ``per="neuron"``, and serves only its own layer.
+        """
         prototypes = [best.example for best in self.units[unit].prototypes if best.example is not None]
         if examples is None and not prototypes:
             raise ValueError(

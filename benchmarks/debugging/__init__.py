@@ -1,1 +1,1 @@
-"""Finding and fixing a model's faults. docs/debugging.md gives the method and the figures."""
+"""Finding and fixing a model's faults. docs/benchmarks.md gives the method and the figures."""

@@ -299,6 +299,17 @@ def compare(
 
     All methods get the same features, target and removal rule. A result does not depend on its batch.
 
+    ``"concepts"`` takes the options ``n_units``, ``n_samples``, ``maps`` and ``n_steps``, and ``"balanced"`` takes
+    ``n_samples``. That is the number of passes over the example and partly blanked copies of it. ``maps="input"``
+    reads a picture's maps at its pixels, and ``n_steps`` integrates the plain gradient from the blank input.
+
+    Each of LIME's samples drops a uniformly drawn number of features, and is weighted by a Gaussian kernel of width
+    0.25 on its cosine distance. The local model is a ridge regression, on the ``n_features`` that a lasso selects.
+
+    A Captum method that takes a ``feature_mask`` removes whole features. The others get the continuous input, and the
+    blank as their ``baselines``. For a function of your own, ``predict`` maps booleans ``(variants, features)`` to
+    the target's values. Methods that remove features take at most 5,000 of them.
+
     Args:
         target: One for all examples, or a list. A class's or token's name, a class index or another of Captum's
             forms, a :class:`Versus`, a :class:`Tag`, a :class:`Token`, a :class:`Structured`, or a function

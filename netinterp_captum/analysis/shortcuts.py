@@ -147,6 +147,10 @@ def audit_shortcuts(
     Such a unit is a shortcut if its words should not decide the task, which is for you to judge. Pass data
     that the model was not trained on: a model that has memorised its training set makes all of it look easy.
 
+    Above a unit's threshold, other labels must also be at most half as common as in the whole data, so a label cannot
+    lead by being common. Purity is measured on the examples that chose the threshold, so expect a little less on new
+    ones.
+
     Args:
         data, labels: As in :meth:`LayerConceptGraph.fit`, with one label for each example.
         min_purity: The share of a unit's top examples that must have the label. The threshold is the lowest

@@ -145,6 +145,11 @@ def intervene(
 
     Wherever a unit's number stands, one of ``concepts.latents`` may. Ablating or amplifying a latent scales its part.
 
+    The edit applies to the block's own code, to the threads and asyncio tasks that it starts, and to what it submits
+    to a ``ThreadPoolExecutor``. Wait for that work before the block ends. A worker that was already running must
+    enter the block itself. To follow the work, ``Thread.start`` and ``ThreadPoolExecutor.submit`` are wrapped while a
+    block is open. A cache of past tokens that was filled outside the block is not changed.
+
     Args:
         remove: Units whose parts, code times direction, are taken away. It changes nothing where they are silent.
         only: The layer becomes its offset and these units' parts, without the other units and the remainder.

@@ -35,6 +35,9 @@ class Substitutes:
     Each word's substitute is chosen once, with its neighbours intact, so all methods see the same one. A word
     of several tokens becomes as many words of one token, which keeps every position where it was.
 
+    The context is up to 24 words on each side. If none of the 200 likeliest candidates is a single token for the
+    explained model, the blank stays.
+
     Args:
         model: A Hugging Face masked language model.
         tokenizer: Its tokenizer, if it is not that of the explained model.

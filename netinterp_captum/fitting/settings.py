@@ -19,6 +19,14 @@ MEMORY_BUDGET = 2 * 2**30
 class FitSettings:
     """The first four are arguments of ``LayerConceptGraph``, and the others are those of its ``fit``.
 
+    A checkpoint from another model, layer, discovery, preprocessing or data set is refused. Data that is loaded on
+    demand is recognised by its size and 64 of its examples. A memory budget of only a few hundred MiB also limits the
+    size of the dictionary.
+
+    In a distributed fit, a shard may be short or empty. Examples are numbered through the shards in the order of the
+    ranks, or keep their indices with a ``DistributedSampler``. The fit makes its own gloo group, whatever your
+    backend, and each rank's checkpoint gets the rank as a suffix.
+
     Attributes:
         show_progress: By default a stage that takes more than a moment shows a bar, in a terminal or a notebook.
             True shows every bar at once, in a log too. False shows none.

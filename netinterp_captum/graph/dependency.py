@@ -151,6 +151,9 @@ def learn_sparse_graph(
     The columns are centred implicitly, so the rows stay sparse. Dead and constant columns get no edges.
     Any sparse format works; float32 CSR with 32-bit indices takes the least memory. The rows are not changed.
 
+    It holds a second copy of the rows, up to 640 MiB of shared correlations, and up to about 400 MiB for each thread.
+    Its time grows with the stored entries times the entries in a row, and with the number of neighbours.
+
     >>> from scipy.sparse import csr_array
     >>> active = np.random.default_rng(0).random((2000, 3)) < 0.02
     >>> learn_sparse_graph(csr_array(active[:, [0, 1, 2, 0]])).adjacency.nonzero()[0].tolist()

@@ -45,6 +45,13 @@ def neighborhood_lasso(
 ) -> csr_array:
     """For each node i, minimise ``½ bᵀRb - R[i]ᵀb + penalty[i]·‖b‖₁`` with ``b[i] = 0``.
 
+    The solver needs 2 bytes for each entry of R. It is built for sparse solutions: a node's time grows with the
+    square to the cube of its number of neighbours. Where R is singular, it returns one of the minimisers.
+
+    R is not checked for being positive semi-definite. Rounding a singular matrix to float32 makes it slightly
+    indefinite, so use float64 for penalties of about 1e-6 or less. A node without a minimum gets an empty row and a
+    warning.
+
     Args:
         correlation: R, a symmetric positive semi-definite ``(nodes, nodes)`` matrix, float32 or float64.
             A covariance matrix works too.

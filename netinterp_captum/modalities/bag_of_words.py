@@ -37,6 +37,9 @@ class BagOfWords(Modality):
 
     A removed word gives the vector of the text without it: TF-IDF is normalised again, and its n-grams go too.
 
+    Gradients share an n-gram among its words. A dense vector, as after ``TruncatedSVD``, has no columns for a word,
+    so gradient methods fall back on omission and say so.
+
     Args:
         vectorizer: A fitted ``CountVectorizer`` or ``TfidfVectorizer``, a ``HashingVectorizer``, or a pipeline or
             union that starts from texts.

@@ -35,6 +35,14 @@ class Images(Modality):
     A vision transformer's class and register tokens are left out. Features are the cells of a grid. What a
     processor or a record holds beside the picture, such as ``pixel_mask``, goes to the model by its name.
 
+    A picture is turned upright by its EXIF orientation. PIL's ``rotate`` and ``transpose`` keep that tag, so turn
+    photographs with ``ImageOps.exif_transpose`` or not at all. Transparent content is put on white or, if it is all
+    white, on black. 16-bit pictures and floats from 0 to 1 become 8 bits. Any other range, such as 12 bits, is
+    stretched picture by picture, with a warning; ``mode="F"`` keeps the values.
+
+    Damaged files, files with several frames, 12-bit colours in a 16-bit file, a second picture, several crops, and a
+    mask that the model cannot take are refused.
+
     Args:
         preprocess: A Hugging Face image processor, or a function from one PIL image to a tensor.
         mode: The PIL mode that images are converted to first.

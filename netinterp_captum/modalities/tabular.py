@@ -23,6 +23,10 @@ MAX_LEVELS = 20  # A column with more distinct values than this holds amounts.
 class Tabular(Modality):
     """Rows of numbers: an array, a tensor, or a DataFrame whose columns are picked by name.
 
+    Typical values are found on up to 4,096 of the fitted rows, and saved with the fit. A column with up to 20
+    distinct values takes its commonest one, if that is more than twice as frequent as the median. Adjacent one-hot
+    columns form a group: the column that is on gets the group's score, and removing it changes the category.
+
     Args:
         feature_names: The columns, in the order that the model takes them.
         baseline: What a removed column becomes: one number, or one for each column. By default it is a typical value

@@ -45,6 +45,16 @@ class Text(Modality):
     compare. Tokenised examples work too, as do
     chats: lists of ``{"role": ..., "content": ...}``, which go through the tokenizer's template.
 
+    A record is read from its column ``text`` or ``sentence``, or else from its only string. A pair is read from
+    ``text`` and ``text_pair``, or from the usual names of two texts, such as ``premise`` and ``hypothesis``. A chat's
+    record has ``messages``, and may have ``tools``, ``documents`` and ``chat_template_kwargs``. Columns that only
+    describe the example, such as ``id`` or ``author``, are left out. A further text, a picture in a chat, and a
+    message that the template would drop are refused.
+
+    A model of your own gets the ids as its first argument. It gets the mask, token types or lengths in parameters
+    whose names contain ``mask``, ``type`` or ``len``. Left-padded prompts get the positions that ``generate`` gives
+    them. In scripts without spaces, each token that ends a character is a word.
+
     Args:
         tokenizer: It needs no padding token. With a slow one, texts are shown as it decodes them.
         max_length: Texts are cut to this many tokens, with a warning. The default is the model's limit. A chat or

@@ -29,6 +29,10 @@ N_NEIGHBORS = 5
 class ConceptUnit:
     """A group of neurons and what it responds to.
 
+    A text's unit is named by up to three words that are unusually common where it peaks. A name such as ``not good``
+    or ``full stop in texts with dull`` shows that the context makes it fire. Top examples flatter a unit, so read its
+    ``quantiles`` too.
+
     Attributes:
         index: Its place among the units.
         neurons: Its neurons' indices, ascending. A family has none.

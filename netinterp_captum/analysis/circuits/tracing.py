@@ -109,6 +109,11 @@ def trace(
     The balanced gradient estimates every node's effect. The leading ones are then removed one by one, and the
     circuit's effects and weights are what those removals did.
 
+    Twice ``max_nodes`` are measured, and those below 1% of the largest effect are dropped. If too many are left,
+    several rankings compete, and the circuit that comes nearest to the model when it runs alone wins. An edge needs
+    both its ``weight`` and its ``direct`` part to reach 5% of its target's code, so a chain is not also shown as a
+    short cut. In ``faithfulness``, ``survives`` and ``lost`` are erratic where the output is near its base.
+
     Args:
         fits: What :func:`fit_layers` returns, or a list of fits of one model, in any order.
         example: One example, bare or as a batch of one.

@@ -136,6 +136,17 @@ def evaluate(
     Those include ``recovered``, ``agreement`` and ``active``, where the units have directions.
     See ``LayerConceptGraph.recovery``.
 
+    For ``stability``, each resample fits the units on half of the examples and scores the other half with both fits.
+    A unit without a partner counts 0. For ``f1``, a label's best unit and its threshold are chosen on one half and
+    tested on the other, and the label needs 10 cases in each. The columns stay empty unless the F1 is clearly above
+    chance. Copies of an example stay in the same half.
+
+    ``attrs`` also has each column's mean, the ``adjusted_rand_index`` of the refits' memberships, each label's best
+    unit as ``probes``, and their mean F1 as ``probing``.
+
+    ``ablate`` runs the model about ten times for each unit and input, so give it only a few inputs on a CPU. With 19
+    random groups, one unit in 20 reaches rank 1 by chance. For ``embed``, use another model than the one studied.
+
     Args:
         data: Examples in any form that ``fit`` takes, best ones that the fit has not seen. By default its
             own kept activations and labels, with the fit's own ``recovered``, so that the model need not run.

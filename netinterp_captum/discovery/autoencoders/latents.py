@@ -44,6 +44,10 @@ class Latents:
     what they decode to. ``units.census`` counts the latents that are in no family. :meth:`load` reads a file, and
     :meth:`from_weights` takes matrices; a fit of those can be saved whole.
 
+    No family fires at an attention sink, such as GPT-2's first position, since autoencoders are seldom trained there.
+    A fit keeps up to 2**26 firings, and samples the rows beyond that, with a warning. An autoencoder with more than
+    1,024 active latents on the median row is refused.
+
     Args:
         encoder: A function or module from ``(rows, neurons)`` to ``(rows, latents)``, not negative and mostly 0.
         decoder: ``(latents, neurons)``, or an ``nn.Linear`` from latents to neurons.
@@ -109,6 +113,22 @@ class Latents:
         """Read a local folder of SAELens, sparsify or Gemma Scope, or its weights file. Nothing is unpickled.
 
         ``options`` are the keyword arguments of :class:`Latents`.
+
+        SAELens' files are ``cfg.json`` and ``sae_weights.safetensors``, for standard, top-k, JumpReLU and gated
+        autoencoders, and for batch top-k and Matryoshka ones from ``save_inference_model``. Those of sparsify are
+        ``cfg.json`` and ``sae.safetensors``, for top-k and group-max. Gemma Scope's is ``params.npz`` or
+        ``params.safetensors``. The tests compare the results with those of sae-lens 6.57 and sparsify 1.3.
+
+        The result takes the rows of the plain Hugging Face model, so the files' scaling, whitening and centring are
+        applied to them. ``expected_average_only_in`` needs its scale beside the weights, as an
+        ``activation_scaler.json`` such as ``{"scaling_factor": 0.28}``. Transcoders, crosscoders, skip connections,
+        signed latents and unknown fields are refused.
+
+        The layer comes from SAELens' ``hook_name``, from the name of sparsify's folder, or from Gemma Scope's path.
+        For a place that no layer gives, such as a single head, pass ``place=None`` and name a layer yourself.
+
+        SAELens corrects the ``cfg.json`` of a few published autoencoders from a list of its own. To get those
+        corrections, load one with its ``from_pretrained``, and write it out with ``save_model``.
 
         Example:
             >>> eye, zeros = np.eye(3), np.zeros(3)
