@@ -102,6 +102,17 @@ def _with_threshold(model: Model, batch: Batch, values: Tensor) -> Model:
     return model.with_facts(threshold=0.5, task=task if is_lone else "labels")
 
 
+def _gives_probabilities(model: Model, values: Tensor, batches: Sequence[Batch]) -> bool:
+    """Logits may add up to 1 by chance, so other examples and the model's operations must agree."""
+    axis = 1 if model.facts.task == "dense" else -1
+    if values.shape[axis] == 1 or not are_probabilities(values.movedim(axis, -1)):
+        return False
+    others = (output for output in map(model.output_or_none, batches[1:]) if output is not None)
+    if not all(are_probabilities(output.movedim(axis, -1)) for output in others):
+        return False
+    return not trace_output(lambda: output_tensor(model(batches[0]))).is_signed
+
+
 def _candidate_outputs(output: Any) -> list[Any]:
     """The keys or places of an output's tensors, unless it is clear which of them is the prediction."""
     items = {} if type(output).__module__.startswith("transformers.") else children_of(output)
@@ -203,7 +214,8 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
         return model, None
     model = model.with_facts(task=_task(model, output))
     _require_suitable_task(model.facts.task, values)
-    model = _with_threshold(model, batch, values)
+    model, batches = _with_threshold(model, batch, values), [sample[1] for sample in by_size]
+    model = model.with_facts(gives_probabilities=_gives_probabilities(model, values, batches))
     again = twice[:1] if twice is not None and twice.shape[1:] == values.shape[1:] else None
     if again is not None and not outputs_agree(again, values, 100 * model.rounding):
         if "repeatable" not in model.overrides:
@@ -219,8 +231,7 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
             model = model.with_facts(n_tables=len(embedding_tables(model, batch, search=True)))
     model = model.with_facts(**modality.bind(model).tried_facts(model, example, batch, values))
     if "input_gradient" not in model.overrides:
-        is_right = _input_gradient_is_sound(model, [sample[1] for sample in by_size])
-        model = model.with_facts(input_gradient=is_right)
+        model = model.with_facts(input_gradient=_input_gradient_is_sound(model, batches))
     return model, batch
 
 

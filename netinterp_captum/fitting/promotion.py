@@ -22,7 +22,7 @@ from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..modalities import Modality, Text
-from ..model.outputs import log_if_probabilities, output_tensor
+from ..model.outputs import output_tensor
 from ..model.reader import Reader
 from ..model.replay import Replayer
 from ..units.concept_units import ConceptUnits
@@ -53,17 +53,17 @@ class _Drop:
 @torch.no_grad()
 def _drops(replayer: Replayer, dictionary: Dictionary, batch: Batch, places: list[Place]) -> list[_Drop]:
     """What each unit adds to one example's outputs, at its position if outputs have one."""
-    task = replayer.hook_point.model.facts.task
+    facts = replayer.hook_point.model.facts
     output, values, _, run = replayer.start(batch)
     intact, codes = output_tensor(output), dictionary.encode(values)
 
     def read(outputs: Tensor, position: Any) -> Tensor:
-        if task in AT_A_POSITION:
+        if facts.task in AT_A_POSITION:
             at = position if values.shape[1:-1] == outputs.shape[1:2] and position is not None else -1
             # Roots of probabilities: logits would favour tokens that never come, and probabilities the commonest.
-            return log_if_probabilities(at_least_float32(outputs[0, at]), intact[0, at]).softmax(-1).sqrt()
+            return facts.logits(at_least_float32(outputs[0, at])).softmax(-1).sqrt()
         scores = at_least_float32(outputs).flatten()
-        return scores - scores.mean() if task == "classes" else scores
+        return scores - scores.mean() if facts.task == "classes" else scores
 
     def drop(unit: int, position: Any) -> _Drop:
         part = dictionary.part(codes, torch.arange(len(dictionary)) == unit)
@@ -196,7 +196,7 @@ def next_tokens(
             return torch.cat([values[:, :-1], rows.to(values)], 1)
 
         scores = at_least_float32(output_tensor(reader.hook_point.run(text.repeat(len(parts)), edit))[:, -1])
-        return log_if_probabilities(scores, scores).softmax(-1).sqrt().nan_to_num(0).cpu()
+        return reader.hook_point.model.facts.logits(scores).softmax(-1).sqrt().nan_to_num(0).cpu()
 
     for latents in torch.tensor(list(largest_codes)).split(LATENTS_A_PASS):
         codes = torch.tensor([largest_codes[latent] for latent in latents.tolist()], dtype=torch.float32)

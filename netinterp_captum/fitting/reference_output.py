@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..base.tensors import at_least_float32
 from ..model.facts import ModelFacts
-from ..model.outputs import log_if_probabilities, output_tensor
+from ..model.outputs import output_tensor
 
 
 class ReferenceOutput:
@@ -61,7 +61,7 @@ class ReferenceOutput:
         values = self._read(output)
         if self.kind == "values":
             return float((values - self.intact).square().sum()), math.nan
-        ours, theirs = (log_if_probabilities(x, self.intact).log_softmax(-1) for x in (self.intact, values))
+        ours, theirs = (self._facts.logits(x).log_softmax(-1) for x in (self.intact, values))
         divergence = float(torch.where(ours.isfinite(), ours.exp() * (ours - theirs), 0).sum())
         if self.kind == "distributions":
             return divergence, divergence

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
+from torch import Tensor
+
 from ..base.errors import require_choice
 
 TASKS = (
@@ -21,6 +23,7 @@ class ModelFacts:
         task: What the output means, which settles the default target and when a decision flips. None if the
             output holds no tensor.
         threshold: The value above which a label is on, or a lone score counts as class 1: 0.5 for a probability.
+        gives_probabilities: Whether rival classes' scores have been through a softmax, and so are no logits.
         padding_side: ``"right"`` if padding there changes nothing. Otherwise only texts of one length share a batch.
         blank_token: The id that stands for a removed word.
         max_length: The most tokens that the model takes.
@@ -45,6 +48,7 @@ class ModelFacts:
 
     task: str | None = None
     threshold: float = 0.0
+    gives_probabilities: bool = False
     padding_side: str | None = "right"
     blank_token: int | None = None
     max_length: int | None = None
@@ -82,6 +86,10 @@ class ModelFacts:
             raise ValueError(
                 f"patch_grid is (rows, columns, tokens before, tokens after), not {self.patch_grid}."
             )
+
+    def logits(self, scores: Tensor) -> Tensor:
+        """The model's scores of rival classes or tokens, as logits."""
+        return scores.clamp(min=1e-30).log() if self.gives_probabilities else scores
 
     @property
     def predicts_amounts(self) -> bool:

@@ -94,8 +94,18 @@ def test_a_mask_of_probabilities_is_explained_on_its_own_cells():
 
 def test_probabilities_at_each_position_get_their_true_divergence():
     first, second = torch.randn(2, 1, 5, 3, generator=torch.Generator().manual_seed(0)).softmax(-1)
-    error, _ = ReferenceOutput(first, torch.ones(5, dtype=torch.bool), ModelFacts(task="tags")).errors(second)
+    facts = ModelFacts(task="tags", gives_probabilities=True)
+    error, _ = ReferenceOutput(first, torch.ones(5, dtype=torch.bool), facts).errors(second)
     np.testing.assert_allclose(error, (first * (first / second).log()).sum(), rtol=1e-5)
+
+
+def test_logits_that_add_up_to_1_are_no_probabilities():
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(60, 3)
+    model[2].weight.data[1], model[2].bias.data[:] = -model[2].weight.data[0], 0.5
+    assert model(rows[:4]).min() > 0 and torch.allclose(model(rows).sum(1), torch.ones(60))
+    for network, expected in ((model, False), (nn.Sequential(*model, nn.Softmax(1)), True)):
+        assert nc.LayerConceptGraph(network, "1").fit(rows).facts.gives_probabilities is expected
 
 
 @pytest.mark.parametrize(
