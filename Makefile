@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. Data sets are read from the folder NETINTERP_DATA.
+# Every target sets up what it needs in .venv or, for the docs, in .venv-docs. Data sets are read from the folder NETINTERP_DATA.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 unexport PYTHONDONTWRITEBYTECODE
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.cpp csrc/*.hpp)
 
-.PHONY: demo test lint sanitize tutorials release-check
+.PHONY: demo test lint sanitize docs tutorials release-check
 
 demo: .venv/.core
 	$(BIN)/netinterp demo
@@ -23,6 +23,10 @@ lint: .venv/.test
 sanitize:
 	$(MAKE) -C csrc sanitize
 
+docs: .venv-docs/.installed
+	.venv-docs/bin/mkdocs build
+	@echo "Open build/site/index.html in a browser."
+
 tutorials: .venv/.test
 	$(BIN)/python -m tutorials.run
 
@@ -34,6 +38,13 @@ $(BIN)/python:
 
 .venv/.core: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable .
+	touch $@
+
+# The site is built from the source text, so this installs the tools of the docs extra without the package or PyTorch.
+.venv-docs/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --no-compile --constraint constraints.txt $$($(PYTHON) -c \
+		"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['docs'])")
 	touch $@
 
 # timm needs torchvision, whose presence changes how transformers loads. So the one test of it has its own folder.

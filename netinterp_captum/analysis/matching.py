@@ -75,7 +75,7 @@ def match_units(
             example's highest, for layers whose positions differ; long texts then score high on every unit.
 
     Returns:
-        One row for each unit of ``first``: its ``name``, its ``partner`` in ``second`` (-1 for none), the
+        A row for each unit of ``first``, with its ``name``, its ``partner`` in ``second`` (-1 for none), the
         ``partner_name``, and their ``correlation``. That is negative for a mirror image, and 0 without a
         partner. ``runner_up`` is the largest absolute correlation with any other unit of ``second``.
 
