@@ -22,11 +22,12 @@ from .dictionary import Dictionary
 from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
 from .discovery.opening import outermost
+from .explain.accounting import ledgers
 from .explain.case import cases
 from .explain.class_shares import ShareFunction
 from .explain.continuation import Continuation
 from .explain.generation import explain_continuation
-from .explain.ledgers import Explanations, ledgers
+from .explain.ledgers import Explanations
 from .explain.pairs import pair_shares, with_both_texts
 from .explain.shares import estimate_shares
 from .explain.targets import per_example
@@ -335,7 +336,6 @@ class LayerConceptGraph(LayerAttribution):
             (['name', 'share', 'code', 'where'], True)
         """
         feed = self.fitted.feed(inputs, None, batch_size, additional_forward_args, show_progress)
-        resolved = cases(self.fitted, feed, target)
         are_continuations = {
             isinstance(item, Continuation) for item in per_example(target, len(feed.examples))
         }
@@ -344,8 +344,12 @@ class LayerConceptGraph(LayerAttribution):
                 "Either every target is a Continuation or none is. Explain the others separately."
             )
         if any(are_continuations):
-            return Explanations(explain_continuation(case, n_steps, self.latents) for case in resolved)
-        results = ledgers(resolved, n_steps, batch_size, self.latents)
+            return Explanations(
+                explain_continuation(case, n_steps, self.latents) for case in cases(self.fitted, feed, target)
+            )
+        results = ledgers(
+            cases(self.fitted, feed, target, with_replays=True), n_steps, batch_size, self.latents
+        )
         return with_both_texts(results, self.fitted, feed, n_steps, self.latents)
 
     def prototypes(

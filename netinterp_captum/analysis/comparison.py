@@ -322,7 +322,7 @@ def compare(
         removal: :class:`Substitutes` puts in a masked language model's words instead of the modality's blank.
         threshold: The decision flips when the target crosses it. For a model with one output and for a
             function, the default is 0.5 if the value is a probability, and otherwise 0.
-        curve_steps: The most steps in a deletion or insertion curve. Switching points are exact regardless.
+        curve_steps: The most steps in a deletion or insertion curve. Switching points do not depend on it.
         batch_size: The most rows in one call of the model.
 
     Returns:

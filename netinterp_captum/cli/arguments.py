@@ -159,14 +159,21 @@ def _add_explain(command: Parser) -> None:
     _add_prediction(command)
     add = command.add_argument
     add(
+        "--compare", action="store_true", help="also rank the words or regions by every method, which is slow"
+    )
+    add(
         "--methods",
         metavar="NAME",
         nargs="+",
         choices=METHODS,
-        default=METHODS,
-        help=f"of: {', '.join(METHODS)}",
+        help=f"compare only these, of: {', '.join(METHODS)}",
     )
-    add("--threshold", metavar="X", type=float, help="the decision flips when the target crosses this value")
+    add(
+        "--threshold",
+        metavar="X",
+        type=float,
+        help="compare, and count the decision as flipped when the target crosses this value",
+    )
     add("--plot", **FILE, help="also draw the explanation here: .png, .pdf or .svg")
     generate = "explain the N tokens that a language model writes next (default: 20), or those of --target"
     add("--generate", **COUNT, nargs="?", const=20, help=generate)
@@ -231,7 +238,11 @@ def parser() -> argparse.ArgumentParser:
     )
     command("layers", "list a model's layers with their shapes and numbers of calls")
     _add_fit(command("fit", "find a layer's concept units and their latents, and write a report"))
-    _add_explain(command("explain", "explain one prediction by a ledger of units, beside saliency and LIME"))
+    _add_explain(
+        command(
+            "explain", "explain one prediction by a ledger of units, and on request beside saliency and LIME"
+        )
+    )
     _add_diagnose(command("diagnose", "find the classes and slices of labelled data where the model fails"))
     _add_search(command("search", "find the units or latents that respond to words, texts or pictures"))
     _add_trace(command("trace", "trace one prediction through the units of several layers"))

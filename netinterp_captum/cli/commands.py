@@ -11,6 +11,7 @@ import netinterp_captum as nc
 
 from ..base.files import write_atomically
 from . import output
+from .arguments import METHODS
 from .data import Columns, Labels, read_data, relabelled
 
 if TYPE_CHECKING:
@@ -64,10 +65,10 @@ def fit(options: Namespace) -> None:
     model, modality = hub.load(options.device, options.dtype, options.max_length)
     layer = None if options.layer is None else nc.Site(options.layer, **site)
     concepts = nc.LayerConceptGraph(model, layer, modality=modality, discovery=discovery)
-    concepts.fit(examples, labels, batch_size=options.batch_size, show_progress=True)
+    concepts.fit(examples, labels, batch_size=options.batch_size)
     _save(concepts, options)
     if options.report is not None:
-        say(f"wrote {nc.write_report(concepts, options.report, show_progress=True)}")
+        say(f"wrote {nc.write_report(concepts, options.report)}")
     say(concepts.fitted.summary())
     if options.json:
         return output.print_json(output.fit_record(concepts))
@@ -91,18 +92,22 @@ def explain(options: Namespace) -> None:
     ledgers = concepts.explain(examples, target) if has_ledger else []
     if options.plot is not None:
         _plot(ledgers[0], options.plot)
+    record = output.ledger_record(ledgers[0]) if ledgers else {}
     if not options.json:
-        print(ledgers or "No gradient reaches the layer, so there is no ledger.", end="\n\n", flush=True)
-    (result,) = nc.compare(
-        concepts, examples, target, methods=options.methods, threshold=options.threshold, show_progress=True
-    )
+        print(ledgers or "No gradient reaches the layer, so there is no ledger.", flush=True)
+
+    shown: dict[str, Any] = {"examples": examples, "target": target}
+    if options.compare or options.methods or options.threshold is not None or not ledgers:
+        is_asked = options.compare or options.threshold is not None
+        methods = options.methods or (METHODS if is_asked else ["omission"])
+        (result,) = nc.compare(concepts, examples, target, methods=methods, threshold=options.threshold)
+        record["comparison"], shown = output.comparison_record(result), {"comparisons": result}
+        if not options.json:
+            print(f"\n{result}")
     if options.json:
-        ledger = output.ledger_record(ledgers[0]) if ledgers else {}
-        output.print_json(ledger | {"comparison": output.comparison_record(result)})
-    else:
-        print(result)
+        output.print_json(record)
     if options.report is not None:
-        say(f"wrote {nc.write_report(concepts, options.report, comparisons=result, show_progress=True)}")
+        say(f"wrote {nc.write_report(concepts, options.report, **shown)}")
 
 
 def _explain_continuation(
@@ -119,7 +124,7 @@ def _explain_continuation(
     if options.plot is not None:
         _plot(result, options.plot)
     if options.report is not None:
-        path = nc.write_report(concepts, options.report, examples=examples, target=target, show_progress=True)
+        path = nc.write_report(concepts, options.report, examples=examples, target=target)
         say(f"wrote {path}")
 
 
@@ -140,7 +145,7 @@ def diagnose(options: Namespace) -> None:
         )
     dtype, hub = _saved_dtype(options), _find_model(options, options.data)
     settings = {name: getattr(options, name) for name in ("class_names", "tolerance", "batch_size")}
-    diagnosis = nc.diagnose(_load_fit(options, hub, dtype), examples, labels, show_progress=True, **settings)
+    diagnosis = nc.diagnose(_load_fit(options, hub, dtype), examples, labels, **settings)
     if options.json:
         return output.print_json(output.diagnosis_record(diagnosis))
     print(diagnosis)
@@ -175,7 +180,7 @@ def trace(options: Namespace) -> None:
         hub.require_layer(name)
     example, target = hub.example(options.example, options.pair), hub.target(options.target, options.versus)
 
-    batching = {"batch_size": options.batch_size, "show_progress": True}
+    batching = {"batch_size": options.batch_size}
     model, modality = hub.load(options.device, options.dtype if data else _saved_dtype(options))
     if data:
         fits = nc.fit_layers(model, options.layers, *data, modality=modality, **batching)

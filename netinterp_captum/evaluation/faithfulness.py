@@ -1,10 +1,12 @@
 """Testing a ranking by deleting in its order."""
 
+from bisect import bisect_left
 from typing import Protocol
 
 import numpy as np
 
-MAX_SCAN = 5_000
+EVERY_COUNT_UP_TO = 64  # So a sentence's words and a picture's 49 regions are scanned in full.
+GROWTH = 1.1
 LOOKAHEAD = 0.25  # A call of the model tries this share of the counts that have been tried, and one more.
 MIN_JUDGED = 5  # With fewer features, chance too often gives the best order.
 DEGENERATE = ("no features", "not finite", "all zeros", "all equal")
@@ -52,15 +54,24 @@ def curve(
 def switching_point(game: Playable, order: np.ndarray) -> float:
     """The share of players deleted when the decision first flips, or NaN.
 
-    A decision can flip and come back, so every count is tried in turn rather than bisected.
+    A decision can flip and come back, so the counts are tried in turn: each one up to 64, and from there each a tenth
+    above the last. The step in which it flips is then bisected.
     """
-    counts, n_tried = even_counts(game.n_players, MAX_SCAN)[1:], 0
-    while n_tried < len(counts):
-        trials = counts[n_tried : n_tried + min(game.batch_size, 1 + int(LOOKAHEAD * n_tried))]
-        _, flipped = curve(game, order, trials)
+    counts = list(range(min(game.n_players, EVERY_COUNT_UP_TO) + 1))
+    while counts[-1] < game.n_players:
+        counts.append(min(game.n_players, int(GROWTH * counts[-1])))
+
+    def has_flipped(count: int) -> bool:
+        return bool(curve(game, order, np.array([count]))[1][0])
+
+    first = 1
+    while first < len(counts):
+        trials = counts[first : first + min(game.batch_size, 1 + int(LOOKAHEAD * (first - 1)))]
+        _, flipped = curve(game, order, np.array(trials))
         if flipped.any():
-            return float(trials[flipped.argmax()] / game.n_players)
-        n_tried += len(trials)
+            low, high = counts[first + int(flipped.argmax()) - 1 :][:2]
+            return bisect_left(range(high), True, low + 1, key=has_flipped) / game.n_players
+        first += len(trials)
     return float("nan")
 
 

@@ -19,6 +19,7 @@ from ..dictionary import Dictionary
 from ..modalities import Features, Modality
 from ..model.hook_point import HookPoint
 from ..model.reader import Reader
+from ..model.replay import Replay, Replayer
 from ..units.concept_units import ConceptUnits
 from .continuation import ContinuedPrompt, continued_prompt
 from .embeddings import first_text
@@ -26,6 +27,7 @@ from .forward_pass import ForwardPass
 from .games import Game, Meter
 from .gradients import layer_gradients
 from .inputs import Continuous
+from .last_position import for_the_last_position
 from .shares import Shares, estimate_shares
 from .targets import Target, per_example
 from .tasks import resolve_target
@@ -47,6 +49,7 @@ class Case:
     """``removal`` is the modality whose ``remove`` and ``blank`` apply; ``decision`` is the intact one.
 
     Where the target is a continuation, the batch holds that too, and the features are those of the prompt.
+    ``replay`` keeps the pass in which the target was resolved, if that was asked for.
     """
 
     example: Any
@@ -61,6 +64,7 @@ class Case:
     meter: Meter = field(default_factory=Meter)
     is_one_side: bool = False
     continued: ContinuedPrompt | None = None
+    replay: Replay | None = None
 
     @property
     def hook_point(self) -> HookPoint:
@@ -194,7 +198,9 @@ def _without_padding(reader: Reader, batch: Batch, features: Features) -> tuple[
     return kept, None if "decoder_input_ids" in batch.inputs else real
 
 
-def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | None) -> Case:
+def _case(
+    fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | None, replayer: Replayer | None
+) -> Case:
     model, example = fit.reader.hook_point.model, feed.examples[index]
     continued = continued_prompt(model, fit.modality, example, target, feed.extra_for(np.array([index])))
     prompt, whole = (example, example) if continued is None else (continued.prompt, continued.record())
@@ -207,7 +213,7 @@ def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | N
         features, unpadded = _without_padding(fit.reader, batch, features)
     with torch.inference_mode(False), torch.no_grad():  # Gradients pass through what the target keeps.
         try:
-            output = model(batch)
+            output, *_, replay = (model(batch), None) if replayer is None else replayer.start(batch)
         except (IndexError, RuntimeError) as error:
             if not is_model_failure(error):
                 raise
@@ -218,14 +224,22 @@ def _case(fit: Fitted, feed: Feed, index: int, target: Any, threshold: float | N
         forward_pass = ForwardPass(model, fit.modality, example, batch, output, unpadded)
         resolved = resolve_target(continued or target, forward_pass, threshold)
         value, decision = float(resolved.value(output, batch)), resolved.decision(output, batch)
+        if continued is None and (
+            narrowed := for_the_last_position(fit.reader.hook_point, forward_pass, resolved)
+        ):
+            batch, resolved = narrowed
+            replay = replay and replay.with_output(batch, forward_pass.logits[:, -1:])
     if not np.isfinite(value):
         raise ValueError(f"The target is {value} on example {index}. Remove or repair the example.")
     case = Case(example, batch, features, resolved, value, decision, fit, fit.modality, feed.batch_size)
-    return replace(case, is_one_side=continued is not None, continued=continued)
+    return replace(case, is_one_side=continued is not None, continued=continued, replay=replay)
 
 
-def cases(fit: Fitted, feed: Feed, target: Any, threshold: float | None = None) -> Iterator[Case]:
+def cases(
+    fit: Fitted, feed: Feed, target: Any, threshold: float | None = None, *, with_replays: bool = False
+) -> Iterator[Case]:
     """Each example is encoded alone, so that nothing about it depends on the others."""
+    replayer = Replayer(fit.reader.hook_point) if with_replays else None
     pairs = list(zip(feed.examples.indices, per_example(target, len(feed.examples)), strict=True))
     for index, its_target in tracked(pairs, "Explaining", feed.show_progress):
-        yield _case(fit, feed, index, its_target, threshold)
+        yield _case(fit, feed, index, its_target, threshold, replayer)

@@ -15,20 +15,12 @@ from ..base.tensors import at_least_float32
 from ..data.batch import Batch
 from ..modalities import Text
 from ..model.outputs import log_if_probabilities, output_tensor
+from .accounting import ledger_of, warn_of_errors, with_captions, with_sources
 from .case import Case
 from .continuation import ContinuedPrompt
 from .games import require_few_players
 from .illustrations import Latents
-from .ledgers import (
-    Ledger,
-    Ledgers,
-    ledger_of,
-    title_of,
-    top_words,
-    warn_of_errors,
-    with_captions,
-    with_sources,
-)
+from .ledgers import Ledger, Ledgers, title_of, top_words
 from .shares import shares_of_targets
 from .sources import token_scores
 

@@ -13,7 +13,6 @@ from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Excerpt, Prototype
 
 MAX_CONCEPTS = 10  # The most that a drawing shows.
-LATENTS_PER_UNIT = 1
 
 # A concept's prototypes, and the words or extreme columns that they share.
 Illustration = tuple[tuple[Prototype, ...], tuple[str, ...]]
@@ -36,13 +35,15 @@ def pushes_by_position(firings: pd.DataFrame, by: str) -> pd.Series:
     return shares.mask(is_against, -shares).sort_values(ascending=False, kind="stable")
 
 
-def leading(firings: pd.DataFrame, by: str) -> dict[int, list[int]]:
-    """The leading units or latents, largest absolute share first, each with the latents that push furthest its way."""
-    totals = firings.groupby(by).share.sum().sort_values(key=abs, ascending=False, kind="stable")
-    chosen = {}
-    for index, total in totals[:MAX_CONCEPTS].items():
-        pushes = firings[firings[by] == index].groupby("latent").share.sum() * np.sign(total)
-        chosen[int(index)] = pushes[pushes >= pushes.max() / 2].nlargest(LATENTS_PER_UNIT).index.tolist()
+def leading(firings: pd.DataFrame, by: str) -> dict[int, int]:
+    """The leading units or latents, largest absolute share first, each with the latent that pushes furthest its way."""
+    owners, latents, shares = (firings[column].to_numpy() for column in (by, "latent", "share"))
+    totals, chosen = np.bincount(owners, shares), {}
+    for index in sorted(np.unique(owners).tolist(), key=lambda index: -abs(totals[index]))[:MAX_CONCEPTS]:
+        members, slots = np.unique(latents[owners == index], return_inverse=True)
+        chosen[index] = int(
+            members[(np.bincount(slots, shares[owners == index]) * np.sign(totals[index])).argmax()]
+        )
     return chosen
 
 

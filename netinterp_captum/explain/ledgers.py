@@ -1,28 +1,15 @@
 """What ``explain`` returns: one output, accounted for by the units."""
 
-import math
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from ..base.errors import require_choice
-from ..data.batch import Batch
-from ..data.feed import Feed
-from ..modalities import BagOfWords, Tabular, Text
-from .batches import batch_targets, batches_of_cases, measure_batches
-from .case import Case, Fitted
-from .illustrations import Illustrations, Latents, leading, pushes_by_position
-from .shares import Shares, estimate_shares
-from .sources import latent_sources
-from .targets import ValueFunction
+from .illustrations import Illustrations, leading
 
 N_SHOWN, N_PLACES, N_LEDGERS_SHOWN, LONGEST_TITLE = 6, 3, 10, 100
 N_LATENTS_DRAWN = 5
@@ -156,7 +143,7 @@ class Ledger:
 
     def leading_latents(self) -> dict[int, int]:
         """For each of the units that are shown, the latent that pushes furthest its way."""
-        return {unit: latents[0] for unit, latents in islice(leading(self.firings, "unit").items(), N_SHOWN)}
+        return dict(islice(leading(self.firings, "unit").items(), N_SHOWN))
 
     def named_latents(self) -> list[int]:
         """Those that the print names, and those with the largest shares, which a drawing shows."""
@@ -255,136 +242,3 @@ class Explanations(list[Result]):
 
 class Ledgers(Explanations[Ledger]):
     """One :class:`Ledger` for each example or token."""
-
-
-def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> dict[int, tuple[str, ...]]:
-    """For each unit or latent, the names of the positions where it added most."""
-    sizes = pushes_by_position(firings, by)
-    sizes = sizes[sizes >= WORTH_NAMING * sizes.groupby(level=by).transform("max")]
-    places: dict[int, dict[str, None]] = defaultdict(dict)
-    for owner, position in sizes.groupby(level=by).head(N_PLACES).index:
-        places[owner][name_of(position)] = None
-    return defaultdict(tuple, {owner: tuple(names) for owner, names in places.items()})
-
-
-def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
-    """The ledger of the example in this ``row`` of the shares."""
-
-    def array(tensor: Tensor) -> np.ndarray:
-        return tensor.cpu().double().numpy()
-
-    codes, units, modality = shares.codes[row], case.fit.units, case.fit.modality
-    latent_units, grid = shares.dictionary.latent_units[codes.indices], tuple(codes.values.shape[:-1])
-    fired = (codes.values > 0) & (latent_units >= 0)
-    firings = pd.DataFrame(
-        {
-            "position": fired[None].flatten(0, -2).nonzero()[:, 0].cpu().numpy(),
-            "latent": codes.indices[fired].cpu().numpy(),
-            "unit": latent_units[fired].cpu().numpy(),
-            "code": array(codes.values[fired]),
-            "share": array(shares.latents[row][fired]),
-        }
-    )
-    read, shown = case.as_read().example, case.example if case.continued is None else case.continued.prompt
-    name_of = cache(lambda position: modality.place(read, position, grid))
-    placed = firings if grid else firings[:0]
-    unit_places = _places(placed, "unit", name_of)
-    return Ledger(
-        example=case.example,
-        text=modality.outline(shown, case.features).text,
-        target=case.target.description,
-        output=float(shares.output[row]),
-        base=float(shares.base[row]),
-        codes=array(shares.dictionary.by_unit(codes)),
-        position_shares=array(shares.units[row]),
-        position_remainder=array(shares.remainder[row]),
-        firings=firings,
-        names=[unit.name for unit in units],
-        places=[unit_places[unit.index] for unit in units],
-        n_latents=[len(unit.latents) for unit in units],
-        latent_names={latent: latents.name(latent) for latent in firings.latent.unique().tolist()},
-        latent_places=_places(placed, "latent", name_of),
-        illustrations=Illustrations(modality, read, case.features, grid, firings, latents),
-    )
-
-
-def with_sources(ledgers: list[Ledger], cases: Sequence[Case], batch: Batch) -> list[Ledger]:
-    """The ledgers of texts and tables, with the words or columns that made their leading latents fire.
-
-    The batch has a row for each case, or one row with which all of them begin.
-    """
-    if not (isinstance(cases[0].fit.modality, Text | Tabular | BagOfWords) and cases[0].has_gradient()):
-        return ledgers
-    asked = [(number, latent) for number, ledger in enumerate(ledgers) for latent in ledger.named_latents()]
-    if not asked:
-        return ledgers
-    firings: list[list[pd.DataFrame]] = [[] for _ in range(len(batch))]
-    for number, latent in asked:
-        table = ledgers[number].firings
-        firings[number % len(batch)].append(table[table.latent == latent])
-    scores_by_row = list(map(iter, latent_sources(cases[0], batch, firings).transpose(0, 1)))
-    cases = [case.as_read() for case in cases]
-    sources: dict[int, dict[int, tuple[str, ...]]] = defaultdict(dict)
-    for number, latent in asked:
-        case, scores = cases[number], next(scores_by_row[number % len(batch)])
-        by_word = case.per_feature(scores[: len(case.features.index)])
-        sources[number][latent] = top_words(case.features.names, by_word)
-    return [replace(ledger, latent_sources=sources[number]) for number, ledger in enumerate(ledgers)]
-
-
-def with_captions(ledgers: list[Ledger], latents: Latents) -> list[Ledger]:
-    """One pass of the model serves all the ledgers' leading latents."""
-    named = sorted({latent for ledger in ledgers for latent in ledger.named_latents()})
-    captions = dict(zip(named, latents.captions(named), strict=True))
-    return [replace(ledger, latent_captions=captions) for ledger in ledgers]
-
-
-def _ledgers_by_case(cases: list[Case], n_steps: int, latents: Latents) -> dict[Case, Ledger]:
-    by_case = {}
-    for group, batch, value in batches_of_cases(cases):
-        fit, max_rows = group[0].fit, group[0].batch_size
-        shares = estimate_shares(
-            fit.reader, fit.units.dictionary, batch, value, n_steps=n_steps, max_rows=max_rows
-        )
-        together = [ledger_of(case, shares, row, latents) for row, case in enumerate(group)]
-        for case, ledger in zip(group, with_sources(together, group, batch), strict=True):
-            if len(group) == 1 or math.isclose(ledger.output, case.output, rel_tol=1e-2, abs_tol=1e-5):
-                by_case[case] = ledger
-            else:  # The model's output depends on the rest of the batch.
-                by_case |= _ledgers_by_case([case], n_steps, latents)
-    return by_case
-
-
-def ledgers(cases: Iterator[Case], n_steps: int, batch_size: int, latents: Latents) -> Ledgers:
-    """A ledger for each case, in their order."""
-    results = Ledgers()
-    while chunk := list(islice(cases, batch_size)):
-        by_case = _ledgers_by_case(chunk, n_steps, latents)
-        together = [by_case[case] for case in chunk]
-        writes = chunk[0].hook_point.model.facts.generates_tokens
-        results += with_captions(together, latents) if writes else together
-    warn_of_errors(results, "example", range(len(results)))
-    return results
-
-
-def warn_of_errors(results: Sequence[Ledger], kind: str, numbers: Sequence[int]) -> None:
-    failed = [number for number, ledger in zip(numbers, results, strict=True) if not ledger.adds_up]
-    if failed:
-        warnings.warn(
-            f"The ledger does not add up for {len(failed)} of {len(results)} {kind}s, first for {kind} {failed[0]}: "
-            "the output jumps, or its gradient is cut, between the offset and the layer. Do not trust those "
-            "shares. Raise n_steps, or test units with intervene(remove=...).",
-            stacklevel=4,
-        )
-
-
-def ledger_shares(fit: Fitted, feed: Feed, target: Any, by_position: bool, n_steps: int) -> list[Tensor]:
-    """The ledgers' shares by unit and their deltas, as tensors, from padded batches."""
-
-    def measure(_: Feed, batch: Batch, value: ValueFunction) -> tuple[Tensor, Tensor]:
-        shares = estimate_shares(
-            fit.reader, fit.units.dictionary, batch, value, n_steps=n_steps, max_rows=feed.batch_size
-        )
-        return shares.units if by_position else shares.totals, shares.delta
-
-    return measure_batches(batch_targets(fit, feed, target), measure)

@@ -16,10 +16,11 @@ from torch import Tensor
 from ..data.feed import Feed
 from ..modalities.base import SEPARATOR
 from ..units.excerpts import Excerpt
+from .accounting import ledger_shares, ledgers
 from .case import Case, Fitted, cases
 from .embeddings import compared_texts, unit_embedding
 from .illustrations import Illustrations, Latents
-from .ledgers import Ledger, Ledgers, ledger_shares, ledgers
+from .ledgers import Ledger, Ledgers
 
 N_MATCHES = 5
 MEETS, NOWHERE = " ↔ ", "(none)"

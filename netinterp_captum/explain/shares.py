@@ -20,12 +20,13 @@ from ..data.batch import Batch
 from ..dictionary import Codes, Dictionary
 from ..model.hook_point import Edit
 from ..model.reader import Reader
-from ..model.replay import Replayer
+from ..model.replay import Replay, Replayer
 from .gradients import differentiate
 from .targets import ValueFunction
 
-FIRST_PANELS, SPLITS_A_ROUND = 4, 2
-TOLERANCE = 0.01  # of the output's change
+FIRST_PANELS, SPLITS_A_ROUND = 2, 2
+TOLERANCE = 0.01  # of the output's change, for the error of the whole integral
+STEP_TOLERANCE = 0.04  # of the output's range, for the steps' errors before they cancel
 ROUNDING = 1e-6  # of the output, which no further step removes
 
 
@@ -93,7 +94,7 @@ class _Point(NamedTuple):
 
 @dataclass(eq=False)
 class _Simpson:
-    """Simpson's rule on panels from 0 to 1. The target is known at their edges, so each panel's error is too."""
+    """Simpson's rule on panels from 0 to 1. The target is known at every point, so each step's error is too."""
 
     edges: list[float]
     points: dict[float, _Point] = field(default_factory=dict)
@@ -109,20 +110,25 @@ class _Simpson:
     def missing(self) -> list[float]:
         return sorted({alpha for alpha, _ in self.weights()} - set(self.points))
 
-    def _error(self, panel: tuple[float, float]) -> float:
-        rise = self.points[panel[1]].value - self.points[panel[0]].value
-        return abs(sum(weight * self.points[alpha].slope for alpha, weight in self._weights(*panel)) - rise)
+    def _errors(self, panel: tuple[float, float]) -> np.ndarray:
+        """By how much the parabola through a panel's three slopes misses the target's rise over each half."""
+        values, slopes = np.array([self.points[alpha][:2] for alpha, _ in self._weights(*panel)]).T
+        return np.array([[5, 8, -1], [-1, 8, 5]]) @ slopes * (panel[1] - panel[0]) / 24 - np.diff(values)
 
     def refine(self, max_steps: int) -> None:
         """Halve the worst panels, unless the errors are small enough or the steps are spent."""
-        base, output = self.points[0].value, self.points[1].value
-        panels = sorted(pairwise(self.edges), key=self._error, reverse=True)
-        allowed = TOLERANCE * abs(output - base) + ROUNDING * max(abs(base), abs(output))
-        excess = sum(map(self._error, panels)) - allowed
-        for panel in panels[: min(SPLITS_A_ROUND, (max_steps - len(self.points)) // 4)]:
-            if excess > 0:
+        errors = {panel: self._errors(panel) for panel in pairwise(self.edges)}
+        sizes = {panel: abs(halves).sum() for panel, halves in errors.items()}
+        values = np.array([point.value for point in self.points.values()])
+        excess = max(
+            abs(np.sum(list(errors.values()))) - TOLERANCE * abs(self.points[1].value - self.points[0].value),
+            sum(sizes.values()) - STEP_TOLERANCE * np.ptp(values),
+        )
+        worst = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        for panel in worst[: min(SPLITS_A_ROUND, (max_steps - len(self.points)) // 4)]:
+            if excess > ROUNDING * abs(values).max():
                 self.edges = sorted([*self.edges, sum(panel) / 2])
-                excess -= self._error(panel)
+                excess -= sizes[panel]
 
     def integral(self, part: str) -> Tensor:
         return sum(weight * getattr(self.points[alpha], part) for alpha, weight in self.weights())  # type: ignore
@@ -152,6 +158,7 @@ def shares_of_targets(
     path: str = "integrated",
     n_steps: int = 50,
     max_rows: int = 32,
+    replay: Replay | None = None,
 ) -> list[Shares]:
     """A batch's shares in each column of ``value``. The targets share the forward passes.
 
@@ -161,15 +168,16 @@ def shares_of_targets(
         gradient: ``"plain"`` or ``"balanced"``.
         path: ``"point"`` takes the gradient at the real rows. With ``"integrated"``, each example takes as many
             steps as it needs for each target, up to ``n_steps``, whatever else is in the batch.
+        replay: The batch's, if it has run already.
     """
     require_choice("gradient", gradient, ("plain", "balanced"))
     require_choice("path", path, ("point", "integrated"))
     if n_steps < 3:
         raise ValueError(f"n_steps must be at least 3 for a ledger, not {n_steps}.")
-    _, activations, model_mask, replay = Replayer(reader.hook_point).start(batch)
-    rows = at_least_float32(activations)
+    replay = replay or Replayer(reader.hook_point).start(batch)[-1]
+    rows = at_least_float32(replay.activations)
     codes = dictionary.encode(rows)
-    is_padding = ~reader.not_padding(batch, activations, model_mask)
+    is_padding = ~reader.not_padding(batch, replay.activations, replay.mask)
     codes = replace(codes, values=codes.values.masked_fill(is_padding[..., None], 0))
 
     def shares_at(stops: list[Stop], targets: list[list[int]]) -> Iterator[Shares]:

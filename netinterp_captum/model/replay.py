@@ -2,10 +2,10 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .outputs import children_of, float_tensors, output_tensor, outputs_agree, r
 from .threads import thread_local
 
 N_COMPARED = 10_007
+WHOLE_BATCH = "the whole batch"
 
 
 def _skippable(lineage: list[nn.Module], parent: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -85,73 +86,134 @@ def _sample_of(output: Any) -> Tensor:
     return values[:, :: 1 + values.shape[1] // N_COMPARED].clone()
 
 
-def _taken(batch: Batch, rows: Tensor | None) -> Batch:
-    return batch if rows is None else batch.take(rows)
+def _combined(combine: Callable[..., Tensor], first: Any, *others: Any) -> Any:
+    """``first``, with each tensor combined with those that the others have in its place."""
+    if isinstance(first, Tensor):
+        return combine(first, *others)
+    for step, child in children_of(first).items():
+        first = replace_tensor(first, child, _combined(combine, child, *(other[step] for other in others)))
+    return first
 
 
-def _take_rows(value: Any, rows: Tensor, batch_size: int) -> Any:
-    if isinstance(value, Tensor):
-        return value[rows] if value.shape[:1] == (batch_size,) else value
-    for child in children_of(value).values():
-        value = replace_tensor(value, child, _take_rows(child, rows, batch_size))
-    return value
+def _combined_outputs(combine: Callable[..., Tensor], *caches: dict[nn.Module, Any]) -> dict[nn.Module, Any]:
+    """The blocks of one stack share an output, which is combined once."""
+    owners = {id(output): module for module, output in caches[0].items()}
+    combined = {key: _combined(combine, *(kept[module] for kept in caches)) for key, module in owners.items()}
+    return {module: combined[id(output)] for module, output in caches[0].items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """A batch that has run once. Calling this runs it again with the layer edited, in the caller's gradient mode.
+
+    Where it can, that leaves out the modules below the layer. It is tried first: the output must be the model's own.
+
+    Attributes:
+        outputs: What the modules below the layer gave.
+        intact: A sample of the model's output. None if the modules cannot be left out.
+        verdicts: Whether leaving them out has been right, shared among the batches of a :class:`Replayer`.
+    """
+
+    point: HookPoint
+    batch: Batch
+    activations: Tensor
+    mask: Tensor | None
+    outputs: dict[nn.Module, Any]
+    intact: Tensor | None
+    verdicts: dict[Hashable, bool]
+
+    def __call__(self, edit: Edit, rows: Tensor | None = None) -> Any:
+        """The output for the batch, or for ``batch.take(rows)``."""
+        if rows is None:
+            return self._for_the_whole_batch.run(self.batch, edit)
+        return (self._shortcut(rows) if self._may_take_rows else self.point).run(self.batch.take(rows), edit)
+
+    def with_output(self, batch: Batch, output: Any) -> "Replay":
+        """For a batch that asks for another ``output``, and is the same up to the layer."""
+        return replace(self, batch=batch, intact=None if self.intact is None else _sample_of(output))
+
+    @staticmethod
+    def joined(replays: Sequence["Replay"], batch: Batch) -> "Replay | None":
+        """From those of single examples, that of their ``batch``. None if the model treated them differently."""
+        first = replays[0]
+        if len({(replay._shapes(), replay.activations.shape, replay.mask is None) for replay in replays}) > 1:
+            return None
+
+        def join(*parts: Any) -> Any:
+            is_a_row = parts[0] is not None and parts[0].shape[:1] == (1,)
+            return torch.cat(parts) if is_a_row and len(parts) > 1 else parts[0]
+
+        activations, mask, intact = map(join, *((one.activations, one.mask, one.intact) for one in replays))
+        outputs = _combined_outputs(join, *(replay.outputs for replay in replays))
+        return Replay(first.point, batch, activations, mask, outputs, intact, first.verdicts)
+
+    def _shapes(self) -> tuple[tuple[nn.Module | None, torch.Size], ...]:
+        shapes: list[tuple[nn.Module | None, torch.Size]] = []
+        for module, output in [*self.outputs.items(), (None, self.intact)]:
+            _combined(lambda tensor, owner=module: shapes.append((owner, tensor.shape)) or tensor, output)
+        return tuple(shapes)
+
+    def _take(self, rows: Tensor, tensor: Tensor) -> Tensor:
+        return tensor[rows] if tensor.shape[:1] == (len(self.batch),) else tensor
+
+    def _shortcut(self, rows: Tensor | None) -> HookPoint:
+        point = self.point
+        outputs = self.outputs if rows is None else _combined_outputs(partial(self._take, rows), self.outputs)
+        model = replace(point.model, stand_in=_with_cached_outputs(point.layer.lineage()[0], outputs))
+        return replace(point, layer=replace(point.layer, model=model))
+
+    @torch.no_grad()
+    def _is_faithful(self, rows: Tensor | None) -> bool:
+        if self.intact is None:
+            return False
+        with Attempt():
+            batch = self.batch if rows is None else self.batch.take(rows)
+            again = _sample_of(self._shortcut(rows).run(batch, lambda values: values))
+            if rows is None:
+                return torch.equal(again, self.intact)
+            return outputs_agree(again, self._take(rows, self.intact), self.point.model.rounding)
+        return False
+
+    @cached_property
+    def _for_the_whole_batch(self) -> HookPoint:
+        if WHOLE_BATCH not in self.verdicts:
+            self.verdicts[WHOLE_BATCH] = self._is_faithful(None)
+        return self._shortcut(None) if self.verdicts[WHOLE_BATCH] and self.outputs else self.point
+
+    @cached_property
+    def _may_take_rows(self) -> bool:
+        # In this order, rows that were taken along another axis than the examples' change the output.
+        rows = torch.arange(len(self.batch) - 1, -2, -1).clamp(min=0)
+        if len(self.batch) > 1:
+            return self._is_faithful(rows)
+        # One example is only repeated, so a verdict holds wherever the same tensors are.
+        repeated = tuple((module, shape[:1] == (1,)) for module, shape in self._shapes())
+        if repeated not in self.verdicts:
+            self.verdicts[repeated] = self._is_faithful(rows)
+        return self.verdicts[repeated]
 
 
 class Replayer:
-    """Gives, for a batch, a function that runs it with the layer edited.
-
-    Where it can, that function leaves out the modules below the layer. That is tried first: the output must be the
-    model's own. The user's model is never changed.
-    """
+    """Starts a :class:`Replay` for each of several batches. The user's model is never changed."""
 
     def __init__(self, point: HookPoint) -> None:
         self.hook_point = point
         is_plain_module = point.model.function is point.model.root and bool(point.layer.name)
-        self._may_skip: bool | None = None if is_plain_module else False
+        self._verdicts: dict[Hashable, bool] = {} if is_plain_module else {WHOLE_BATCH: False}
 
     @torch.no_grad()
-    def start(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None, Callable[..., Any]]:
-        """What :meth:`HookPoint.read_with_output` gives, and the function ``run(edit, rows=None)``.
-
-        It gives the output for the batch, or for ``batch.take(rows)``, in its caller's gradient mode.
-        """
-        point = self.hook_point
-        if self._may_skip is False:
-            return *point.read_with_output(batch), lambda edit, rows=None: point.run(
-                _taken(batch, rows), edit
-            )
-        reading, outputs = _read_and_cache(point, batch)
-        intact = None
-        with Attempt():  # Only a sample is kept, since a language model's whole output is large.
-            intact = _sample_of(reading[0])
-
-        def shortcut(rows: Tensor | None) -> HookPoint:
-            taken = outputs
-            if rows is not None:
-                taken = {module: _take_rows(output, rows, len(batch)) for module, output in outputs.items()}
-            model = replace(point.model, stand_in=_with_cached_outputs(point.layer.lineage()[0], taken))
-            return replace(point, layer=replace(point.layer, model=model))
-
-        @torch.no_grad()
-        def is_faithful(rows: Tensor | None) -> bool:
-            if intact is None:
-                return False
-            with Attempt():
-                again = _sample_of(shortcut(rows).run(_taken(batch, rows), lambda values: values))
-                if rows is None:
-                    return torch.equal(again, intact)
-                return outputs_agree(again, _take_rows(intact, rows, len(batch)), point.model.rounding)
-            return False
-
-        # In this order, rows that were taken along another axis than the examples' change the output.
-        may_take_rows = cache(lambda: is_faithful(torch.arange(len(batch) - 1, -2, -1).clamp(min=0)))
-        whole_batch = cache(lambda: shortcut(None))
-
-        def run(edit: Edit, rows: Tensor | None = None) -> Any:
-            if rows is not None:
-                return (shortcut(rows) if may_take_rows() else point).run(batch.take(rows), edit)
-            if self._may_skip is None:
-                self._may_skip = is_faithful(None)
-            return (whole_batch() if self._may_skip else point).run(batch, edit)
-
-        return *reading, run
+    def start(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None, Replay]:
+        """What :meth:`HookPoint.read_with_output` gives, and the batch's replay."""
+        point, intact = self.hook_point, None
+        if self._verdicts.get(WHOLE_BATCH, True):
+            (output, activations, mask), outputs = _read_and_cache(point, batch)
+            with Attempt():  # Only a sample is kept, since a language model's whole output is large.
+                intact = _sample_of(output)
+        else:
+            (output, activations, mask), outputs = point.read_with_output(batch), {}
+        return (
+            output,
+            activations,
+            mask,
+            Replay(point, batch, activations, mask, outputs, intact, self._verdicts),
+        )

@@ -106,7 +106,7 @@ class ExplanationView:
         self.ledger, self.legend, self.crop_size = ledger, legend, crop_size
         self.kind = (of or ("latents" if ledger.illustrations.has_directions else "units"))[:-1]
         ranked = leading(ledger.firings, self.kind).items()
-        self.leaders = {index: latents[0] for index, latents in list(ranked)[:k]}
+        self.leaders = dict(list(ranked)[:k])
         self.target = legend.target_name(ledger.target)
         self.excerpt = ledger.illustrations.excerpt
         if self.excerpt.kind == "token ids":

@@ -73,7 +73,8 @@ def test_layers_fit_and_explain_on_text(pretrained, table, tmp_path, capsys):
         assert main([*arguments, "--json"]) == 0
         return json.loads(capsys.readouterr().out)
 
-    ledger = as_json("explain", SST2, "fit", "a dreadful film", "--methods", "omission")
+    ledger = as_json("explain", SST2, "fit", "a dreadful film")
+    assert "comparison" not in ledger
     inputs = pretrained("AutoTokenizer", SST2)("a dreadful film", return_tensors="pt")
     negative, positive = model(**inputs).logits[0].tolist()
     total = ledger["base"] + sum(unit["share"] for unit in ledger["units"]) + ledger["remainder"]

@@ -96,4 +96,4 @@ def test_the_steps_of_a_ledger_leave_out_the_layers_below():
     concepts = LayerConceptGraph(model, "1").fit(inputs)
     rows_seen.clear()
     concepts.explain(inputs[:3])
-    assert rows_seen == [1, 1, 1, 3]  # Each alone, to resolve its target, and then all together.
+    assert rows_seen == [1, 1, 1]  # Each example once.
