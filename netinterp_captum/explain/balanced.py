@@ -71,7 +71,7 @@ def _step(node: Any, steps: dict[Any, _Step]) -> _Step | None:
     return _Step(name, {place: (child, shares[place]) for place, child in children.items()}, gate)
 
 
-def _steps(last: Any, source: Tensor) -> dict[Any, _Step]:
+def graph_steps(last: Any, source: Tensor) -> dict[Any, _Step]:
     """Each comes after its inputs. A loop, since graphs run deeper than Python's recursion."""
     steps: dict[Any, _Step] = {}
     seen, stack = {None}, [last]
@@ -141,7 +141,7 @@ def balanced(output: Tensor, source: Tensor) -> Iterator[list[str] | None]:
     """
     unknown: set[str] = set()
     feeds_weights = {output.grad_fn: False}  # Holds the nodes that the gradient reaches.
-    steps = _steps(output.grad_fn, source)
+    steps = graph_steps(output.grad_fn, source)
     with ExitStack() as hooks:
         for node, step in reversed(steps.items()):
             if node not in feeds_weights:

@@ -75,8 +75,8 @@ def by_balanced(case: Case, seed: int, n_samples: int | None = None) -> Finding:
     if not case.has_gradient():
         return by_omission(case)
     if has_regions(case):
-        passes = RegionPasses.of(case, seed, n_samples)
-        return Finding(passes.scores(), flags=_rule_flags(passes.unknown))
+        passes = RegionPasses(case, seed, n_samples)
+        return Finding(passes.scores, flags=_rule_flags(passes.unknown))
     (scores,), unknown = input_maps(case, blanked_copies(case, seed, n_samples or 1))
     return Finding(scores, flags=_rule_flags(unknown))
 
@@ -97,7 +97,7 @@ def by_concepts(
     if not case.has_gradient(at_layer=True):
         return by_omission(case)
     if maps == "auto" and has_regions(case):
-        traced = _at_regions(RegionPasses.of(case, seed, n_samples), n_units)
+        traced = _at_regions(RegionPasses(case, seed, n_samples), n_units)
     else:
         traced = _at_input(case, seed, n_units, n_steps, n_samples or 1)
     contributions, feature_maps, flags = traced
@@ -130,10 +130,9 @@ def _leaders(totals: np.ndarray, sizes: np.ndarray, n_units: int) -> dict[int, f
 
 def _at_regions(passes: RegionPasses, n_units: int) -> _Traced:
     """A unit leads by the size of its map, since its shares in two regions may cancel."""
-    scores = passes.scores()
-    totals, maps = passes.by_unit(scores)
+    totals, maps = passes.by_unit()
     leaders = _leaders(totals, abs(maps).sum(1), n_units)
-    return _Traced(leaders, np.vstack([maps[list(leaders)], scores]), _rule_flags(passes.unknown))
+    return _Traced(leaders, np.vstack([maps[list(leaders)], passes.scores]), _rule_flags(passes.unknown))
 
 
 def _at_input(case: Case, seed: int, n_units: int, n_steps: int | None, n_samples: int) -> _Traced:

@@ -5,7 +5,7 @@ A deep network's gradient at the pixels is too noisy to rank regions.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +15,19 @@ from torch import Tensor
 
 from ..base.pictures import place_name
 from ..base.tensors import at_least_float32
+from ..evaluation.faithfulness import deletion_order
 from ..modalities import Images
 from ..model.hooks import OperationHook
 from ..model.outputs import float_tensors
 from ..model.tracing import trace_neuron_axes
-from .balanced import InPlaceInSight, _steps, balanced
+from .balanced import InPlaceInSight, balanced, graph_steps
 from .case import Case
 from .feature_maps import NO_WAY, pull
 from .gradients import NoGradient, recording_gradients
 from .shares import Shares
 
-N_SAMPLES = 7
+N_SAMPLES, SAMPLES_A_PAIR = 8, 6
+DELETED = (1 / 25, 0.32)  # The shares of the regions that the first and the last deletion lack.
 MAX_LAYERS = 8  # Every pass keeps their rows and gradients.
 SKIPPED = 1 / 3  # The lowest layers are nearly as noisy as the pixels.
 
@@ -66,7 +68,7 @@ def _overlaps(case: Case, grid: tuple[int, ...]) -> sparse.csr_array | None:
 
 def _bottlenecks(total: Tensor, source: Tensor) -> list[Any]:
     """Autograd's nodes through which every path from the source to the total goes, in order."""
-    steps = _steps(total.grad_fn, source)
+    steps = graph_steps(total.grad_fn, source)
     last_reader = {child: node for node, step in steps.items() for child, _ in step.inputs.values()}
     bottlenecks, unread = [], set[Any]()
     for node, step in steps.items():
@@ -112,6 +114,7 @@ def _choose(case: Case, layers: list[_Layer]) -> list[int]:
     return upper[:: -math.ceil(len(upper) / MAX_LAYERS)]
 
 
+@recording_gradients()
 def _run(case: Case, keep: np.ndarray, chosen: list[int] | None = None) -> _Pass:
     """One pass each way. It reads the ``chosen`` bottlenecks up to the fit's layer, such as a residual stream."""
     batch = case.variants(torch.from_numpy(keep[None]))
@@ -160,73 +163,101 @@ def _run(case: Case, keep: np.ndarray, chosen: list[int] | None = None) -> _Pass
     )
 
 
-@dataclass(frozen=True, eq=False)
 class RegionPasses:
-    """The picture and copies that lack half of its regions. ``keep`` is ``(passes, regions)``."""
+    """The picture, copies that lack half of its regions, and then copies that lack more and more of the leading ones.
 
-    case: Case
-    keep: np.ndarray
-    passes: list[_Pass]
+    A network that loses its best evidence turns to the next best, which the intact picture does not show. So a
+    region is scored on a copy without the regions that rank before it.
 
-    @classmethod
-    def of(cls, case: Case, seed: int, n_samples: int | None = None) -> "RegionPasses":
-        """The copies come in pairs of opposite halves, so that every region is blank equally often."""
-        rng, keep = np.random.default_rng(seed), [np.ones(case.n_features, bool)]
-        for _ in range(max(1, (N_SAMPLES if n_samples is None else n_samples) // 2)):
+    Attributes:
+        keep: ``(passes, regions)``: the regions that each copy has. The first is the intact picture.
+        scores: ``(regions,)``: what each adds to the target.
+    """
+
+    def __init__(self, case: Case, seed: int, n_samples: int | None = None) -> None:
+        n_samples = N_SAMPLES if n_samples is None else n_samples
+        self.case, self._overlaps = case, cache(partial(_overlaps, case))
+        self.keep = np.ones((1, case.n_features), bool)
+        self.passes = [_run(case, self.keep[0])]
+        rng = np.random.default_rng(seed)
+        for _ in range(max(1, n_samples // SAMPLES_A_PAIR)):  # So every region is blank equally often.
             half = rng.permutation(case.n_features) % 2 == 0
-            keep += [half, ~half]
-        with recording_gradients():
-            intact = _run(case, keep[0])
-            return cls(case, np.array(keep), [intact, *(_run(case, row, intact.chosen) for row in keep[1:])])
+            self._add(half)
+            self._add(~half)
+        fractions = np.geomspace(*DELETED, max(0, n_samples - len(self.passes)))
+        self.scores = case.target.direction * self._delete_in_turn(np.ceil(case.n_features * fractions))
+
+    def _add(self, keep: np.ndarray) -> None:
+        self.keep = np.vstack([self.keep, keep])
+        self.passes.append(_run(self.case, keep, self.passes[0].chosen))
+
+    def _delete_in_turn(self, counts: np.ndarray) -> np.ndarray:
+        """How far each region upholds the decision. Later scores are scaled to stay below those of deleted regions."""
+        scores, keep = self._support(latest=0), self.keep[0].copy()
+        for count in np.unique(counts).astype(int):
+            leaders = deletion_order(scores)[:count]
+            if not scores[leaders[-1]] > 0:
+                break
+            keep[leaders] = False
+            self._add(keep)
+            later, ceiling = self._support(latest=-1)[keep], 0.999 * scores[leaders[-1]]
+            scores[keep] = np.where(later > 0, later * ceiling / later.max(initial=ceiling), later)
+        return scores
+
+    def _support(self, latest: int) -> np.ndarray:
+        """Gradient times activation, as a mean over the layers. The ``latest`` pass weighs as much as the others."""
+        weights = np.ones(len(self.passes))
+        weights[latest] += len(weights)
+        layers = (self._layer(index, weights) for index in range(len(self.passes[0].chosen)))
+        scores = [self._by_region((rows * slopes).sum(-1, True), weights)[0] for rows, slopes in layers]
+        return np.asarray(self.case.target.direction * np.mean(scores, 0))
 
     @property
     def unknown(self) -> list[str]:
         """The operations for which the balanced gradient has no rule."""
         return sorted({name for run in self.passes for name in run.unknown})
 
-    def _layer(self, index: int) -> tuple[Tensor, Tensor]:
+    def _layer(self, index: int, weights: np.ndarray) -> tuple[Tensor, Tensor]:
         """``(passes, *positions, neurons)``: a layer's rows and gradients. A map's passes share their mean one."""
         rows = torch.cat([run.rows[index] for run in self.passes])
         gradients = torch.cat([run.gradients[index] for run in self.passes])
-        return rows, gradients.mean(0).expand_as(rows) if rows.ndim == 4 else gradients
+        if rows.ndim == 4:
+            gradients = torch.tensordot(rows.new_tensor(weights / weights.sum()), gradients, 1)
+        return rows, gradients.expand_as(rows)
 
-    def _by_region(self, values: Tensor, from_blank: bool = True) -> np.ndarray:
-        """``(maps, regions)`` from ``(passes, *positions, maps)``: the mean where a region is kept.
+    def _by_region(self, values: Tensor, weights: np.ndarray, from_blank: bool = True) -> np.ndarray:
+        """``(maps, regions)`` from ``(passes, *positions, maps)``: the weighted mean where a region is kept.
 
         A map's mean where it is blank is taken off. Attention fills a blank token from the others, so a token
         has no such baseline.
         """
-        overlaps = _overlaps(self.case, tuple(values.shape[1:-1]))
+        overlaps = self._overlaps(tuple(values.shape[1:-1]))
         if overlaps is None:
             return np.zeros((values.shape[-1], self.case.n_features))
-        weights = self.keep / self.keep.sum(0)
+        factors = self.keep * weights[:, None] / (weights @ self.keep)
         if from_blank and values.ndim == 4:
-            weights = weights - ~self.keep / (~self.keep).sum(0)
+            factors = factors - ~self.keep / (~self.keep).sum(0)
         pooled = [overlaps @ cells for cells in values.flatten(1, -2).cpu().double().numpy()]
-        return np.einsum("pr,prm->mr", weights, pooled)
+        return np.einsum("pr,prm->mr", factors, pooled)
 
-    def scores(self) -> np.ndarray:
-        """``(regions,)``: gradient times activation, as a mean over the layers."""
-        layers = map(self._layer, range(len(self.passes[0].chosen)))
-        return np.mean([self._by_region((rows * slopes).sum(-1, True))[0] for rows, slopes in layers], 0)
-
-    def by_unit(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def by_unit(self) -> tuple[np.ndarray, np.ndarray]:
         """The units' shares in the intact picture, and their parts of the regions' ``scores``, ``(units, regions)``.
 
         A unit's part is its share at the region's positions. The layers below know better which region the layer's
         positions drew on, so what their score differs by is divided in proportion to the sizes of the shares there.
         """
-        dictionary, (rows, gradients) = self.case.fit.units.dictionary, self._layer(-1)
+        weights = np.ones(len(self.passes))
+        dictionary, (rows, gradients) = self.case.fit.units.dictionary, self._layer(-1, weights)
         shares = Shares.at(dictionary, rows, gradients)
         intact = Shares.at(
             dictionary, rows[:1], self.passes[0].gradients[-1], shares.codes[torch.tensor([0])]
         )
         cells = torch.cat([shares.units, shares.remainder[..., None]], -1)
-        maps = self._by_region(cells)
+        maps = self._by_region(cells, weights)
         if not self.passes[0].is_bypassed:
-            sizes = self._by_region(cells.abs(), from_blank=False)
+            sizes = self._by_region(cells.abs(), weights, from_blank=False)
             # After the last block only the class token has shares.
             overall = cells.abs().flatten(0, -2).sum(0).cpu().double().numpy()
             sizes = np.where(sizes.any(0), sizes, overall[:, None])
-            maps += (scores - maps.sum(0)) * sizes / sizes.sum(0).clip(min=np.finfo(float).tiny)
+            maps += (self.scores - maps.sum(0)) * sizes / sizes.sum(0).clip(min=np.finfo(float).tiny)
         return intact.totals[0].cpu().double().numpy(), maps[:-1]

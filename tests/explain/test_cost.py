@@ -17,7 +17,9 @@ from tests.words import random_texts, word_tokenizer
 def language_model():
     torch.manual_seed(0)
     tokenizer = word_tokenizer()
-    config = transformers.GPT2Config(len(tokenizer), 32, 16, 2, 2, initializer_range=0.4)
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer), n_embd=16, n_layer=2, n_head=2, initializer_range=0.4
+    )
     model = transformers.GPT2LMHeadModel(config).eval()
     concepts = LayerConceptGraph(model, "transformer.h.0", modality=Text(tokenizer)).fit(random_texts(60))
     return concepts, model, tokenizer

@@ -123,3 +123,20 @@ def test_regions_are_printed_by_their_place():
     concepts = fit(model, "first", pictures, 3)
     assert "upper right" in repr(compare(concepts, pictures[:1], methods="omission"))
     assert minimal_flip(concepts, pictures[:1])[0].headline.endswith("upper right (1)")
+
+
+@pytest.mark.parametrize("target", [0, 1])
+def test_evidence_that_counts_only_once_the_best_is_gone_ranks_next(target):
+    """The model reads the brightest region, and a little of the first row. Class 1, which loses, is the opposite."""
+
+    def run(m, x):
+        cells = m.first(x).flatten(1)
+        return (cells.amax(1) + 1e-3 * cells[:, :7].sum(1))[:, None] * torch.tensor([1.0, -1.0])
+
+    first = nn.Conv2d(1, 4, 1, bias=False)
+    nn.init.ones_(first.weight)
+    pictures = torch.rand(40, 1, 7, 7, generator=torch.Generator().manual_seed(0))
+    concepts = fit(Net(run, first=first), "first", pictures, 7)
+    for result in compare(concepts, pictures[:3], target, methods="balanced", curve_steps=1):
+        brightest = result.example.flatten().argsort(descending=True)
+        assert set(brightest[:4].tolist()) <= set(result.rankings["balanced"][:10].tolist())
