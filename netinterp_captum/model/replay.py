@@ -30,7 +30,7 @@ def _skippable(lineage: list[nn.Module], parent: nn.Module) -> Iterator[tuple[nn
             yield child, parent
 
 
-def _with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.Module:
+def with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.Module:
     """A shallow copy with the same weights and hooks, in which these modules only give back their ``outputs``."""
     if not any(inner in outputs for inner in module.modules()):
         return module
@@ -41,11 +41,11 @@ def _with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn
         return twin
     for name, child in module._modules.items():
         if child is not None:
-            twin._modules[name] = _with_cached_outputs(child, outputs)
+            twin._modules[name] = with_cached_outputs(child, outputs)
     return twin
 
 
-def _read_and_cache(
+def read_and_cache(
     point: HookPoint, batch: Batch
 ) -> tuple[tuple[Any, Tensor, Tensor | None], dict[nn.Module, Any]]:
     """What :meth:`HookPoint.read_with_output` gives, and the outputs of the modules that run once and end by the layer.
@@ -159,7 +159,7 @@ class Replay:
     def _shortcut(self, rows: Tensor | None) -> HookPoint:
         point = self.point
         outputs = self.outputs if rows is None else _combined_outputs(partial(self._take, rows), self.outputs)
-        model = replace(point.model, stand_in=_with_cached_outputs(point.layer.lineage()[0], outputs))
+        model = replace(point.model, stand_in=with_cached_outputs(point.layer.lineage()[0], outputs))
         return replace(point, layer=replace(point.layer, model=model))
 
     @torch.no_grad()
@@ -206,7 +206,7 @@ class Replayer:
         """What :meth:`HookPoint.read_with_output` gives, and the batch's replay."""
         point, intact = self.hook_point, None
         if self._verdicts.get(WHOLE_BATCH, True):
-            (output, activations, mask), outputs = _read_and_cache(point, batch)
+            (output, activations, mask), outputs = read_and_cache(point, batch)
             with Attempt():  # Only a sample is kept, since a language model's whole output is large.
                 intact = _sample_of(output)
         else:
