@@ -28,6 +28,7 @@ from .shares import Shares
 
 N_SAMPLES, SAMPLES_A_PAIR = 8, 6
 DELETED = (1 / 25, 0.32)  # The shares of the regions that the first and the last deletion lack.
+DISCOUNT, ROUNDING = 0.75, 1e-4  # A clear gap keeps the order in a ranking by the leading units alone.
 MAX_LAYERS = 8  # Every pass keeps their rows and gradients.
 SKIPPED = 1 / 3  # The lowest layers are nearly as noisy as the pixels.
 
@@ -200,8 +201,10 @@ class RegionPasses:
                 break
             keep[leaders] = False
             self._add(keep)
-            later, ceiling = self._support(latest=-1)[keep], 0.999 * scores[leaders[-1]]
-            scores[keep] = np.where(later > 0, later * ceiling / later.max(initial=ceiling), later)
+            later, least = self._support(latest=-1)[keep], scores[leaders[-1]]
+            if later.max(initial=0) > least * (1 + ROUNDING):
+                later[later > 0] *= DISCOUNT * least / later.max()
+            scores[keep] = later
         return scores
 
     def _support(self, latest: int) -> np.ndarray:
