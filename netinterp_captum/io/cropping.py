@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -35,18 +36,24 @@ def visible_box(modality: Images, example: Any) -> Box:
     return box
 
 
-def _pixels(modality: Images, picture: Any) -> Tensor:
-    batch = Batch.of(modality.encode([picture]))
+def _pixels(batch: Batch) -> Tensor:
     pixels: Tensor = batch.inputs[batch.main][0]
     return pixels.detach().cpu()
 
 
-def _as_picture(modality: Images, pixels: Tensor) -> Image.Image | None:
-    """Undo the normalisation, which shows in what becomes of a black and of a white picture."""
-    height, width = pixels.shape[-2:]
-    black, white = (Image.new("L", (width, height), level).convert(modality.mode) for level in (0, 255))
-    n_bands, dtype = len(white.getbands()), np.asarray(white).dtype
-    low, high = (_pixels(modality, plain).double().flatten(1).median(1).values for plain in (black, white))
+def _extremes(modality: Images, height: int, width: int) -> tuple[Tensor, ...]:
+    """What each channel of a black and of a white picture becomes."""
+    plain = (Image.new("L", (width, height), level).convert(modality.mode) for level in (0, 255))
+    return tuple(
+        _pixels(Batch.of(modality.encode([picture]))).double().flatten(1).median(1).values
+        for picture in plain
+    )
+
+
+def _as_picture(modality: Images, pixels: Tensor, low: Tensor, high: Tensor) -> Image.Image | None:
+    """Undo the normalisation, which takes black to ``low`` and white to ``high``."""
+    (height, width), sample = pixels.shape[-2:], Image.new(modality.mode, (1, 1))
+    n_bands, dtype = len(sample.getbands()), np.asarray(sample).dtype
     levels = (255 * (pixels.double().movedim(0, -1) - low) / (high - low))[..., :n_bands].numpy()
     if levels.shape != (height, width, n_bands) or not np.isfinite(levels).all() or dtype.kind == "b":
         return None
@@ -76,6 +83,7 @@ class Cropper:
     def __init__(self, modality: Images) -> None:
         self.modality = modality
         self._border = (0, 0)
+        self._extremes = cache(partial(_extremes, modality))
         self._searches_left = 2  # No border helps where the preprocessing swaps channels, for example.
 
     def cropped(self, value: Any, is_same: Callable[[Any], bool]) -> Any:
@@ -86,11 +94,12 @@ class Cropper:
         return without_metadata(self.modality.picture(value))
 
     def _forms(self, value: Any, is_same: Callable[[Any], bool]) -> Iterator[Any]:
-        pixels = _pixels(self.modality, value)
+        batch = Batch.of(self.modality.encode([value]))
+        pixels = _pixels(batch)
         yield _original(self.modality, value, pixels)
-        seen = _as_picture(self.modality, pixels)
+        seen = _as_picture(self.modality, pixels, *self._extremes(*pixels.shape[-2:]))
         if seen is not None:
-            mask = Batch.of(self.modality.encode([value])).kwargs.get("pixel_mask")
+            mask = batch.kwargs.get("pixel_mask")
             if mask is not None:  # Without its padding, the picture gets the same mask again.
                 yield seen.crop(Image.fromarray(mask[0].bool().cpu().numpy()).getbbox())
             yield _framed(seen, self._border)

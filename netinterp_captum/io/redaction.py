@@ -36,6 +36,7 @@ class Redactor:
         self.modality, self.for_page = modality, for_page
         self._trimmer = Trimmer(modality)
         self._examples: dict[int, tuple[Any, Any]] = {}
+        self._visible: dict[int, list[np.ndarray]] = {}  # A picture's box before and after it is cropped.
 
     def units(self, units: ConceptUnits) -> ConceptUnits:
         units = units.map_prototypes(lambda _, prototype: self.prototype(prototype))
@@ -81,7 +82,10 @@ class Redactor:
     def _picture_excerpt(self, modality: Images, prototype: Prototype, example: Any) -> Excerpt:
         """The boxes move into the pixels of the cropped picture."""
         excerpt = prototype.excerpt
-        old, new = (np.reshape(visible_box(modality, x), (2, 2)) for x in (prototype.example, example))
+        if prototype.index not in self._visible:
+            boxes = (visible_box(modality, picture) for picture in (prototype.example, example))
+            self._visible[prototype.index] = [np.reshape(box, (2, 2)) for box in boxes]
+        old, new = self._visible[prototype.index]
 
         def moved(box: Any) -> Any:
             if box is None or np.array_equal(old, new):
