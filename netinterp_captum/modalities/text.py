@@ -369,17 +369,15 @@ class Text(Modality):
         return self.show(example, position, grid).word or self.tokenizer.convert_ids_to_tokens(ids[token])
 
     def word_reader(self, ordinary: Iterable[Any]) -> Callable[[Any], Iterable[str]]:
-        def read(example: Any) -> list[str]:
-            """Words past the truncation never reached the model, so they name no unit."""
-            if not self._fields(example)[1]:
-                return self._lowercase_words(example)
-            return re.findall(r"\w+", " ".join(self.words(example).names).lower())
-
-        return read
+        return self._lowercase_words
 
     def _lowercase_words(self, example: Any) -> list[str]:
+        """Words past the truncation never reached the model, so they neither name a unit nor tell examples apart."""
         content = self._read(example)
-        text = self.words(example).text if isinstance(content, Mapping) else " ".join(content)
+        if self._fields(example)[1]:
+            text = " ".join(self.words(example).names)
+        else:
+            text = self.words(example).text if isinstance(content, Mapping) else " ".join(content)
         return re.findall(r"\w+", text.lower())
 
     def fingerprint(self, example: Any) -> frozenset[Any]:

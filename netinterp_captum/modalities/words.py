@@ -49,7 +49,9 @@ def merge_pieces(
     token_spans: list[Span] = []
     token_words: list[int] = []
     previous: object = None
-    contractions = {edge for match in INNER_APOSTROPHE.finditer(text) for edge in match.span()}
+    edges = [edge for offset in offsets if offset for edge in offset] or [0]
+    apostrophes = INNER_APOSTROPHE.finditer(text, max(0, min(edges) - 1), max(edges) + 2)
+    contractions = {edge for match in apostrophes for edge in match.span()}
     for offset, group in zip(offsets, groups, strict=True):
         start, end = offset or (0, 0)
         start = end - len(text[start:end].lstrip())

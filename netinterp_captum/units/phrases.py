@@ -66,7 +66,11 @@ def _written(*words: str) -> str:
 def _words_read(peak: Excerpt) -> list[str]:
     """The words of its text, without those that were truncated away, which must not reach a name."""
     ends = {end for _, end in peak.token_spans}
-    return [match[0].lower() for match in WORD.finditer(peak.text) if not ends or match.end() in ends]
+    first = min((start for start, end in peak.token_spans if start < end), default=0)
+    matches = WORD.finditer(
+        peak.text, peak.text.rfind(" ", 0, first) + 1, max(ends, default=len(peak.text)) + 2
+    )
+    return [match[0].lower() for match in matches if not ends or match.end() in ends]
 
 
 def _often_beside(peaks: Sequence[Excerpt], words: Iterable[str], least: float) -> list[str]:

@@ -7,6 +7,7 @@ import transformers
 from tokenizers import processors
 
 from netinterp_captum import Text
+from netinterp_captum.modalities.tokens import tokenize
 
 
 @pytest.fixture
@@ -42,3 +43,23 @@ def test_a_slow_tokenizer_of_bytes_gives_words():
     text = Text(transformers.ByT5Tokenizer())
     features = text.features("naïve café, 好看")
     assert features.names == ["naïve", "café", ",", "好", "看"] and (features.index == 0).sum() == 6
+
+
+@pytest.mark.parametrize("keep_end", [False, True])
+def test_a_long_text_is_tokenised_only_near_the_part_that_is_read(gpt2_tokenizer, monkeypatch, keep_end):
+    text = " ".join(f"it's  word{number}\n" for number in range(3000))
+    whole, lengths = gpt2_tokenizer(text, return_offsets_mapping=True, verbose=False), []
+    plain = type(gpt2_tokenizer).__call__
+
+    def counted(self, text, **options):
+        lengths.append(len(text))
+        return plain(self, text, **options)
+
+    monkeypatch.setattr(type(gpt2_tokenizer), "__call__", counted)
+    tokens, kept = (
+        tokenize(gpt2_tokenizer, (text,), 20, keep_end),
+        slice(-20, None) if keep_end else slice(20),
+    )
+    assert tokens.ids == whole["input_ids"][kept] and tokens.is_cut
+    assert [span for span, _ in tokens.pieces] == whole["offset_mapping"][kept]
+    assert sum(lengths) < len(text) / 20
