@@ -1,11 +1,13 @@
 """Units from matrix factorisations and clusterings of the rows: the usual alternatives to the graph."""
 
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import linalg
+from scipy.sparse.linalg import ArpackError, eigsh
 from sklearn.base import clone
 from sklearn.decomposition import NMF, MiniBatchNMF
 from torch import Tensor
@@ -19,10 +21,24 @@ from .custom import units_from_loadings
 
 BETA_LOSSES = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}
 SKEW_ROWS = 16_384
+MIN_LANCZOS_WIDTH, LANCZOS_SHARE = (
+    512,
+    1 / 32,
+)  # Below that width, or above that share of it, LAPACK is quicker.
 
 
 def _tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.array(values, dtype=np.float32, order="C"))
+
+
+def _leading_eigenvectors(matrix: np.ndarray, count: int) -> np.ndarray:
+    """``(count, width)``, largest first. A full reduction costs the cube of the width, and Lanczos's its square."""
+    width = len(matrix)
+    if width >= MIN_LANCZOS_WIDTH and count <= LANCZOS_SHARE * width:
+        with suppress(ArpackError):  # As on a matrix of zeros.
+            start = np.random.default_rng(0).standard_normal(width)
+            return eigsh(matrix, count, which="LA", v0=start, tol=1e-9)[1].T[::-1]
+    return linalg.eigh(matrix, subset_by_index=[width - count, width - 1], overwrite_a=True)[1].T[::-1]
 
 
 def _positively_skewed(scorer: Scorer, activations: Activations) -> Scorer:
@@ -66,9 +82,7 @@ class SVD:
         width = activations.moments.n_neurons
         if self.n_units > width:
             raise ValueError(f"A layer of {width} neurons has no {self.n_units} directions. Lower n_units.")
-        leading = [width - self.n_units, width - 1]
-        vectors = linalg.eigh(activations.moments.covariance(), subset_by_index=leading, overwrite_a=True)[1]
-        directions = vectors.T[::-1]
+        directions = _leading_eigenvectors(activations.moments.covariance(), self.n_units)
         scorer = Scorer(_tensor(directions), _tensor(-directions @ activations.moments.mean), self.unit_rows)
         return units_from_loadings(activations, directions, _positively_skewed(scorer, activations))
 

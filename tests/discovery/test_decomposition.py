@@ -28,6 +28,14 @@ def test_svd_is_pca_with_the_long_tail_upward(discovery):
     assert ((scores**3).mean(axis=0) > 0).all()
 
 
+def test_svd_of_a_wide_layer_is_pca_too():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(300, 3)) * [3, 2, 1] @ rng.normal(size=(3, 600)) + rng.normal(size=(300, 600))
+    scores = find_units(rows, SVD(3, graph=False)).transform(rows)
+    expected = PCA(3, svd_solver="full").fit_transform(rows)
+    np.testing.assert_allclose(np.sort(abs(scores), 1), np.sort(abs(expected), 1), atol=0.01)
+
+
 @pytest.mark.parametrize("estimator", [NMF(3, max_iter=2000), FastICA(3)])
 def test_factorisations_recover_sources_and_their_neurons(estimator):
     units = find_units(np.c_[ROWS, np.zeros(1500)], Decomposition(estimator))
