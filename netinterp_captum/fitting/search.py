@@ -171,7 +171,10 @@ def search_latents(fit: Fit, query: Any, k: int) -> list[Latent]:
             )
         )
     mean = torch.stack(peaks).mean(0).cpu().numpy()
-    merits = mean * mean / np.maximum(latents.largest_codes, mean).clip(min=1e-30)
+    largest = latents.largest_codes
+    merits = mean * mean / np.maximum(largest, mean).clip(min=1e-30)
+    if largest.any():  # A latent that never fired on the fitted data has nothing to show.
+        merits[largest == 0] = 0
     for index in np.argsort(-merits)[: N_CANDIDATES if texts else 0]:
         merits[index] *= 1 + _mentions(latents[index].name, (), texts)
     return [latents[index] for index in _best(merits, k, above=0)]
