@@ -1,6 +1,7 @@
 """The activations of some examples at their real positions, one row each."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from .hashing import content_hashes
 from .tensors import on_device_of
 
 POOLS = ("mean", "max", "first", "last")
+BLOCK_CELLS = 4096  # The positions, padding included, that later stages work on at once.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,18 @@ class Rows:
     ) -> "Rows":
         values = activations[_cells(activations, mask)].float()
         return cls(examples, mask, values, None if roles is None else roles[mask].reshape(-1))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """Several batches' values as one. Their grids must agree, unless they have one axis, which is padded."""
+        masks = [part.mask for part in parts]
+        if masks[0].ndim == 2:
+            length = max(mask.shape[1] for mask in masks)
+            masks = [np.pad(mask, ((0, 0), (0, length - mask.shape[1]))) for mask in masks]
+        examples = np.concatenate([part.examples for part in parts])
+        values = parts[0].values if len(parts) == 1 else torch.cat([part.values for part in parts])
+        others = [part.others for part in parts if part.others is not None]
+        return cls(examples, np.concatenate(masks), values, others=cls.joined(others) if others else None)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -110,6 +124,23 @@ class Rows:
         else:
             values = self._flat().padded(0.0).sum(1) / lengths[:, None]
         return Rows(self.examples, counts > 0, values)
+
+
+def in_blocks(batches: Iterable[Rows]) -> Iterator[Rows]:
+    """The same rows in batches that suit a matrix product, however small those are that suit the model."""
+    waiting: list[Rows] = []
+    n_examples = longest = 0
+    for rows in batches:
+        size = math.prod(rows.grid)
+        n_examples, longest = n_examples + len(rows.examples), max(longest, size)
+        if waiting and (
+            n_examples * longest > BLOCK_CELLS or (len(rows.grid) > 1 and rows.grid != waiting[0].grid)
+        ):
+            yield Rows.joined(waiting)
+            waiting, n_examples, longest = [], len(rows.examples), size
+        waiting.append(rows)
+    if waiting:
+        yield Rows.joined(waiting)
 
 
 def _cells(tensor: Tensor, mask: np.ndarray) -> tuple[Tensor, ...]:

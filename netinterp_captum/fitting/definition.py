@@ -16,6 +16,7 @@ from ..dictionary.definition import Definition
 from ..discovery.user_concept import ExampleRows, learn_definition
 from ..model.reader import Reader, stream
 from ..model.recording import Recording
+from ..model.resumption import Resumer
 from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.scores import Scorer
 from .fit import Fit
@@ -104,5 +105,5 @@ def with_defined_unit(fit: Fit, name: str, examples: Feed, counterexamples: Feed
     unit = replace(unit, index=len(fit.units), name=name, accuracy=accuracy)
     units = fit.units.with_definition(unit, definition)
     return replace(
-        fit, units=with_promotions(units, fit.reader, fit.modality, recording.feed, first=unit.index)
+        fit, units=with_promotions(units, Resumer(fit.reader), fit.modality, recording.feed, first=unit.index)
     )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import MutableMapping
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,14 +10,16 @@ import torch
 from torch import Tensor
 
 from ..base.failures import Attempt
-from ..data.batch import Batch
+from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..dictionary.codes import Coder
 from ..discovery.activations import Activations, Discovery
 from ..discovery.communities import GraphCommunities
 from ..discovery.dictionary_learning.emphasis import strongest_rows
-from ..explain.gradients import layer_gradients
+from ..explain.gradients import differentiate
+from ..model.hook_point import Edit
 from ..model.recording import Recording
+from ..model.resumption import Resumer, Run
 from ..units.concept_units import ConceptUnits
 from .recovery import HeldOut, Recovery, n_affordable
 from .reference_output import ReferenceOutput
@@ -26,12 +27,14 @@ from .reference_output import ReferenceOutput
 N_GRADIENTS = 32
 
 
-def discover(activations: Activations, recording: Recording) -> tuple[ConceptUnits, Recovery | None]:
+def discover(
+    activations: Activations, recording: Recording, resumer: Resumer
+) -> tuple[ConceptUnits, Recovery | None]:
     activations.merge_processes()
     reader, processes = recording.reader, activations.processes
     rows_per_example = max(1, activations.n_rows / len(activations.examples))
     examples = activations.hold_out(n_affordable(reader.hook_point.model.facts, rows_per_example))
-    held_out = HeldOut(reader, recording.feed, examples, rows_per_example, processes)
+    held_out = HeldOut(reader, recording.feed, examples, rows_per_example, processes, resumer)
     measured: MutableMapping[Coder, Recovery | None] = WeakKeyDictionary()
 
     def recovered(dictionary: Dictionary) -> float:
@@ -41,7 +44,8 @@ def discover(activations: Activations, recording: Recording) -> tuple[ConceptUni
         # A classifier's dictionary is sized by the margin, since that is what a ledger explains.
         return recovery.recovered if math.isnan(recovery.by_margin) else recovery.by_margin
 
-    activations.recovered, activations.find_gradients = recovered, partial(_gradients, activations, recording)
+    activations.recovered = recovered
+    activations.find_gradients = partial(_gradients, activations, recording.feed, resumer)
     units = activations.units(activations.discovery, recording.feed.show_progress)
     activations.recovered = activations.find_gradients = None  # A refit does not run the model.
     units.dictionary.follow(activations.sample(1))
@@ -53,22 +57,24 @@ def discover(activations: Activations, recording: Recording) -> tuple[ConceptUni
     return with_a_graph(units, activations.discovery, activations), recovery
 
 
-def _gradients(activations: Activations, recording: Recording) -> list[Tensor]:
+def _gradients(activations: Activations, feed: Feed, resumer: Resumer) -> list[Tensor]:
     """The prediction's gradients at the layer, on a few examples that are not held out."""
-    hook_point, feed, processes = recording.reader.hook_point, recording.feed, activations.processes
+    hook_point, processes = resumer.reader.hook_point, activations.processes
     if hook_point.model.facts.generates_tokens:  # The output then listens to nearly every axis.
         return []
 
-    def strength(output: Any, _: Batch) -> Tensor:
-        return ReferenceOutput(output, torch.tensor(True), hook_point.model.facts).strength(output)
+    def strength(run: Run, edit: Edit) -> Tensor:
+        output = run(edit)
+        return ReferenceOutput(output, torch.tensor(True), hook_point.model.facts).strength(output)[None]
 
     n_held_out = len(activations.held_out_examples)
     examples = activations.examples.draw(n_held_out + N_GRADIENTS)[0][n_held_out:].tolist()
     gradients = {}
     for index in processes.paced(np.intersect1d(np.array(examples, int), feed.examples.indices).tolist()):
-        batch = feed.one(index)
+        run = resumer.once(np.array([index]), feed.one(index))
         with Attempt():  # Some operations have no backward pass.
-            gradients[index] = strongest_rows(layer_gradients(hook_point, batch, strength)[1])
+            gradient_of = differentiate(hook_point, partial(strength, run))[2]
+            gradients[index] = strongest_rows(gradient_of(0))
     gradients = processes.union(gradients)
     return [gradients[index] for index in examples if index in gradients]
 

@@ -8,6 +8,7 @@ from ..base.processes import sharing_processes
 from ..base.progress import stages
 from ..model.layer import Layer
 from ..model.model import Model
+from ..model.resumption import Resumer
 from .collection import collect
 from .discovery import discover
 from .fit import Fit
@@ -34,9 +35,10 @@ def fit_model(
         collected, checkpoint = collect(placements, prepared.feed, settings, processes)
         fits = []
         for placement, (recording, activations) in zip(placements, collected, strict=True):
-            units, recovery = discover(activations, recording)
+            resumer = Resumer(placement.reader, recording)
+            units, recovery = discover(activations, recording, resumer)
             units = with_prototypes(units, recording, placement.modality, activations)
-            units = with_promotions(units, placement.reader, placement.modality, prepared.feed, processes)
+            units = with_promotions(units, resumer, placement.modality, prepared.feed, processes)
             fit = Fit(
                 reader=placement.reader,
                 modality=placement.modality,

@@ -24,7 +24,7 @@ from ..dictionary import Dictionary
 from ..modalities import Modality, Text
 from ..model.outputs import output_tensor
 from ..model.reader import Reader
-from ..model.replay import Replayer
+from ..model.resumption import Resumer
 from ..units.concept_units import ConceptUnits
 from ..units.excerpts import Prototype
 
@@ -51,10 +51,12 @@ class _Drop:
 
 
 @torch.no_grad()
-def _drops(replayer: Replayer, dictionary: Dictionary, batch: Batch, places: list[Place]) -> list[_Drop]:
+def _drops(
+    resumer: Resumer, dictionary: Dictionary, index: int, batch: Batch, places: list[Place]
+) -> list[_Drop]:
     """What each unit adds to one example's outputs, at its position if outputs have one."""
-    facts = replayer.hook_point.model.facts
-    output, values, _, run = replayer.start(batch)
+    facts = resumer.reader.hook_point.model.facts
+    output, values, _, run = resumer.start(np.array([index]), batch)
     intact, codes = output_tensor(output), dictionary.encode(values)
 
     def read(outputs: Tensor, position: Any) -> Tensor:
@@ -111,25 +113,25 @@ def _promoted_names(mean: np.ndarray, least: float, reader: Reader, modality: Mo
 
 def with_promotions(
     units: ConceptUnits,
-    reader: Reader,
+    resumer: Resumer,
     modality: Modality,
     feed: Feed,
     processes: Processes = ALONE,
     first: int = 0,
 ) -> ConceptUnits:
     """For the units from ``first`` on, whose prototypes ``feed`` holds."""
-    chosen = [unit for unit in units[first:] if unit.prototypes]
+    reader, chosen = resumer.reader, [unit for unit in units[first:] if unit.prototypes]
     if not chosen or reader.hook_point.model.facts.task not in MEASURED_TASKS:
         return units
     affordable = sum(processes.exchange(len(feed.examples))) // (EXAMPLES_A_PROTOTYPE * len(chosen))
     count = np.clip(affordable, MIN_PROTOTYPES, MAX_PROTOTYPES)
     places = _places_by_example({unit.index: unit.prototypes[:count] for unit in chosen})
-    replayer, by_example = Replayer(reader.hook_point), {}
+    by_example = {}
     held = np.intersect1d(list(places), feed.examples.indices).tolist()
     for index in processes.paced(tracked(held, "Measuring what the units promote", feed.show_progress)):
         batch = feed.one(index)
         with Attempt():  # A fit needs the model only as far as the layer.
-            by_example[index] = _drops(replayer, units.dictionary, batch, places[index])
+            by_example[index] = _drops(resumer, units.dictionary, index, batch, places[index])
     drops = defaultdict(list)
     for index, measured in sorted(ChainMap(*processes.exchange(by_example)).items()):
         for (number, _), drop in zip(places[index], measured, strict=True):
@@ -161,10 +163,10 @@ def latent_promotions(
             "What a latent promotes is measured on its prototypes, and this fit was saved without its examples. "
             "Use steering_curve on examples of your own, or the unit's promotes."
         )
-    replayer, latents, drops = Replayer(reader.hook_point), dictionary.per_latent(), defaultdict(list)
+    resumer, latents, drops = Resumer(reader), dictionary.per_latent(), defaultdict(list)
     for index, places in _places_by_example(chosen).items():
         batch = Batch.of(modality.encode([examples[index]]), extra_for(index)).map(Tensor.detach)
-        for (latent, _), drop in zip(places, _drops(replayer, latents, batch, places), strict=True):
+        for (latent, _), drop in zip(places, _drops(resumer, latents, index, batch, places), strict=True):
             drops[latent].append(drop)
     for latent, latent_drops in drops.items():
         least = NEGLIGIBLE * max(drop.size for drop in latent_drops)

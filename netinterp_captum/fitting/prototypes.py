@@ -13,7 +13,7 @@ from ..base.hashing import size_in_bytes
 from ..base.labels import as_parts
 from ..base.processes import ALONE, Processes
 from ..base.progress import progress_bar, stages
-from ..base.rows import Rows
+from ..base.rows import Rows, in_blocks
 from ..base.sampling import shuffle_keys
 from ..dictionary import Codes
 from ..discovery.activations import Activations
@@ -54,7 +54,7 @@ def with_prototypes(
     unit_ranking = UnitRanking(DEPTH)
     latent_ranking = LatentRanking(dictionary.n_latents, isinstance(modality, Images))
     batches: Batches = []
-    for rows in processes.paced(_counted(recording, among)):
+    for rows in processes.paced(in_blocks(_noted(recording, among, batches))):
         codes = known_codes(rows) or dictionary.encode(rows.values)
         _rank(
             unit_ranking,
@@ -66,7 +66,6 @@ def with_prototypes(
         latent_ranking.add(rows, codes)
         if rows.others is not None and len(rows.others.values):  # Latents fire at special positions too.
             latent_ranking.add(rows.others, dictionary.encode(rows.others.values))
-        batches.append((rows.examples, rows.grid, rows.predictions))
 
     catalog = ExampleCatalog(recording, modality, processes)
     with stages("Naming the units", recording.feed.show_progress):
@@ -84,10 +83,12 @@ def with_prototypes(
     return replace(units.map_prototypes(locate), latent_examples=latent_examples)
 
 
-def _counted(recording: Recording, among: np.ndarray | None) -> Iterator[Rows]:
+def _noted(recording: Recording, among: np.ndarray | None, batches: Batches) -> Iterator[Rows]:
+    """The recording's rows, under a progress bar. Each batch is noted in ``batches``."""
     total = len(recording.feed.examples if among is None else among)
     with progress_bar("Finding prototypes", recording.feed.show_progress, total) as progress:
         for rows in recording.replay(among, title=None):
+            batches.append((rows.examples, rows.grid, rows.predictions))
             yield rows
             progress.update(len(rows.examples))
 
@@ -97,7 +98,7 @@ def best_examples(
 ) -> list[list[Prototype]]:
     """Each unit's top ``k`` examples, exactly."""
     ranking = UnitRanking(k)
-    for rows in recording.replay():
+    for rows in in_blocks(recording.replay()):
         _rank(ranking, units, rows, units.dictionary.encode(rows.values) if firing else None, shuffle_keys)
     top, catalog = ranking.finish()[0], ExampleCatalog(recording, modality)
     best = [[catalog.prototype(*hit) for hit in top.of(unit.index)] for unit in units]
@@ -193,7 +194,7 @@ def _locator(
             units_of[prototype.index].add(unit)
     profiles = {}
     held = np.intersect1d(np.array(list(units_of), int), recording.feed.examples.indices)
-    for rows in processes.paced(recording.replay(held)):
+    for rows in processes.paced(in_blocks(recording.replay(held))):
         scores = replace(rows, values=score(rows)).padded(torch.nan).cpu().numpy()
         for example, mask, profile in zip(rows.examples.tolist(), rows.mask, scores, strict=True):
             end = (

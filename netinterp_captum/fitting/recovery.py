@@ -20,9 +20,8 @@ from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..explain.embeddings import unit_embedding
 from ..model.facts import ModelFacts
-from ..model.hook_point import Edit
 from ..model.reader import Reader
-from ..model.replay import Replayer
+from ..model.resumption import Resumer, Run
 from .reference_output import ReferenceOutput
 
 MAX_EXAMPLES, MIN_EXAMPLES = 128, 8
@@ -95,7 +94,7 @@ class _HeldOutBatch:
     batch: Batch
     values: Tensor
     live: Tensor
-    run: Callable[[Edit], Any]
+    run: Run
     reference: ReferenceOutput | None
 
     def output(self, rows: Tensor) -> Any:
@@ -112,24 +111,25 @@ class _HeldOutBatch:
 
 @dataclass(eq=False)
 class HeldOut:
-    """Examples on which dictionaries are measured. The modules below the layer run on them once."""
+    """Examples on which dictionaries are measured. The modules below the layer run on them at most once."""
 
     reader: Reader
     feed: Feed
     examples: np.ndarray
     rows_per_example: float
     processes: Processes = ALONE
+    resumer: Resumer | None = None
     _errors_at_mean: list[float] | None = None
 
     @cached_property
     def _batches(self) -> list[_HeldOutBatch]:
-        facts, replayer, batches = self.reader.hook_point.model.facts, Replayer(self.reader.hook_point), []
+        facts, resumer, batches = self.reader.hook_point.model.facts, self.resumer or Resumer(self.reader), []
         size = int(np.clip(BATCH_ROWS / self.rows_per_example, 1, self.feed.batch_size))
         feed = replace(self.feed, batch_size=size if facts.has_one_prediction else 1)
         in_shard = self.examples[np.isin(self.examples, feed.examples.indices)]
-        for _, batch, _ in self.processes.paced(feed.batches(in_shard, title=None)):
-            output, values, model_mask, run = replayer.start(batch.map(Tensor.detach))
-            live, reference = self.reader.not_padding(batch, values, model_mask), None
+        for indices, batch, _ in self.processes.paced(feed.batches(in_shard, title=None)):
+            output, values, live, run = resumer.start(indices, batch.map(Tensor.detach))
+            reference = None
             with Attempt():  # The output may hold no tensor.
                 reference = ReferenceOutput(
                     output, live, facts, max(1, MAX_PREDICTIONS // len(self.examples))

@@ -200,6 +200,11 @@ class Model:
         return next((weight for weight in weights if weight.is_floating_point()), None)
 
     @property
+    def is_on_cpu(self) -> bool:
+        """False too for a function, which does not show where it runs."""
+        return self._weight is not None and self._weight.is_cpu
+
+    @property
     def dtype(self) -> str | None:
         return None if self._weight is None else str(self._weight.dtype).removeprefix("torch.")
 

@@ -15,9 +15,16 @@ from ..data.batch import Batch
 from ..data.intake import BatchEncoder
 from .frames import frame_mask
 from .hook_point import HookPoint, read_all
+from .model import Model
 from .outputs import output_tensor
 
 CHECK_EVERY = 16
+CPU_PIXELS = (
+    650_000  # The values in one call's pictures, for each two threads. That is four of 3 x 224 x 224.
+)
+
+
+LabelledBatch = tuple[np.ndarray, Batch, list[Any]]  # As a feed gives it: indices, inputs and labels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,15 +136,31 @@ def _contents(batch: Batch, live: np.ndarray) -> np.ndarray:
     return content_hashes(zip(*columns, strict=True))
 
 
+def _in_pieces(batches: Iterable[LabelledBatch], model: Model) -> Iterator[LabelledBatch]:
+    """A CPU takes pictures a few at a time. The feature maps of more would leave its cache, and would each need
+    fresh pages from the system, which can take as long as the convolutions.
+    """
+    for indices, batch, labels in batches:
+        main = batch.inputs[batch.main]
+        size = len(batch)
+        if main.ndim > 3 and model.is_on_cpu:
+            size = max(1, CPU_PIXELS * max(1, torch.get_num_threads() // 2) // max(1, main[0].numel()))
+        if size >= len(batch):
+            yield indices, batch, labels
+            continue
+        for start, piece in zip(range(0, len(batch), size), batch.split(size), strict=True):
+            yield indices[start : start + size], piece, labels[start : start + size]
+
+
 def stream(
-    readers: Sequence[Reader], batches: Iterable[tuple[np.ndarray, Batch, list[Any]]], recorded: bool = False
+    readers: Sequence[Reader], batches: Iterable[LabelledBatch], recorded: bool = False
 ) -> Iterator[tuple[list[Rows], list[Any]]]:
     """For each batch, the rows of every layer from one call of the model, and the labels.
 
     NaN and infinity are refused. That check lags a few batches behind on a GPU, which would have to wait for it.
     """
     unchecked: list[tuple[Reader, np.ndarray, Tensor]] = []
-    for indices, batch, labels in batches:
+    for indices, batch, labels in _in_pieces(batches, readers[0].hook_point.model):
         outputs: list[Any] | None = [] if recorded and readers[0].predicts else None
         readings = read_all([reader.hook_point for reader in readers], batch, outputs)
         predictions = output_tensor(outputs[0]).argmax(1).cpu().numpy() if outputs else None
