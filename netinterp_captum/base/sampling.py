@@ -92,6 +92,8 @@ class Reservoir:
             if name not in self._columns:
                 self._columns[name] = empty_rows(self.capacity, column)
             kept = self._columns[name]
+            if isinstance(kept, Tensor) and kept.is_cpu:  # The first rows may have come from a checkpoint.
+                kept = self._columns[name] = kept.to(column.device)
             if isinstance(kept, Tensor):
                 kept.index_copy_(
                     0, on_device_of(kept, slots), column[on_device_of(column, entering)].to(kept)

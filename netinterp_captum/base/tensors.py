@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+WITHOUT_FLOAT64 = {"mps"}  # Apple's GPUs.
+
 
 def on_device_of(tensor: Tensor, array: np.ndarray) -> Tensor:
     """The array on the tensor's device. A plain copy, or indexing by a CPU array, would wait for a GPU."""
@@ -17,6 +19,11 @@ def on_device_of(tensor: Tensor, array: np.ndarray) -> Tensor:
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def precise_device(like: Tensor) -> torch.device:
+    """Where float64 sums of this tensor can be kept."""
+    return torch.device("cpu") if like.device.type in WITHOUT_FLOAT64 else like.device
 
 
 def stack_padded(parts: list[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..base.tensors import in_full_precision
 from ..graph import _solver
-from ..graph.dense import inner
+from ..graph.dense import inner, is_sparse, sparse_product
 from .codes import BLOCK_CELLS, Coder, Codes
 from .offsets import Offsets
 
@@ -84,13 +84,14 @@ class PursuitCoder(Coder):
         learned: ``(latents, neurons)``, each of length 1.
         emphasis: ``(axes, neurons)``. An error ``e`` costs ``|e|² + |emphasis @ e|²``.
         min_length: A shorter deviation counts as this long, so that rounding error fires nothing.
-        neurons: The neurons that are latents too, after the learned ones.
+        neurons: The neurons that are latents too, in ascending order, after the learned ones.
     """
 
     offsets: Offsets
     emphasis: Tensor
     neurons: Tensor
     lengths: Tensor
+    by_neuron: Tensor
     gram: Tensor
 
     def __init__(
@@ -112,7 +113,10 @@ class PursuitCoder(Coder):
         with in_full_precision(learned):
             lengths = weighted_length(self.directions, emphasis)[:, 0].clamp(min=1e-30)
             self.hold(lengths=lengths)
-            self.hold(gram=self._projections(self.directions).div_(lengths[:, None]).contiguous())
+            # With a row for each neuron, a sparse row's products are a short sum of rows.
+            self.hold(by_neuron=learned.T.contiguous() if len(neurons) else learned[:0])
+            gram = torch.cat([self._projections(learned), self._projections(axes)])
+            self.hold(gram=gram.div_(lengths[:, None]))
 
     def with_active(self, n_active: int) -> "PursuitCoder":
         """The same latents, of which another number may fire on a row."""
@@ -128,10 +132,13 @@ class PursuitCoder(Coder):
         """``(rows, latents)``: inner products under the emphasis, with directions that have length 1 under it."""
         if len(self.emphasis):
             vectors = torch.addmm(vectors, vectors @ self.emphasis.T, self.emphasis)
-        products = inner(vectors, self.learned)
-        if len(self.neurons):
-            products = torch.cat([products, vectors[:, self.neurons]], 1)
-        return products.div_(self.lengths)
+        if not len(self.neurons):
+            return inner(vectors, self.learned).div_(self.lengths)
+        products = (
+            sparse_product(vectors, self.by_neuron) if is_sparse(vectors) else inner(vectors, self.learned)
+        )
+        own = vectors if len(self.neurons) == self.width else vectors[:, self.neurons]
+        return torch.cat([products, own], 1).div_(self.lengths)
 
     def _code_block(self, deviations: Tensor) -> tuple[Tensor, Tensor]:
         relative = deviations.detach() / self.min_length  # Its square is finite at any scale of the layer.

@@ -157,7 +157,7 @@ class Activations:
             state |= {name + key: np.asarray(column) for key, column in sample.state().items()}
         return state
 
-    def absorb(self, state: Mapping[str, np.ndarray]) -> None:
+    def absorb(self, state: Mapping[str, np.ndarray], device: torch.device | str = "cpu") -> None:
         """Take in the rows behind another's :meth:`state`."""
         if not state:
             return
@@ -167,7 +167,7 @@ class Activations:
                     state[name + key] for key in ("keys", "rows", "contents", "roles")
                 )
                 keys = keys + self.examples.n_copies(contents) * COPY_STEP
-                self._offer(name, keys, torch.from_numpy(rows), contents, roles)
+                self._offer(name, keys, torch.from_numpy(rows).to(device), contents, roles)
         self.examples.add(*state["example_keys"])
         if self.firings is None:
             self.moments.merge(Moments.from_state(state))
@@ -178,9 +178,9 @@ class Activations:
         """Afterwards every rank holds the same summary, of all the ranks' rows."""
         if self.processes.size > 1:
             self.processes.fold(self.state, self.absorb)
-            state = self.processes.from_first(self.state)
+            state, device = self.processes.from_first(self.state), self.sample(0).device
             self._clear()
-            self.absorb(state)
+            self.absorb(state, device)
 
     def graph(self, **options: Any) -> DependencyGraph:
         """:func:`~..graph.learn_graph` on the moments, with the neurons shared out among the processes."""
@@ -192,7 +192,7 @@ class Activations:
         return self._samples[COUNTED].draw("rows", n_rows) if self._samples else torch.empty(0, 0)
 
     def mixed_sample(self, n_rows: int, held_out: bool | None = None) -> tuple[Tensor, Tensor]:
-        """As :meth:`sample` on the CPU, with the other positions in their true proportion. Also each row's role.
+        """As :meth:`sample`, with the other positions in their true proportion. Also each row's role, on the CPU.
 
         ``held_out`` chooses the rows of the held-out examples, or those of all the rest.
         """
@@ -208,11 +208,12 @@ class Activations:
         if held_out is not None and 0 < is_held_out.sum() < len(keys):
             eligible &= is_held_out == held_out
         chosen = np.lexsort((keys, ~eligible))[: min(n_rows, eligible.sum())]
-        rows, start = empty_rows(len(chosen), samples[0]["rows"][:0].cpu()), 0
+        rows, start = empty_rows(len(chosen), samples[0]["rows"]), 0
         for sample in samples:
             places = np.flatnonzero((start <= chosen) & (chosen < start + len(sample)))
             for block in np.array_split(places, 1 + len(places) // 256):
-                rows[block] = sample["rows"][on_device_of(sample["rows"], chosen[block] - start)].cpu()
+                taken = sample["rows"].index_select(0, on_device_of(sample["rows"], chosen[block] - start))
+                rows.index_copy_(0, on_device_of(rows, block), taken.to(rows.device))
             start += len(sample)
         return rows, torch.from_numpy(roles[chosen])
 
@@ -255,4 +256,7 @@ class Activations:
             units = discovery.discover(self)
         self._announce = None
         # Different processors may round differently. Families hold an autoencoder, so they send only their members.
-        return self.processes.from_first(lambda: units) if self.firings is None else units
+        if self.processes.size == 1 or self.firings is not None:
+            return units
+        units.dictionary.follow(torch.empty(0))  # Another rank must not receive tensors on this one's device.
+        return self.processes.from_first(lambda: units)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.roles import FIRST, ORDINARY
-from ..base.tensors import unit_length
+from ..base.tensors import WITHOUT_FLOAT64, unit_length
 from ..dictionary.offsets import Offsets
 
 MAX_ROLES = 8
@@ -21,7 +21,8 @@ SINK_DISTANCE = 4
 
 def _mean(rows: Tensor, chosen: Tensor) -> Tensor:
     blocks = zip(rows.split(1024), chosen.split(1024), strict=True)
-    return (sum(block[wanted].double().sum(0) for block, wanted in blocks) / chosen.sum()).float()
+    dtype = torch.float32 if rows.device.type in WITHOUT_FLOAT64 else torch.float64
+    return (sum(block[wanted].to(dtype).sum(0) for block, wanted in blocks) / chosen.sum()).float()
 
 
 def _first(rows: Tensor, chosen: Tensor, count: int) -> Tensor:
@@ -54,8 +55,8 @@ def _ridge_classifier(means: Tensor, groups: list[Tensor]) -> Offsets:
     """Ridge regression on each group's indicator, in its dual form."""
     points = functional.pad(unit_length(torch.cat(groups) - means[0]), (0, 1), value=1.0)
     targets = torch.from_numpy(np.eye(len(groups)).repeat([len(group) for group in groups], 0))
-    kernel = (points @ points.T).double() + RIDGE * torch.eye(len(points))
-    weights = torch.linalg.solve(kernel, targets).float().T @ points
+    kernel = (points @ points.T).cpu().double() + RIDGE * torch.eye(len(points))
+    weights = torch.linalg.solve(kernel, targets).float().to(points.device).T @ points
     return Offsets(means, means, weights[:, :-1].contiguous(), weights[:, -1].contiguous())
 
 

@@ -2,11 +2,16 @@
 
 import mmap
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 LARGE = 2**27  # multiplications
+SPARSE_SHARE, N_SAMPLED = (
+    0.15,
+    16,
+)  # With fewer of their values non-zero, rows multiply faster as sparse ones.
 
 
 def inner(left: Tensor, right: Tensor) -> Tensor:
@@ -19,6 +24,21 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
         return left @ right.T
     image = left.contiguous()[None, :, None].permute(0, 3, 1, 2)
     return functional.conv2d(image, right.contiguous()[:, :, None, None])[0, :, :, 0].T
+
+
+def is_sparse(rows: Tensor) -> bool:
+    """Whether :func:`sparse_product` would beat the dense one, going by a few of the rows."""
+    sample = rows[:: 1 + len(rows) // N_SAMPLED]
+    return rows.is_cpu and bool(sample.count_nonzero() < SPARSE_SHARE * sample.numel())
+
+
+def sparse_product(rows: Tensor, matrix: Tensor) -> Tensor:
+    """``rows @ matrix`` on a CPU, from the values of ``rows`` that are not zero. It has no gradient."""
+    values, width = rows.detach().numpy().ravel(), rows.shape[1]
+    cells = np.flatnonzero(values != 0)
+    starts = cells.searchsorted(width * np.arange(len(rows)))
+    columns, starts, weights = map(torch.from_numpy, (cells % width, starts, values[cells]))
+    return functional.embedding_bag(columns, matrix, starts, per_sample_weights=weights, mode="sum")
 
 
 def returnable_zeros(n_rows: int, n_columns: int, like: Tensor) -> Tensor:

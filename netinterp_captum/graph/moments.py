@@ -9,6 +9,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from ..base.sampling import empty_rows
+from ..base.tensors import in_full_precision, precise_device
 from .dense import inner
 from .scatter import Scatter
 
@@ -31,6 +32,8 @@ def require_width(n_neurons: int) -> None:
 
 def _float32_is_reduced(device: torch.device) -> bool:
     """Whether the user lets float32 products run in TF32 or bfloat16 on this device."""
+    if device.type not in ("cpu", "cuda"):
+        return False
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     kinds = ("matmul",) if device.type == "cuda" else ("matmul", "conv")
     default = torch.get_float32_matmul_precision  # PyTorch has a setting for each backend from 2.9 on.
@@ -48,7 +51,7 @@ def _as_rows(rows: np.ndarray | torch.Tensor) -> torch.Tensor:
         raise ValueError(
             f"Expected real numbers of shape (rows, neurons), got {rows.dtype} of shape {tuple(rows.shape)}."
         )
-    return rows.cpu() if rows.device.type == "mps" else rows  # Apple's GPUs have no float64
+    return rows
 
 
 class Moments:
@@ -99,12 +102,13 @@ class Moments:
     def update(self, rows: np.ndarray | torch.Tensor) -> Moments:
         """Add a batch ``(rows, neurons)`` of any float type. Returns self."""
         rows = _as_rows(rows)
-        self._adopt(rows.shape[1], rows.device)
+        self._adopt(rows.shape[1], precise_device(rows))
         dtype = torch.float32 if rows.is_floating_point() and rows.dtype != torch.float64 else torch.float64
-        if self._buffer is None or self._buffer.dtype != dtype:
+        device = rows.device if dtype == torch.float32 else self._mean.device
+        if self._buffer is None or (self._buffer.dtype, self._buffer.device) != (dtype, device):
             self._flush()
             capacity = min(_BUFFER_ROWS, _BUFFER_BYTES // (dtype.itemsize * self.n_neurons))
-            self._buffer = empty_rows(self.n_neurons, self._mean.new_empty(0, capacity, dtype=dtype)).T
+            self._buffer = empty_rows(self.n_neurons, torch.empty(0, capacity, dtype=dtype, device=device)).T
         while len(rows):
             free = self._buffer[self._buffered :][: len(rows)]
             free.copy_(rows[: len(free)])
@@ -200,19 +204,24 @@ class Moments:
             return
         rows = self._buffer[: self._buffered]
         if _float32_is_reduced(rows.device):
-            rows = rows.double()  # the setting is global and the user's, so it is avoided and not changed
+            rows = self._precise(
+                rows
+            )  # the setting is global and the user's, so it is avoided and not changed
         offset = rows.mean(0)
         rows -= offset
         # Scaled to at most 1, so that squares neither overflow nor vanish in float32.
         scale = torch.maximum(rows.amax(0), -rows.amin(0)).clamp_(min=torch.finfo(torch.float32).tiny)
         rows /= scale
-        scale, neurons = scale.double(), rows.T.contiguous()
-        with torch.autocast(rows.device.type, enabled=False):
+        scale, neurons = self._precise(scale), rows.T.contiguous()
+        with in_full_precision(rows):
             for strip, down, across in self._scatter.spans():
-                product = inner(neurons[across], neurons[down]).T
+                product = inner(neurons[across], neurons[down]).T.to(strip.device)
                 strip.addcmul_(torch.empty_like(strip).copy_(product).mul_(scale[across]), scale[down, None])
-        self._pool(self._origin.double() + offset, self._buffered)
+        self._pool(self._precise(self._origin) + self._precise(offset), self._buffered)
         self._buffered = 0
+
+    def _precise(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._mean.device).double()
 
     def _pool(self, mean: torch.Tensor, count: int) -> None:
         """Account for the gap between the means of two sets of rows whose scatters were just added."""

@@ -6,6 +6,7 @@ import torch
 from scipy.optimize import nnls
 from sklearn.linear_model import orthogonal_mp
 
+from netinterp_captum.base.tensors import unit_length
 from netinterp_captum.dictionary.offsets import Offsets
 from netinterp_captum.dictionary.pursuit import DAMPING, MIN_GAIN, PursuitCoder, pursuit_in_torch
 from netinterp_captum.graph import _solver
@@ -88,6 +89,15 @@ def test_neurons_as_latents_hold_the_largest_activations():
     rows = torch.tensor([[0.0, 5.0, 1.0, 3.0, 0.0], [0.0, 0.0, 0.0, 0.0, 2.0]])
     codes = dense_codes(coder_of(np.eye(5)[4:], 2, neurons=torch.tensor([1, 2, 3])), rows)
     torch.testing.assert_close(codes, torch.tensor([[0.0, 5.0, 0.0, 3.0], [2.0, 0.0, 0.0, 0.0]]))
+
+
+def test_a_sparse_row_has_the_codes_that_it_has_among_dense_ones():
+    generator = torch.Generator().manual_seed(0)
+    directions, dense = torch.randn(2, 30, 50, generator=generator)
+    sparse = (dense[:5] - 1.3).relu() * torch.arange(5)[:, None]
+    coder = coder_of(unit_length(directions).numpy(), 6, neurons=torch.arange(50))
+    alone, among = (dense_codes(coder, rows) for rows in (sparse, torch.cat([sparse, dense])))
+    np.testing.assert_allclose(alone, among[:5], atol=1e-4)
 
 
 def test_twin_directions_change_no_reconstruction():

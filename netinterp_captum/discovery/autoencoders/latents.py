@@ -211,7 +211,7 @@ class Latents:
         assert activations.firings is not None
         sample, roles = activations.mixed_sample(N_SAMPLED)
         sinks, sink_roles = find_sinks(sample, roles)
-        sample = sample[sinks.kinds(sample) == 0][:N_REBUILT].to(activations.sample(1).device)
+        sample = sample[sinks.kinds(sample) == 0][:N_REBUILT]
         explained = self._explained_variance(sample)
 
         rows = activations.firings.matrix(without_roles=sink_roles)

@@ -20,6 +20,11 @@ BATCH_ROWS = 4096
 FLOOR = 1e-12  # It keeps subnormal numbers, which are very slow, out of matrix products.
 
 
+def project(rows: Tensor, weights: np.ndarray) -> Tensor:
+    """``rows @ weights.T``, on the rows' device."""
+    return inner(rows, torch.from_numpy(weights).to(rows))
+
+
 @dataclass(frozen=True)
 class Subspace:
     """Principal axes ``(neurons, components)``, their variances, and those variances with the ridge."""
@@ -42,9 +47,9 @@ class Subspace:
         variances = variances.numpy().clip(min=0)
         return cls((basis @ rotation).numpy(), variances, variances + SETTINGS.ridge * np.square(std).mean())
 
-    def coordinates(self, rows: np.ndarray) -> Tensor:
+    def coordinates(self, rows: Tensor) -> Tensor:
         """``(rows, components)``."""
-        return inner(torch.from_numpy(rows), torch.from_numpy(self.axes.T))
+        return project(rows, self.axes.T)
 
     def _weights(self, centres: np.ndarray, power: float) -> np.ndarray:
         weights = centres * self.shrunk**-power
@@ -65,9 +70,9 @@ def _normalize(vectors: Tensor) -> Tensor:
 
 def soft_kmeans(space: Subspace, coordinates: Tensor, centres: np.ndarray) -> np.ndarray:
     """New centres ``(units, components)`` by annealed, balanced, spherical k-means on shuffled, whitened rows."""
-    stretch = torch.from_numpy(space.shrunk**-0.5)
+    stretch = torch.from_numpy(space.shrunk**-0.5).to(coordinates)
     points = (coordinates - coordinates.mean(0)).mul_(stretch)
-    start = moving = _normalize(torch.from_numpy(centres) * stretch)
+    start = moving = _normalize(torch.from_numpy(centres).to(stretch) * stretch)
     handicap = points.new_zeros(len(centres))
     batches = itertools.cycle(points.tensor_split(max(1, len(points) // BATCH_ROWS)))
     heats = np.geomspace(SETTINGS.first_temperature, SETTINGS.last_temperature, SETTINGS.cooling_steps)
@@ -80,8 +85,8 @@ def soft_kmeans(space: Subspace, coordinates: Tensor, centres: np.ndarray) -> np
         handicap = SETTINGS.balance * (handicap + (shares.mean(0) * len(centres)).log())
         moving = _normalize(shares.T @ batch)
     # Centres can trade places while it is hot; each goes back to the community most like it.
-    partners = linear_sum_assignment((start @ moving.T).numpy(), maximize=True)[1]
-    return _normalize(shares.T @ coordinates).numpy()[partners]
+    partners = linear_sum_assignment((start @ moving.T).cpu().numpy(), maximize=True)[1]
+    return _normalize(shares.T @ coordinates).cpu().numpy()[partners]
 
 
 def sharpen(space: Subspace, coordinates: Tensor, centres: np.ndarray) -> np.ndarray:
@@ -90,7 +95,7 @@ def sharpen(space: Subspace, coordinates: Tensor, centres: np.ndarray) -> np.nda
     Units may now overlap, so a broad class of rows is no longer cut up among those that shared it.
     """
     for _ in range(SETTINGS.sharpening_steps):
-        scores = inner(coordinates, torch.from_numpy(space.discriminants(centres)))
+        scores = project(coordinates, space.discriminants(centres))
         tails = (SETTINGS.tail_steepness * (scores - SETTINGS.tail_start)).sigmoid().clamp(min=FLOOR)
-        centres = _normalize(tails.T @ coordinates).numpy()
+        centres = _normalize(tails.T @ coordinates).cpu().numpy()
     return centres

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...units.scores import Scorer, compressed
 from ..activations import Activations
 from .membership import first_components, reassign, self_contained
-from .refinement import Subspace, sharpen, soft_kmeans
+from .refinement import Subspace, project, sharpen, soft_kmeans
 from .settings import SETTINGS
 
 SAMPLE_VALUES = 2**27
@@ -33,7 +33,7 @@ class LayerStatistics:
         mean = torch.from_numpy(self.mean).float().to(sample.device)
         for block in sample.split(256):
             torch.sub(compress_if_wide(block), mean, out=block).div_(self.scale)
-        self.rows = sample.cpu().numpy()
+        self.rows = sample
 
     def standardized(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights scaled to scores of variance 1, and each score's correlation with each neuron."""
@@ -46,17 +46,17 @@ class LayerStatistics:
         """Weights for each community's first component, turned so that its long tail is the positive one."""
         components = first_components(self.correlation, membership)
         weights = components / np.where(self.is_live, self.std, 1)
-        scores = self.rows[:SKEW_ROWS] @ weights.T
+        scores = project(self.rows[:SKEW_ROWS], weights).cpu().numpy()
         scores /= scores.std(axis=0).clip(min=1e-20)
         skew = (scores * scores * scores).mean(axis=0)
         # Where the skew is within its sampling error, most members keep their own sign.
         lean = np.where(np.abs(skew) > 3 * np.sqrt(6 / len(scores)), skew, components.sum(axis=1))
         return np.where(lean[:, None] < 0, -weights, weights)
 
-    def rows_where_firing(self, unit: Scorer) -> np.ndarray:
+    def rows_where_firing(self, unit: Scorer) -> Tensor:
         """The rows of the sample on which a single unit reaches half of its 99th percentile."""
-        scores = self.rows @ unit.weights[0].cpu().numpy()
-        return self.rows[scores >= np.quantile(scores, 0.99) / 2]
+        scores = self.rows @ unit.weights[0].to(self.rows.device)
+        return self.rows[scores >= float(np.quantile(scores.cpu().numpy(), 0.99)) / 2]
 
     def scorer(self, weights: np.ndarray) -> Scorer:
         """Scores of mean 0 and variance 1 over the fitted rows."""

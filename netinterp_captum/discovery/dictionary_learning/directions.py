@@ -18,7 +18,7 @@ BLOCK_ROWS = 8192
 def sums_by_latent(indices: Tensor, values: Tensor, rows: Tensor, n_latents: int) -> Tensor:
     """``codes.T @ rows``, where the codes ``(rows, latents)`` are given as indices and values."""
     latents, order = indices.flatten().sort(stable=True)
-    starts = torch.searchsorted(latents, torch.arange(n_latents))
+    starts = torch.searchsorted(latents, torch.arange(n_latents, device=latents.device))
     weights = values.flatten()[order]
     return functional.embedding_bag(
         order // indices.shape[1], rows, starts, per_sample_weights=weights, mode="sum"
@@ -30,8 +30,21 @@ def _products(indices: Tensor, values: Tensor, n_latents: int) -> Tensor:
     products = values.new_zeros(n_latents**2)
     for latents, amounts in zip(indices.split(BLOCK_ROWS), values.split(BLOCK_ROWS), strict=True):
         cells = latents[:, :, None] * n_latents + latents[:, None]
-        products.index_add_(0, cells.flatten(), (amounts[:, :, None] * amounts[:, None]).flatten())
+        terms = (amounts[:, :, None] * amounts[:, None]).flatten()
+        if (
+            products.is_cuda
+        ):  # There index_add_ sums in another order each time, and the rounds would magnify that.
+            products.index_put_((cells.flatten(),), terms, accumulate=True)
+        else:
+            products.index_add_(0, cells.flatten(), terms)
     return products.view(n_latents, n_latents)
+
+
+def _solve(products: Tensor, sums: Tensor) -> Tensor:
+    """As ``cholesky_solve``, which Apple's GPUs lack."""
+    factor = torch.linalg.cholesky(products)
+    halfway = torch.linalg.solve_triangular(factor, sums, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +80,9 @@ def learn_directions(
         is_learned = indices < n_learned
         latents, amounts = indices.where(is_learned, 0), values.where(is_learned, 0) * rows.weights
         targets = rows.deviations
-        if coder.n_latents > n_learned:
-            targets = coder.combine(indices, values.where(~is_learned, 0)).neg_().add_(targets)
+        if coder.n_latents > n_learned:  # The directions need to explain only what the neurons leave.
+            chosen = coder.neurons[(indices - n_learned).clamp(min=0)]
+            targets = targets.scatter_add(1, chosen, -values.where(~is_learned, 0))
         prior = start if anchored else directions
         if moves_offset:
             typical = rows.min_length / SETTINGS.short_row
@@ -80,7 +94,7 @@ def learn_directions(
         pull[:n_learned] += (SETTINGS.anchor if anchored else 1e-4) * products.diagonal()[:n_learned]
         products.diagonal().add_(pull)
         sums = sums_by_latent(latents, amounts * rows.weights, targets, len(prior)) + pull[:, None] * prior
-        solved = torch.cholesky_solve(sums, torch.linalg.cholesky(products))
+        solved = _solve(products, sums)
         directions = unit_length(solved[:n_learned])
         if moves_offset:
             rows = rows.shifted(typical * solved[-1])
@@ -97,4 +111,4 @@ def closest_units(learned: Learned, coder: PursuitCoder) -> Tensor:
     typical_length = rows.deviations[:ROWS_FOR_STATISTICS].norm(dim=1).mean()
     made_up_rows = rows.offsets.origins[0] + typical_length * coder.directions[is_unused]
     covariance[is_unused] = (rows.scorer(made_up_rows) - mean) / spread
-    return covariance.argmax(1)
+    return covariance.argmax(1).cpu()

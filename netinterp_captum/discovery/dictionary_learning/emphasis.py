@@ -38,9 +38,9 @@ def find_emphasis(gradients: Sequence[Tensor], deviations: Tensor) -> Tensor:
         return deviations.new_zeros(0, deviations.shape[1])
     known, unseen = torch.nn.functional.normalize(_axes(gradients[::2])), torch.cat(list(gradients[1::2]))
     agreement = (unseen @ known.T).square().sum() / unseen.square().sum().clamp(min=1e-30)
-    axes = _axes(gradients)
+    axes = _axes(gradients).to(deviations.device)
     along = (deviations @ axes.T).square().sum()
     if not along > 1e-9 * deviations.square().sum():
         return axes[:0]
-    energy = SETTINGS.emphasis_energy * (agreement / SETTINGS.emphasis_agreement).clamp(max=1)
+    energy = SETTINGS.emphasis_energy * (agreement / SETTINGS.emphasis_agreement).clamp(max=1).to(axes.device)
     return axes * (energy * deviations.square().sum() / along).sqrt()

@@ -153,14 +153,14 @@ def _many_latents_per_unit(
     coder = rows.coder(learned.directions.half().float(), n_active, neurons)  # As a file holds them.
     latent_units = closest_units(learned, coder)
     latent_units[: rows.n_units] = torch.arange(rows.n_units)
-    graph_units = torch.from_numpy(membership)[neurons]
+    graph_units = torch.from_numpy(membership)[neurons.cpu()]
     latent_units[len(start) :] = graph_units.where(graph_units >= 0, latent_units[len(start) :])
     return _assemble(learned, coder, latent_units)
 
 
 def _assemble(learned: Learned, coder: PursuitCoder, latent_units: Tensor) -> LearnedDictionary:
-    use = learned.values.new_full((coder.n_latents,), 1e-6 * learned.rows.min_length)
-    use.index_add_(0, learned.indices.flatten(), learned.values.flatten())
+    indices, values = learned.indices.flatten().cpu(), learned.values.flatten().cpu()
+    use = values.new_full((coder.n_latents,), 1e-6 * learned.rows.min_length).index_add_(0, indices, values)
     dictionary = Dictionary(coder, latent_units, learned.rows.n_units)
     return LearnedDictionary(dictionary, unit_length(dictionary.mean_directions(use)))
 
@@ -189,5 +189,5 @@ def fixed_dictionary(
     mean = rows.offsets.means[0]
     offsets = rows.offsets.with_origin(torch.zeros_like(mean) if from_zero else mean)
     n_active = rows.limit_active(SETTINGS.n_active_units)
-    coder = PursuitCoder(directions, offsets, rows.emphasis, rows.min_length, n_active)
+    coder = PursuitCoder(directions.to(mean.device), offsets, rows.emphasis, rows.min_length, n_active)
     return LearnedDictionary(Dictionary(coder, torch.arange(rows.n_units), rows.n_units), directions)

@@ -1,6 +1,5 @@
 """The sample of rows from which a dictionary is learned, less their offsets and weighted by their lengths."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,7 +38,7 @@ def _robust_offsets(offsets: Offsets, rows: Tensor) -> Offsets:
 
 @dataclass(frozen=True, eq=False)
 class TrainingRows:
-    """Shuffled rows of every role, from the examples that are not held out.
+    """Shuffled rows of every role, from the examples that are not held out, on the layer's device.
 
     Attributes:
         deviations: ``(rows, neurons)``: each row less its offset.
@@ -73,7 +72,7 @@ class TrainingRows:
             neurons = loudest[: SETTINGS.max_neuron_latents].sort().values
         else:
             offsets = _robust_offsets(find_offsets(rows, roles), rows[:ROWS_FOR_STATISTICS])
-            neurons = torch.zeros(0, dtype=torch.long)
+            neurons = rows.new_zeros(0, dtype=torch.long)
         kinds = [offsets.kinds(block) for block in blocks]
         for block, block_kinds in zip(blocks, kinds, strict=True):
             block -= offsets.origins[block_kinds]
@@ -111,8 +110,7 @@ class TrainingRows:
         return replace(self, deviations=self.deviations - self.ordinary[:, None] * shift, offsets=offsets)
 
     def coder(self, directions: Tensor, n_active: int, neurons: Tensor | None = None) -> PursuitCoder:
-        offsets = copy.deepcopy(self.offsets)  # The coder may move to the model's device, and the rows stay.
-        return PursuitCoder(directions, offsets, self.emphasis, self.min_length, n_active, neurons)
+        return PursuitCoder(directions, self.offsets, self.emphasis, self.min_length, n_active, neurons)
 
     def unit_directions(self, n_rivals: int) -> Tensor:
         """``(units, neurons)``: the mean direction of the ordinary rows that score highest on each unit."""
@@ -128,13 +126,14 @@ class TrainingRows:
 
         A row that repeats an earlier one, as a plain background does, comes after all the others.
         """
-        energy = (self.deviations.norm(dim=1) * self.weights[:, 0]).square()
+        energy = (self.deviations.norm(dim=1) * self.weights[:, 0]).square().cpu()
         generator = torch.Generator().manual_seed(0)
         waiting_times = torch.empty_like(energy).exponential_(generator=generator)
         probe = torch.randn(self.deviations.shape[1], generator=generator, dtype=energy.dtype)
+        probe = probe.to(self.deviations.device)
         projections = torch.cat([(block * probe).sum(1) for block in self.deviations.split(BLOCK_ROWS)])
         is_repeat = np.ones(len(self), bool)
-        is_repeat[np.unique(projections.numpy(), return_index=True)[1]] = False
+        is_repeat[np.unique(projections.cpu().numpy(), return_index=True)[1]] = False
         order = np.lexsort(((waiting_times / energy).numpy(), is_repeat, (energy == 0).numpy()))
         chosen = torch.from_numpy(order[: min(count, int(energy.count_nonzero()))])
         return unit_length(self.deviations[chosen.sort().values])
