@@ -16,7 +16,7 @@ from .hook_point import Edit, HookPoint
 from .outputs import output_tensor, outputs_agree
 from .reader import Reader
 from .recording import Recording
-from .replay import Replayer, _read_and_cache, _with_cached_outputs
+from .replay import Replayer, read_and_cache, with_cached_outputs
 
 MIN_WEIGHTS = 2**18  # A smaller model runs in less time than it takes to look its rows up.
 N_TRIED = 3
@@ -45,7 +45,7 @@ class _Shortcut:
         outputs = {
             module: native if rest is None else (native, *rest) for module, rest in self.skipped.items()
         }
-        model = replace(point.model, stand_in=_with_cached_outputs(point.layer.lineage()[0], outputs))
+        model = replace(point.model, stand_in=with_cached_outputs(point.layer.lineage()[0], outputs))
         return replace(point, layer=replace(point.layer, model=model))
 
 
@@ -143,7 +143,7 @@ class Resumer:
         indices, batch, _ = next(recording.feed.batches(self._places[0][:N_TRIED], title=None))
         batch, recorded = batch.map(Tensor.detach), self._recorded(indices)
         with Attempt():
-            (output, real, _), outputs = _read_and_cache(point, batch)
+            (output, real, _), outputs = read_and_cache(point, batch)
             if recorded is None or recorded[0].shape != real.shape:
                 return None
             values, has_padding = recorded[0].to(real), not recorded[1].all()
