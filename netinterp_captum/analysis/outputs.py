@@ -5,15 +5,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..data.batch import Batch
-from ..model.outputs import log_if_probabilities
+from ..model.facts import ModelFacts
 
 
-def as_logits(values: Tensor, threshold: float) -> Tensor:
+def as_logits(values: Tensor, facts: ModelFacts) -> Tensor:
     """``(places, classes)`` from logits, from probabilities, or from one output that counts for class 1."""
-    values = values.float()
+    values, threshold = values.float(), facts.threshold
     if values.shape[1] == 1:
         return functional.pad(values.logit(1e-7) if threshold == 0.5 else values - threshold, (1, 0))
-    return log_if_probabilities(values, values)
+    return facts.logits(values)
 
 
 def divergence(before: Tensor, after: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from ..fitting.latents import Latent
 from ..fitting.promotion import promotes_next_tokens
 from ..modalities import Text
 from ..model.hook_point import Edit, editing
-from ..model.outputs import log_if_probabilities, output_tensor
+from ..model.outputs import output_tensor
 from ..units.naming import SLASH
 from .fluency import N_TEXTS, Fluency, can_sample, fluency
 from .outputs import as_logits, at_real_places, divergence
@@ -71,7 +71,7 @@ def _towards_words(fit: Fit, text: Text, weights: Mapping[str, float]) -> Tensor
 
     def value(output: Any, _: Batch) -> Tensor:
         scores = at_least_float32(output_tensor(output)[:, 1:])
-        logits = log_if_probabilities(scores, scores.detach()).log_softmax(-1)
+        logits = fit.hook_point.model.facts.logits(scores).log_softmax(-1)
         return logits[..., list(tokens)] @ logits.new_tensor(list(tokens.values()))
 
     with Attempt():
@@ -280,7 +280,7 @@ def steering_curve(
 
     def logits(batch: Batch, strength: float) -> Tensor:
         output = fit.hook_point.run(batch, edit(strength))
-        return as_logits(at_real_places(output_tensor(output), batch), concepts.facts.threshold)
+        return as_logits(at_real_places(output_tensor(output), batch), concepts.facts)
 
     if target is None and concepts.facts.generates_tokens:
         if isinstance(unit, Tensor) and unit.is_floating_point():

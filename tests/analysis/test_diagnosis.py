@@ -187,6 +187,18 @@ def test_classes_confusions_and_their_causes_are_named():
     assert ledger.output == pytest.approx(model(mistake.example).diff()[1].item(), abs=1e-5)
 
 
+def test_logits_that_add_up_to_1_are_not_read_as_probabilities():
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(60, 3)
+    model[2].weight.data[0] /= 10
+    model[2].weight.data[1], model[2].bias.data[:] = -model[2].weight.data[0], 0.5
+    for network in (model, nn.Sequential(*model, nn.Softmax(1))):
+        diagnosis = nc.diagnose(nc.LayerConceptGraph(network, "1").fit(rows), rows, [0, 1] * 30)
+        np.testing.assert_allclose(
+            diagnosis.examples.confidence, model(rows).detach().softmax(1).amax(1), rtol=1e-5
+        )
+
+
 def test_a_group_with_a_latent_but_no_unit_of_its_own_is_found():
     torch.manual_seed(0)
     words = [f"word{number}" for number in range(60)]

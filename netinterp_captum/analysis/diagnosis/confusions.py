@@ -1,6 +1,7 @@
 """The classes that fail, what they are taken for, and the concepts that push them that way."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from .result import spoken
 
 N_EXPLAINED, MIN_COUNT = 3, 3  # confusions, and the errors of one
 N_COMPARED, N_STEPS = 16, 5  # examples on each side, and steps for each example
+N_TOGETHER = 4  # So few examples differ much in length, and a batch of them all would be half padding.
 N_CAUSES = 5  # units, and as many latents
 SURE, NOTABLE = 2.0, 0.02  # standard errors, and a share of the whole difference
 CAUSE_COLUMNS = ("label", "prediction", "concept", "unit", "latent", "in_errors", "in_correct", "text")
@@ -53,17 +55,16 @@ def _shares(
     fit: Fit, feed: Feed, examples: Any, label: int, prediction: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """``(examples, units)`` and ``(examples, latents)``: shares in the margin of the prediction over the label."""
-    dictionary = fit.units.dictionary
+    dictionary, max_rows = fit.units.dictionary, min(feed.batch_size, N_TOGETHER * N_STEPS)
+    feed = replace(feed, batch_size=min(feed.batch_size, N_TOGETHER))
 
     def margin(output: Any, batch: Batch) -> Tensor:
-        logits = as_logits(
-            output_tensor(output).reshape(len(batch), -1), fit.hook_point.model.facts.threshold
-        )
+        logits = as_logits(output_tensor(output).reshape(len(batch), -1), fit.hook_point.model.facts)
         return logits[:, prediction] - logits[:, label]
 
     units, latents = [torch.empty(0, len(dictionary))], [torch.empty(0, dictionary.n_latents)]
     for _, batch, _ in feed.batches(subsample(examples, N_COMPARED), title="Explaining a confusion"):
-        shares = estimate_shares(fit.reader, dictionary, batch, margin, n_steps=N_STEPS, max_rows=len(batch))
+        shares = estimate_shares(fit.reader, dictionary, batch, margin, n_steps=N_STEPS, max_rows=max_rows)
         by_latent = shares.latents.new_zeros(len(batch), dictionary.n_latents)
         latents.append(
             by_latent.scatter_add(1, shares.codes.indices.flatten(1), shares.latents.flatten(1)).cpu()

@@ -72,8 +72,8 @@ def readings(fit: Fit, feed: Feed, indices: np.ndarray, output: Tensor) -> Itera
             yield index, [values]
 
 
-def _probabilities(values: np.ndarray, threshold: float) -> np.ndarray:
-    return special.softmax(as_logits(torch.from_numpy(values), threshold).double().numpy(), axis=1)
+def _probabilities(values: np.ndarray, model: Model) -> np.ndarray:
+    return special.softmax(as_logits(torch.from_numpy(values), model.facts).double().numpy(), axis=1)
 
 
 def _tagged_rows(index: int, output: Readings, tags: tuple[Any, ...]) -> np.ndarray:
@@ -92,7 +92,7 @@ def _judge_tags(outputs: Mapping[int, Readings], labels: Labels, model: Model, c
     classes, rows, decisions = Classes(model.config, class_names, n_classes, labels.values()), [], []
     for index in sorted(labels):
         tags = as_parts(labels[index])
-        probabilities = _probabilities(_tagged_rows(index, outputs[index], tags), model.facts.threshold)
+        probabilities = _probabilities(_tagged_rows(index, outputs[index], tags), model)
         predicted = probabilities.argmax(1)
         truth = {place: classes.index(tag) for place, tag in enumerate(tags) if tag is not None}
         if truth:
@@ -135,7 +135,7 @@ def _judge_labels(values: np.ndarray, labels: pd.Series, model: Model, class_nam
             row[list(map(classes.index, as_parts(label)))] = 1
     is_on = values > threshold
     errors = ((is_on != truth) & ~np.isnan(truth)).any(1)
-    confidence = _probabilities(values.reshape(-1, 1), threshold).max(1).reshape(values.shape).min(1)
+    confidence = _probabilities(values.reshape(-1, 1), model).max(1).reshape(values.shape).min(1)
     true_names, predicted_names = (
         [tuple(classes.names[label] for label in np.flatnonzero(row)) for row in rows]
         for rows in (truth == 1, is_on)
@@ -165,7 +165,7 @@ def _judge_classes(values: np.ndarray, labels: pd.Series, model: Model, class_na
             'The output stays between 0 and 1, but comes from no sigmoid. Fit or load with facts={"threshold": 0.5} '
             'if it is a probability, or with facts={"threshold": 0} if it is a logit.'
         )
-    probabilities = _probabilities(values, model.facts.threshold)
+    probabilities = _probabilities(values, model)
     single_labels = [label for label in labels if not isinstance(label, tuple)]
     classes = Classes(model.config, class_names, probabilities.shape[1], single_labels)
     truth, predicted = [_true_class(label, classes) for label in labels], probabilities.argmax(1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data.batch import Batch
 from ...data.feed import Feed
 from ...model.model import Model
-from ...model.outputs import are_probabilities, output_tensor
+from ...model.outputs import output_tensor
 from ..outputs import as_logits, by_example
 
 DISTRIBUTIONS = ("classes", "tags", "next_token", "sequence_to_sequence")
@@ -35,19 +35,12 @@ class OutputSpace:
             samples = [output_tensor(model(feed.one(index))) for index in feed.sample(3).examples.indices]
         self.n_together = max(1, min(feed.batch_size, MAX_CELLS // max(map(Tensor.numel, samples))))
         self.has_one_place = all(sample.ndim < 3 for sample in samples)
-        # Settled once, since one example's logits may add up to 1 by chance.
-        self._has_probabilities = self.has_logits and all(map(are_probabilities, samples))
-
-    def _as_logits(self, rows: Tensor) -> Tensor:
-        if rows.shape[1] == 1:
-            return as_logits(rows, self.facts.threshold)
-        return rows.clamp(min=1e-30).log() if self._has_probabilities else rows
 
     def split(self, output: Any, batch: Batch) -> list[Tensor]:
         """Each example's output."""
         outputs = [rows.float() for rows in by_example(output_tensor(output), batch)]
         if self.has_logits:
-            return [self._as_logits(rows).clamp(min=LOWEST_LOGIT) for rows in outputs]
+            return [as_logits(rows, self.facts).clamp(min=LOWEST_LOGIT) for rows in outputs]
         return [
             rows.logit(1e-7) if self.facts.threshold == 0.5 else rows.nan_to_num(0, 0, 0) for rows in outputs
         ]
