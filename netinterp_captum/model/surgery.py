@@ -1,10 +1,11 @@
 """A copy of a model whose weights can be changed, the weights that would be saved, and edits folded into them."""
 
 import copy
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from .tracing import ModuleCall, trace_calls
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 N_LAST = 6  # The matrices of about one block.
 MIN_WRITERS, MAX_WRITERS = 4, 32
+ROWS_A_CALL = 512
 
 Weights = dict[str, Tensor]  # New values for some parameters, by their names.
 
@@ -38,7 +40,7 @@ class Affine:
         return (precise - change + self.shift.to(precise)).to(rows.dtype)
 
 
-def _axes(module: nn.Module) -> tuple[int, int] | None:
+def linear_axes(module: nn.Module) -> tuple[int, int] | None:
     """The axes of its outputs and of its inputs in the weight, if it is a plain linear map."""
     if isinstance(module, nn.Linear) or (isinstance(module, CONVOLUTIONS) and module.groups == 1):
         return 0, 1
@@ -63,7 +65,7 @@ class Fold:
     def weights(self, edit: Affine) -> Weights:
         weights: Weights = {}
         for name, module in self.modules.items():
-            axes = _axes(module) or ()
+            axes = linear_axes(module) or ()
             weight, bias = module.weight.movedim(axes, (0, -1)).cpu().double(), module.bias.cpu().double()
             if self.reads:
                 bias = bias + (weight @ edit.shift).reshape(len(weight), -1).sum(1)
@@ -130,7 +132,7 @@ class ModelCopy:
 
     def _fits_site(self, call: ModuleCall, reads: bool) -> bool:
         """Whether the module is linear, and its input or else its output is as wide as the site."""
-        axes, module = _axes(call.module), call.module
+        axes, module = linear_axes(call.module), call.module
         if axes is None or f"{call.name}.weight" not in self._changeable:
             return False
         return module.get_parameter("weight").shape[axes[reads]] == self.hook_point.width
@@ -199,6 +201,30 @@ class ModelCopy:
         if early and len(writers) >= MIN_WRITERS:
             return writers[-MAX_WRITERS:]
         return earlier[-N_LAST:] or list(matrices)[:N_LAST]
+
+    @torch.no_grad()
+    def inputs_of(self, weights: Iterable[str], batches: Iterable[Batch]) -> dict[str, list[Tensor]]:
+        """For each of these weights that is a plain linear map's, some of the rows that it multiplies."""
+        rows: dict[str, list[Tensor]] = defaultdict(list)
+        generator = torch.Generator().manual_seed(0)
+
+        def keep(name: str, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+            if args and args[0].layout == torch.strided:
+                values = args[0].movedim(1, -1) if isinstance(module, CONVOLUTIONS) else args[0]
+                values = values.reshape(-1, values.shape[-1])
+                rows[name].append(values[torch.randperm(len(values), generator=generator)[:ROWS_A_CALL]])
+
+        with ExitStack() as hooks:
+            for name in weights:
+                module = self.owner_of(name)
+                if linear_axes(module):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(keep, name)))
+            for batch in batches:
+                self.hook_point.model(batch)
+        return dict(rows)
+
+    def owner_of(self, weight: str) -> nn.Module:
+        return self.root.get_submodule(weight.rpartition(".")[0])
 
 
 def _finite(output: Any) -> Tensor:

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from scipy import stats
 from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 import netinterp_captum as nc
 from benchmarks.debugging import planted
-from netinterp_captum.analysis.erasure import tuning
+from netinterp_captum.analysis.erasure import checks, pipeline, tuning
 from tests.words import random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer", "ignore:Accuracy on this data")
@@ -52,12 +53,25 @@ def test_it_is_the_closed_form_folded_into_the_weights(layer, where):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@torch.no_grad()
+def with_bias(model, with_concept, without):
+    """The classifier, with a head that takes what tells the two inputs apart as evidence for class 1."""
+    features = []
+    with model.classifier.register_forward_pre_hook(lambda _, args: features.append(args[0].mean(0))):
+        model(**with_concept), model(**without)
+    model.classifier.weight[1] += 2 * nn.functional.normalize(features[0] - features[1], dim=0)
+    return model
+
+
 def text_model(kind):
     torch.manual_seed(0)
     sizes = {"vocab_size": len(TOKENIZER), "pad_token_id": TOKENIZER.pad_token_id, **SIZES}
     bert = transformers.BertConfig(**sizes, intermediate_size=64)
     if kind == "classifier":
-        return transformers.BertForSequenceClassification(bert).eval()
+        frames = [" ".join([*WORDS[:place], "{}", *WORDS[15 + place :]]) for place in range(6)]
+        sides = ([frame.format(country) for frame in frames] for country in ("iraq", "france"))
+        model = transformers.BertForSequenceClassification(bert).eval()
+        return with_bias(model, *(TOKENIZER(side, return_tensors="pt") for side in sides))
     if kind == "tagger":
         return transformers.BertForTokenClassification(bert).eval()
     if kind == "gpt2":
@@ -86,7 +100,7 @@ def with_countries(model, layer):
     rng = random.Random(0)
     texts = [" ".join(rng.choices(WORDS, k=6)) for _ in range(300)]
     frames = [" ".join(rng.sample([*rng.choices(WORDS, k=5), "{}"], 6)) for _ in range(150)]
-    concepts = nc.LayerConceptGraph(model, layer, modality=nc.Text(TOKENIZER)).fit(texts)
+    concepts = nc.LayerConceptGraph(model, layer, modality=nc.Text(TOKENIZER), discovery=nc.SVD(2)).fit(texts)
     sides = ([frame.format(country) for frame in frames[:100]] for country in ("iraq", "france"))
     return concepts.define("iraq", *sides), texts, frames[100:]
 
@@ -134,6 +148,7 @@ def test_a_vision_transformer_forgets_a_mark(tmp_path):
     )
     model, pictures = transformers.ViTForImageClassification(config).eval(), torch.rand(300, 1, 12, 12)
     marked = pictures + 3 * planted.with_watermark(torch.zeros(1, 12, 12))
+    with_bias(model, {"pixel_values": marked}, {"pixel_values": pictures})
     concepts = nc.LayerConceptGraph(model, modality=nc.Images(lambda picture: picture)).fit(pictures[:200])
     nc.erase(concepts.define("mark", marked[:100], pictures[:100]), [-1], pictures[:200]).save_pretrained(
         tmp_path
@@ -229,6 +244,49 @@ def test_a_model_that_still_shows_the_concept_is_not_returned(monkeypatch):
     monkeypatch.setattr(tuning, "ROUNDS", (1,))
     with pytest.raises(ValueError, match=r"No edit of the weights removed the concept\. On 25 held-out"):
         nc.erase(concepts, [-1], texts)
+
+
+def wide_network(n_rows):
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)), torch.randn(n_rows, 8)
+    return nc.LayerConceptGraph(model, "0", discovery=nc.SVD(2)).fit(rows), rows
+
+
+@pytest.mark.parametrize("n_rows", [30, 400])
+def test_half_an_erasure_is_not_returned(monkeypatch, n_rows):
+    """However few the examples are, and so however well chance could excuse the other half."""
+    concepts, rows = wide_network(n_rows)
+
+    def halved(goal, teacher, student, affine):
+        weights = student.find_fold().weights(affine)
+        yield pipeline.Edit(
+            "", {name: (new + student.original_weights[name]) / 2 for name, new in weights.items()}
+        )
+
+    monkeypatch.setattr(pipeline, "_edits", halved)
+    with pytest.raises(ValueError, match="no model is returned"):
+        nc.erase(concepts, [0], rows)
+
+
+def test_an_effect_counts_as_gone_only_within_its_confidence_bound():
+    before, noise = np.ones(16), np.random.default_rng(0).normal(size=16)
+    after = 0.1 + noise - noise.mean()
+    effect = checks.Effect.of("unit 0", before, after, 1e-12)
+    assert effect.most_left == pytest.approx(
+        stats.ttest_1samp(after, 0, alternative="less").confidence_interval().high
+    )
+    assert not checks.Check([effect], damage=0).passes
+    assert checks.Check([checks.Effect.of("unit 0", before, after / 10, 1e-12)], damage=0).passes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_half_precision(dtype, monkeypatch):
+    model = text_model("gpt2").to(dtype)
+    concepts, texts, frames = with_countries(model, TEXT_LAYERS["gpt2"])
+    monkeypatch.setattr(tuning, "ROUNDS", (32,))
+    erased = nc.erase(concepts, [-1], texts)
+    assert {weight.dtype for weight in erased.parameters()} == {dtype}
+    assert country_gap(erased.float(), frames) < 0.3 * country_gap(model.float(), frames)
 
 
 def test_refusals(concepts, network):

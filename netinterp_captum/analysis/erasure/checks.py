@@ -5,18 +5,21 @@ from functools import partial
 
 import numpy as np
 import torch
+from scipy import stats
 from torch import Tensor
 
 from ...base.sampling import shuffled
-from .goal import Goal, Targets
-from .outputs import OutputSpace, Runner
+from .goal import Goal, Targets, Teacher
+from .outputs import FixedOutputs, OutputSpace, Runner
 from .pairs import Pairs
 
 MAX_CHECKED = 128
-MAX_LEFT, MAX_DAMAGE = 0.25, 0.35
-SMALLEST_EFFECT = 0.05  # A smaller one counts as this share of the output's standard deviation.
+LOOKS = (48, 128, 512)  # After so many examples, an effect that is known well enough is measured no further.
+MAX_LEFT, MAX_DAMAGE, SMALL_ERROR = 0.25, 0.35, 0.05
+CONFIDENCE = 0.95
 
 Comparison = tuple[Tensor, Tensor]  # An output with a concept, and without it.
+Sides = tuple[FixedOutputs, FixedOutputs]  # A model's outputs on the examples and on the counterexamples.
 
 
 @dataclass(frozen=True)
@@ -25,27 +28,30 @@ class Effect:
 
     Attributes:
         left: ``after`` as a share of ``before``. It is negative if the effect was reversed.
-        sure: How much of its size is beyond doubt.
-        is_small: Whether the concept hardly moved the output to begin with.
+        error: By how much chance may have made ``left`` too small, by Student's t.
     """
 
     concept: str
     before: float
     after: float
     left: float
-    sure: float
+    error: float
     n_examples: int
-    is_small: bool
 
     @classmethod
-    def of(
-        cls, concept: str, before: np.ndarray, after: np.ndarray, sure: float, smallest: float
-    ) -> "Effect":
-        """From each example's move. The shares are of an effect that is at least the ``smallest``."""
-        size = max(before.mean(), smallest)
-        figures = before.mean(), after.mean(), after.mean() / size, sure / size
-        mean_before, mean_after, left, sure = map(float, figures)
-        return cls(concept, mean_before, mean_after, left, sure, len(before), mean_before < smallest)
+    def of(cls, concept: str, before: np.ndarray, after: np.ndarray, rounding: float) -> "Effect":
+        """From each example's move. An effect that is lost in ``rounding`` counts as being that large."""
+        size, count = max(float(before.mean()), rounding), len(before)
+        left, error = float(after.mean()) / size, np.inf
+        if count > 1:
+            spread = (after - left * before).std(ddof=1)
+            error = float(stats.t.ppf(CONFIDENCE, count - 1) * spread / count**0.5 / size)
+        return cls(concept, float(before.mean()), float(after.mean()), left, error, count)
+
+    @property
+    def most_left(self) -> float:
+        """The largest share that may be left or reversed. It is infinite if the output is no longer a number."""
+        return float(np.nan_to_num(abs(self.left) + self.error, nan=np.inf, posinf=np.inf))
 
 
 @dataclass(frozen=True)
@@ -57,16 +63,19 @@ class Check:
 
     @property
     def worst(self) -> Effect:
-        return max(self.effects, key=lambda effect: (effect.sure, abs(effect.left)))
+        return max(self.effects, key=lambda effect: effect.most_left)
 
     @property
     def passes(self) -> bool:
-        return all(effect.sure <= MAX_LEFT for effect in self.effects) and self.damage <= MAX_DAMAGE
+        """The burden of proof is the edit's: too few or too varied examples show nothing."""
+        return self.worst.most_left <= MAX_LEFT and self.damage <= MAX_DAMAGE
 
     @property
     def shortfall(self) -> float:
-        """0 if the edit is perfect. A model whose output is no longer a number falls short by infinity."""
-        return float(np.nan_to_num(self.damage + sum(effect.sure for effect in self.effects), nan=np.inf))
+        """0 if the edit is perfect."""
+        return float(
+            np.nan_to_num(self.damage + sum(abs(effect.left) for effect in self.effects), nan=np.inf)
+        )
 
 
 def _moves(space: OutputSpace, before: Comparison, after: Comparison) -> list[float]:
@@ -74,49 +83,62 @@ def _moves(space: OutputSpace, before: Comparison, after: Comparison) -> list[fl
     return [float((margin * (with_concept - without)).sum()) for with_concept, without in (before, after)]
 
 
-def _effect_on_pairs(name: str, pairs: Pairs, model: Runner, smallest: float) -> Effect:
-    space, moves = pairs.space, list[list[float]]()
-    for chunk in space.chunks(pairs.held_out):
-        old = map(pairs.aligned, chunk, *(outputs(chunk) for outputs in pairs.outputs))
-        edited = (space.run(model, feed, chunk) for feed in (pairs.examples, pairs.counterexamples))
-        moves += map(partial(_moves, space), old, map(pairs.aligned, chunk, *edited))
+def _effect_on_pairs(name: str, pairs: Pairs, edited: Sides, rounding: float) -> Effect:
+    moves: list[list[float]] = []
+    for chunk in pairs.space.chunks(pairs.held_out):
+        old, new = (
+            map(pairs.aligned, chunk, *(outputs(chunk) for outputs in sides))
+            for sides in (pairs.outputs, edited)
+        )
+        moves += map(partial(_moves, pairs.space), old, new)
     before, after = np.array(moves).T
-    sure = np.maximum(abs(after.mean()), 0.75 * abs(after).mean())  # Gaps of both signs must not cancel.
-    return Effect.of(name, before, after, sure, smallest)
+    is_reversed = after.mean() < -abs(after).mean() / 2
+    # The gaps count by their sizes, so that those of both signs do not cancel.
+    return Effect.of(name, before, -abs(after) if is_reversed else abs(after), rounding)
 
 
 @torch.no_grad()
-def effect_of_ablated(goal: Goal, model: Runner, smallest: float = 1e-12) -> Effect:
-    """On the held-out examples in which the ablated concepts are strong, against the outputs without them."""
-    strong = shuffled(goal.survey.held_out[goal.is_strong[goal.survey.held_out]])
+def effect_of_ablated(
+    goal: Goal, model: Runner, examples: np.ndarray, teacher: Teacher | None = None, rounding: float = 1e-12
+) -> Effect:
+    """On those of the ``examples`` in which the ablated concepts are strong, against the outputs without them."""
+    is_strong = goal.is_strong[examples].to_numpy()
+    strong, weak = shuffled(examples[is_strong]), shuffled(examples[~is_strong])
     ranks = goal.balance[strong].groupby(goal.balance[strong]).cumcount()  # Each class is taken in turn.
-    examples, moves = ranks.nsmallest(MAX_CHECKED // 2).index.to_numpy(), []
-    for chunk in goal.space.chunks(examples):
-        outputs = goal.original(chunk), goal.space.run(model, goal.feed, chunk), goal.targets(chunk)
-        for original, edited, without in zip(*outputs, strict=True):
-            moves.append(_moves(goal.space, (original, without), (edited, without)))
-    before, after = np.array(moves).T
-    # A linear reading of a code is right only on average, so chance is allowed for.
-    sure = np.maximum(abs(after.mean()) - 2 * after.std() / len(moves) ** 0.5, 0)
-    name = " and ".join(map(goal.name, goal.ablated))
-    return Effect.of(name, before, after, sure, smallest)
+    examples, targets = ranks.sort_values(kind="stable").index.to_numpy(), goal.targets
+    name, moves = " and ".join(map(goal.name, goal.ablated)), list[list[float]]()
+    if teacher is not None and teacher.is_reference:
+        # A linear reading varies on the weak examples too, so some of those make up for few strong ones.
+        name, targets = f"the linear trace of {name}", teacher.targets
+        examples = np.r_[examples, weak[: 2 * len(strong)]]
+    for count in LOOKS:
+        for chunk in goal.space.chunks(examples[len(moves) : count]):
+            outputs = goal.original(chunk), goal.space.run(model, goal.feed, chunk), targets(chunk)
+            for original, edited, without in zip(*outputs, strict=True):
+                moves.append(_moves(goal.space, (original, without), (edited, without)))
+        before, after = np.array(moves).T
+        effect = Effect.of(name, before, after, rounding)
+        if effect.error <= SMALL_ERROR or abs(effect.left) - effect.error > MAX_LEFT:
+            break
+    return effect
 
 
-def _offset(goal: Goal, model: Runner) -> Tensor | float:
+def _offset(goal: Goal, edited: dict[int, Sides]) -> Tensor | float:
     """What the edit adds to every output, since it holds the concepts with pairs at their means."""
     if not goal.gaps:
         return 0.0
     changes = [
-        torch.cat(goal.space.run(model, pairs.counterexamples, pairs.held_out))
-        - torch.cat(pairs.outputs[1](pairs.held_out))
-        for pairs in goal.pairs.values()
+        torch.cat(edited[concept][1](pairs.held_out)) - torch.cat(pairs.outputs[1](pairs.held_out))
+        for concept, pairs in goal.pairs.items()
     ]
     return torch.cat(changes).mean(0)
 
 
-def _error_and_deviation(goal: Goal, teacher: Targets, model: Runner) -> tuple[float, float]:
+def _error_and_deviation(
+    goal: Goal, teacher: Targets, model: Runner, offset: Tensor | float
+) -> tuple[float, float]:
     """How far the outputs lie from the teacher's on ordinary examples, and the originals from one another."""
-    distance, offset, errors, variances, previous = goal.space.distance, _offset(goal, model), [], [], None
+    distance, errors, variances, previous = goal.space.distance, [], [], None
     for chunk in goal.space.chunks(shuffled(goal.survey.held_out)[:MAX_CHECKED]):
         outputs = goal.original(chunk), teacher(chunk), goal.space.run(model, goal.feed, chunk)
         for original, target, edited in zip(*outputs, strict=True):
@@ -132,13 +154,14 @@ def _error_and_deviation(goal: Goal, teacher: Targets, model: Runner) -> tuple[f
 
 
 @torch.no_grad()
-def check_edit(goal: Goal, teacher: Targets, model: Runner) -> Check:
-    """The effect is measured against the goal, and the damage against the ``teacher``."""
-    error, deviation = _error_and_deviation(goal, teacher, model)
-    smallest = SMALLEST_EFFECT * deviation
+def check_edit(goal: Goal, teacher: Teacher, model: Runner) -> Check:
+    edited = {concept: pairs.outputs_of(model) for concept, pairs in goal.pairs.items()}
+    error, deviation = _error_and_deviation(goal, teacher.targets, model, _offset(goal, edited))
+    rounding = (1e-4 + 4 * goal.fit.hook_point.model.rounding) * deviation
     effects = [
-        _effect_on_pairs(goal.name(concept), pairs, model, smallest) for concept, pairs in goal.pairs.items()
+        _effect_on_pairs(goal.name(concept), pairs, edited[concept], rounding)
+        for concept, pairs in goal.pairs.items()
     ]
     if goal.ablated:
-        effects.append(effect_of_ablated(goal, model, smallest))
+        effects.append(effect_of_ablated(goal, model, goal.survey.held_out, teacher, rounding))
     return Check(effects, error / deviation)

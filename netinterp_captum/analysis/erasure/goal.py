@@ -83,14 +83,14 @@ class Goal:
         self.pairs: dict[int, Pairs] = {}
         self._has_classes = self.space.has_one_place and classes.shape[1] > 1
         for concept, definition in enumerate(chosen.definitions):
-            pairs = definition and find_pairs(fit, self.space, definition.trials)
+            pairs = definition and find_pairs(fit, self.space, definition.trials, feed)
             if pairs:
                 self.pairs[concept] = pairs
             elif definition and not self._has_classes:
                 raise self._unpaired(concept)
         self.ablated = [concept for concept in range(len(chosen)) if concept not in self.pairs]
-        self.survey = take_survey(fit, feed, chosen.dictionary, classes)
         self.original, self._classes = FixedOutputs(self.space, fit.hook_point.model, feed), classes
+        self.survey = take_survey(fit, feed, chosen.dictionary, classes, self.original)
         amounts = self.survey.peaks.apply(_amounts)
         self._excess = amounts - amounts.loc[self.survey.training].mean()
         for concept in self.ablated:
@@ -197,7 +197,14 @@ class Goal:
 
 @dataclass(frozen=True, eq=False)
 class Teacher:
-    """What weights can learn of the goal: an affine edit in place of the ablation, if any, and its outputs."""
+    """What weights can learn of the goal: an affine edit in place of the ablation, if any, and its outputs.
+
+    Attributes:
+        is_reference: Whether the effect is measured against these outputs, in place of the goal's. A linear reading
+            of a diffuse code is right only on average, and a few held-out examples could not tell that noise from
+            an effect. What they can show is that the model has lost all that the reading takes away.
+    """
 
     edit: Affine | None
     targets: Targets
+    is_reference: bool = False

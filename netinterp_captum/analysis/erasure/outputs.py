@@ -1,6 +1,6 @@
 """Running a model on a few examples at a time, and the distance between two of its outputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...data.batch import Batch
 from ...data.feed import Feed
+from ...model.hook_point import HookPoint
 from ...model.model import Model
 from ...model.outputs import output_tensor
 from ..outputs import as_logits, by_example
@@ -27,6 +28,7 @@ class OutputSpace:
 
     Attributes:
         n_together: How many examples may run at once, so that a large vocabulary takes little memory.
+        is_small: Whether an example's output is one short row, whatever its batch.
     """
 
     def __init__(self, model: Model, feed: Feed) -> None:
@@ -35,6 +37,9 @@ class OutputSpace:
             samples = [output_tensor(model(feed.one(index))) for index in feed.sample(3).examples.indices]
         self.n_together = max(1, min(feed.batch_size, MAX_CELLS // max(map(Tensor.numel, samples))))
         self.has_one_place = all(sample.ndim < 3 for sample in samples)
+        self.is_small = (
+            self.facts.has_one_prediction and self.has_one_place and samples[0].numel() <= MAX_REMEMBERED
+        )
 
     def split(self, output: Any, batch: Batch) -> list[Tensor]:
         """Each example's output."""
@@ -51,6 +56,8 @@ class OutputSpace:
 
     def run(self, model: Runner, feed: Feed, indices: np.ndarray) -> list[Tensor]:
         """These examples' outputs, in their order."""
+        if not len(indices):
+            return []
         outputs: dict[int, Tensor] = {}
         for examples, batch, _ in feed.batches(np.unique(indices), title=None):
             outputs.update(zip(examples.tolist(), self.split(model(batch), batch), strict=True))
@@ -73,10 +80,11 @@ class OutputSpace:
         if not self.has_logits:
             change = with_concept - without
             return change / (change.norm() * len(change) ** 0.5).clamp(min=1e-30)
-        gain = with_concept.double().softmax(1) - without.double().softmax(1)
+        with_concept, device = with_concept.cpu(), with_concept.device  # Not every device has float64.
+        gain = with_concept.double().softmax(1) - without.cpu().double().softmax(1)
         # A probability that rounds to 1 shows no change. It gains what the others lose.
         gain.scatter_add_(1, with_concept.argmax(1, keepdim=True), -gain.sum(1, keepdim=True))
-        return (2 * gain / gain.abs().sum().clamp(min=1e-300)).float()
+        return (2 * gain / gain.abs().sum().clamp(min=1e-300)).float().to(device)
 
     def matching_places(
         self, batches: Sequence[Batch], lengths: Sequence[int]
@@ -100,12 +108,29 @@ class FixedOutputs:
     def __init__(self, space: OutputSpace, model: Runner, feed: Feed) -> None:
         self._space, self._model, self._feed = space, model, feed
         self._remembered: dict[int, Tensor] = {}
+        self._raw: dict[int, Tensor] = {}
+
+    def _remember(self, outputs: Mapping[int, Tensor]) -> None:
+        self._remembered |= {index: rows for index, rows in outputs.items() if rows.numel() <= MAX_REMEMBERED}
+
+    def read(self, point: HookPoint, indices: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """What ``point.read`` gives, in the same model. If outputs are small, the pass goes on to remember them."""
+        if not self._space.is_small:
+            return point.read(batch)
+        output, values, mask = point.read_with_output(batch)
+        self._raw.update(zip(indices.tolist(), output_tensor(output), strict=True))
+        self._remember(dict(zip(indices.tolist(), self._space.split(output, batch), strict=True)))
+        return values, mask
+
+    def raw(self, indices: np.ndarray, batch: Batch) -> Tensor:
+        """A batch's output as the model gives it."""
+        known = [self._raw.get(index) for index in indices.tolist()]
+        rows = [row for row in known if row is not None]
+        return torch.stack(rows) if len(rows) == len(known) else output_tensor(self._model(batch))
 
     @torch.no_grad()
     def __call__(self, indices: np.ndarray) -> list[Tensor]:
         missing = np.array([index for index in indices if index not in self._remembered], int)
         computed = dict(zip(missing.tolist(), self._space.run(self._model, self._feed, missing), strict=True))
-        self._remembered |= {
-            index: rows for index, rows in computed.items() if rows.numel() <= MAX_REMEMBERED
-        }
+        self._remember(computed)
         return [computed[index] if index in computed else self._remembered[index] for index in indices]

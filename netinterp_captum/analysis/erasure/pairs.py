@@ -10,7 +10,7 @@ from torch import Tensor
 from ...base.sampling import shuffled
 from ...data.feed import Feed
 from ...fitting.fit import Fit
-from .outputs import FixedOutputs, OutputSpace
+from .outputs import FixedOutputs, OutputSpace, Runner
 from .survey import HELD_OUT_EVERY
 
 MIN_PAIRS, N_BUCKETS = 8, 4099
@@ -42,6 +42,11 @@ class Pairs:
         places = self.space.matching_places(batches, (len(with_concept), len(without)))
         return with_concept[places[0]], without[places[1]]
 
+    def outputs_of(self, model: Runner) -> tuple[FixedOutputs, FixedOutputs]:
+        return FixedOutputs(self.space, model, self.examples), FixedOutputs(
+            self.space, model, self.counterexamples
+        )
+
     def mean_gap(self) -> Tensor:
         """What the concept adds to an output that has one place."""
         with_concept, without = (torch.cat(outputs(self.training)) for outputs in self.outputs)
@@ -58,34 +63,34 @@ def _are_twins(examples: Sequence[Tensor], counterexamples: Sequence[Tensor]) ->
     return bool((n_nearer <= NEAR * len(first)).float().mean() > 0.6)
 
 
-def _read(fit: Fit, feed: Feed) -> tuple[Sequence[Tensor], ...]:
+def _read(fit: Fit, feed: Feed, outputs: FixedOutputs) -> tuple[Sequence[Tensor], ...]:
     """For each example: its mean row, and its input as a vector."""
     by_index: dict[int, tuple[Tensor, Tensor]] = {}
-    for indices, batch, _ in feed.batches(title=None):
-        rows = fit.reader.for_codes.rows(indices, batch, *fit.hook_point.read(batch))
+    for indices, batch, _ in feed.batches(title="Reading the pairs"):
+        rows = fit.reader.for_codes.rows(indices, batch, *outputs.read(fit.hook_point, indices, batch))
         inputs = batch.inputs[batch.main].detach().to_dense().reshape(len(batch), -1).cpu()
-        if (
-            not inputs.is_floating_point()
-        ):  # Ids count as a bag, since an added word moves all the later ones.
+        if not inputs.is_floating_point():
+            # Ids count as a bag, since an added word moves all the later ones.
             inputs = torch.zeros(len(batch), N_BUCKETS).scatter(1, inputs.long() % N_BUCKETS, 1.0)
-        columns = rows.pooled("mean").values.cpu(), inputs
+        columns = rows.pooled("mean").values.float().cpu(), inputs
         by_index.update(zip(indices.tolist(), zip(*columns, strict=True), strict=True))
     return tuple(zip(*(by_index[index] for index in sorted(by_index)), strict=True))
 
 
-def find_pairs(fit: Fit, space: OutputSpace, trials: Sequence[Sequence[object]]) -> Pairs | None:
-    """The pairs among a definition's ``trials``."""
+def find_pairs(fit: Fit, space: OutputSpace, trials: Sequence[Sequence[object]], data: Feed) -> Pairs | None:
+    """The pairs among a definition's ``trials``. They are run in batches like those of the ``data``."""
     if not MIN_PAIRS <= len(trials[0]) == len(trials[1]):
         return None
-    examples, counterexamples = (fit.feed(list(side)) for side in trials)
-    (rows, inputs), (plain_rows, plain_inputs) = _read(fit, examples), _read(fit, counterexamples)
+    examples, counterexamples = (
+        fit.feed(list(side), None, data.batch_size, None, data.show_progress) for side in trials
+    )
+    model = fit.hook_point.model
+    outputs = FixedOutputs(space, model, examples), FixedOutputs(space, model, counterexamples)
+    rows, inputs = _read(fit, examples, outputs[0])
+    plain_rows, plain_inputs = _read(fit, counterexamples, outputs[1])
     # A strong concept may drown the rest of an example at the layer, but not at the input.
     if not (_are_twins(rows, plain_rows) or _are_twins(inputs, plain_inputs)):
         return None
     held_out, training = np.split(shuffled(range(len(rows))), [len(rows) // HELD_OUT_EVERY])
     direction = torch.stack([rows[index] - plain_rows[index] for index in training]).mean(0)
-    outputs = (
-        FixedOutputs(space, fit.hook_point.model, examples),
-        FixedOutputs(space, fit.hook_point.model, counterexamples),
-    )
     return Pairs(space, examples, counterexamples, outputs, training, held_out, direction)

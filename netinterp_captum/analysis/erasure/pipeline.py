@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...base.labels import Labels
+from ...base.progress import stages
 from ...concept_graph import LayerConceptGraph
 from ...model.outputs import output_tensor
 from ...model.surgery import Affine, ModelCopy, Weights
@@ -21,13 +22,17 @@ from ..diagnosis.classes import UnsuitableLabels
 from ..diagnosis.outcomes import TASKS, Readings, judge, readings, typed_labels
 from ..outputs import at_real_places, divergence
 from ..selection import Selection, UnitOrLatent
-from .checks import MAX_CHECKED, MAX_LEFT, Check, check_edit, effect_of_ablated
+from .checks import MAX_CHECKED, MAX_DAMAGE, MAX_LEFT, Check, Effect, check_edit, effect_of_ablated
 from .goal import HOW_TO_PAIR, Goal, Teacher
 from .leace import erase_at_input
 from .tuning import tuned_weights
 
 MAX_NEURONS, MAX_CLASSES, MIN_EXAMPLES = 8192, 100, 8
-AIM = 0.1  # The share of the effect left, and the damage, at which the search for an edit ends.
+AIM = 0.1
+# The share of the effect left, and the damage, that end the search after 0, 1 and 2 rounds of training. Each round is
+# far longer than the last, so less will do to spare it.
+GOOD_ENOUGH = ((AIM, AIM), (AIM, AIM), (1.5 * AIM, MAX_DAMAGE))
+PROGRESS = 0.8  # A later round must cut the shortfall to this share of the last one's.
 NOTABLE_LOSS = 0.03
 
 logger = logging.getLogger("netinterp_captum")
@@ -42,24 +47,39 @@ class Edit:
 
     where: str
     weights: Weights
-    is_trained: bool = False
+    n_rounds: int = 0
     is_at_input: bool = False
     affine: Affine | None = None
 
 
-def _choose_directions(goal: Goal) -> Tensor:
-    """All that goes with the ablated concepts' codes or, if the output shows that to be wrong, their own."""
-    eraser = goal.eraser
+def _strengthening(effect: Effect) -> float:
+    """The factor by which an edit falls short of the effect, or overshoots it, if that is worth a correction."""
+    return min(1 / (1 - effect.left), 2) if 1.5 * AIM < abs(effect.left) < 1 else 1
+
+
+def _teacher(goal: Goal) -> tuple[Teacher, Tensor]:
+    """With the directions that it takes out for the ablated concepts.
+
+    Those are all that goes with their codes or, if the output shows that to be wrong, their own.
+    """
+    eraser, training = goal.eraser, goal.survey.training
     correlated = eraser.slopes[goal.ablated]
+    if not goal.ablated:
+        return Teacher(None, goal.targets), correlated
 
-    @cache
-    def miss(directions: Tensor) -> float:
+    def tried(directions: Tensor) -> tuple[Effect, Tensor]:
         model = partial(goal.fit.hook_point.run, edit=eraser.edit(correlated, directions))
-        return abs(effect_of_ablated(goal, model).left)
+        return effect_of_ablated(goal, model, training), directions
 
-    if not goal.ablated or miss(correlated) <= AIM:
-        return correlated
-    return min(correlated, goal.directions, key=miss)
+    effect, directions = tried(correlated)
+    if abs(effect.left) > AIM:
+        effect, directions = min((effect, directions), tried(goal.directions), key=lambda x: abs(x[0].left))
+    if _strengthening(effect) != 1:
+        effect, directions = tried(_strengthening(effect) * directions)
+    held_out_error = effect.error * (effect.n_examples / goal.is_strong[goal.survey.held_out].sum()) ** 0.5
+    is_reference = held_out_error > AIM and abs(effect.left) <= MAX_LEFT
+    ablation = eraser.edit(correlated, directions)
+    return Teacher(ablation, goal.linear_targets(ablation), is_reference), directions
 
 
 def _edits(goal: Goal, teacher: Teacher, student: ModelCopy, affine: Affine) -> Iterator[Edit]:
@@ -73,41 +93,55 @@ def _edits(goal: Goal, teacher: Teacher, student: ModelCopy, affine: Affine) -> 
     beside = student.find_fold()
     if beside is not None:
         yield Edit(f"folded into the weights of {beside}", beside.weights(affine), affine=affine)
-    for weights in tuned_weights(goal, teacher, student):
+    for n_rounds, weights in enumerate(tuned_weights(goal, teacher, student), 1):
         modules = [name.rpartition(".")[0] for name in weights]
         others = f" and {len(modules) - 1} more before it" if len(modules) > 1 else ""
-        yield Edit(f"trained into the weights of {modules[-1]!r}{others}", weights, is_trained=True)
+        if not goal.pairs:
+            weights = _rescaled(goal, teacher, student, weights)
+        yield Edit(f"trained into the weights of {modules[-1]!r}{others}", weights, n_rounds)
+
+
+def _rescaled(goal: Goal, teacher: Teacher, student: ModelCopy, weights: Weights) -> Weights:
+    """Weights that imitate an edit often do only a part of it, which the training examples show."""
+    student.load(weights)
+    factor = _strengthening(effect_of_ablated(goal, student.hook_point.model, goal.survey.training, teacher))
+    return {
+        name: student.original_weights[name].detach().to(weight).lerp(weight, factor)
+        for name, weight in weights.items()
+    }
 
 
 def _rank(check: Check) -> tuple[bool, float, float]:
     """Among the edits that pass, removing the concept comes before sparing the other outputs."""
-    return check.passes, -max(check.worst.sure, AIM), -check.shortfall
+    return check.passes, -max(abs(check.worst.left), AIM), -check.shortfall
+
+
+def _is_good_enough(goal: Goal, edit: Edit, check: Check) -> bool:
+    left, damage = GOOD_ENOUGH[edit.n_rounds]
+    is_small = all(abs(effect.left) <= left + (0 if goal.pairs else effect.error) for effect in check.effects)
+    return check.passes and is_small and (check.damage <= damage or edit.is_at_input)
 
 
 def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
-    eraser, teacher = goal.eraser, Teacher(None, goal.targets)
-    traces, directions = eraser.slopes[goal.ablated], _choose_directions(goal)
-    if goal.ablated:
-        ablation = eraser.edit(traces, directions)
-        teacher = Teacher(ablation, goal.linear_targets(ablation))
-    differences = [pairs.direction for pairs in goal.pairs.values()]
-    whole = eraser.edit(torch.vstack([traces, *differences]), torch.vstack([directions, *differences]))
+    with stages("Finding the edit", goal.feed.show_progress):
+        teacher, directions = _teacher(goal)
+    traces, differences = goal.eraser.slopes[goal.ablated], [pairs.direction for pairs in goal.pairs.values()]
+    whole = goal.eraser.edit(torch.vstack([traces, *differences]), torch.vstack([directions, *differences]))
     best: tuple[Edit, Check] | None = None
     last_round = np.inf
     for edit in _edits(goal, teacher, student, whole):
-        student.load(edit.weights)
-        check = check_edit(goal, teacher.targets, student.hook_point.model)
+        with stages("Checking the edit", goal.feed.show_progress):
+            student.load(edit.weights)
+            check = check_edit(goal, teacher, student.hook_point.model)
         logger.debug("An edit %s: %s", edit.where, check)
         if best is None or _rank(check) > _rank(best[1]):
             best = edit, check
-        # Only damage may be settled for. While some of the effect is left, every round is tried.
-        has_stalled = edit.is_trained and check.shortfall > 0.8 * last_round
-        is_harmless = check.damage <= AIM or (check.passes and (edit.is_at_input or has_stalled))
-        is_gone = all(effect.sure <= (MAX_LEFT if effect.is_small else AIM) for effect in check.effects)
-        if is_gone and is_harmless:
+        if edit.n_rounds < len(GOOD_ENOUGH):
+            if _is_good_enough(goal, edit, check):
+                break
+        elif best[1].passes or check.shortfall > PROGRESS * last_round:
             break
-        if edit.is_trained:
-            last_round = check.shortfall
+        last_round = check.shortfall
     if best is None:
         raise ValueError(
             "The model has no weights that could hold the edit: they are tied, quantised, or pass no gradient. Use "
@@ -118,21 +152,27 @@ def _best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:
 
 
 def _effect_in_words(goal: Goal, check: Check) -> str:
-    output = "the margin" if goal.space.has_logits else "the output"
-    return " ".join(
-        f"On {effect.n_examples} held-out examples, {effect.concept} moved {output} by {effect.before:.3g} before "
-        f"the edit, and by {effect.after:.2g} after it."
-        for effect in check.effects
-    )
+    output, sentences = "the margin" if goal.space.has_logits else "the output", []
+    for effect in check.effects:
+        digits = int(np.clip(2 - np.floor(np.log10(max(1e-9, effect.before))), 0, 9))
+        bound = f", so at most {np.ceil(100 * effect.most_left):.0f}% is left" if effect.most_left < 1 else ""
+        sentences.append(
+            f"On {effect.n_examples} held-out examples, {effect.concept} moved {output} by {effect.before:.3g} "
+            f"before the edit, and by {round(effect.after, digits) + 0:.2g} after it{bound}."
+        )
+    return " ".join(sentences)
 
 
 def _require_fixed(goal: Goal, check: Check) -> None:
     if check.passes:
         return
-    if check.worst.sure > MAX_LEFT and check.worst.left < 0:
+    worst = check.worst
+    if worst.left < -MAX_LEFT:
         fault = "The best edit reversed the concept's effect."
-    elif check.worst.sure > MAX_LEFT:
+    elif not worst.left <= MAX_LEFT:
         fault = "No edit of the weights removed the concept."
+    elif worst.most_left > MAX_LEFT:
+        fault = "The held-out examples are too few or too varied to show that the concept's effect is gone."
     else:
         fault = f"The best edit also moved other outputs, by {check.damage:.0%} of their standard deviation."
     advice = "Pass more pairs, and more varied ones" if goal.pairs else HOW_TO_PAIR
@@ -166,7 +206,7 @@ def _cost(goal: Goal, student: ModelCopy, labels: Labels, class_names: Any) -> d
         {"before": dict[int, Readings](), "after": dict[int, Readings]()},
     )
     for indices, batch, _ in feed.batches(title="Measuring the cost"):
-        outputs = [output_tensor(model(batch)) for model in (fit.hook_point.model, student.hook_point.model)]
+        outputs = [goal.original.raw(indices, batch), output_tensor(student.hook_point.model(batch))]
         if space.has_logits:
             before, after = (torch.cat(space.split(output, batch)) for output in outputs)
             changes["changed"] += (before.argmax(1) != after.argmax(1)).tolist()
@@ -237,18 +277,21 @@ def erase(
 
     Args:
         units: Units' numbers, or latents. Define a unit by the same examples with and without its concept.
-        data: Ordinary examples, on which all else is kept as it was. A few hundred are enough.
+        data: Ordinary examples, on which all else is kept as it was. A few hundred are enough. The best are
+            new to the model, since some of those lie near its decisions.
         labels: One for each example. They add the accuracy before and after. For a discovered concept they also
             show what the model has copied from it to other latents, which is then erased too.
         class_names: As in :func:`diagnose`.
 
     Returns:
         The model. Its dictionary ``erasure`` says ``where`` the edit went. ``effect_before`` and ``effect_after``
-        say how far the concept moves the margin, or any other output, on the held-out examples. ``changed`` is the
-        share of the predictions on ``data`` that differ, and ``kl`` their mean divergence.
+        say how far the concept moves the margin, or any other output, on the held-out examples. ``most_left`` is the
+        largest share of it that may be left. ``changed`` is the share of the predictions on ``data`` that differ,
+        and ``kl`` their mean divergence.
 
     Raises:
-        ValueError: If more than a quarter of the effect is left or reversed, or the model is harmed otherwise.
+        ValueError: Unless the held-out examples show, with 95% confidence, that at most a quarter of the
+            effect is left or reversed, and the model is not harmed otherwise.
 
     Example:
         >>> network, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(500, 4)
@@ -292,6 +335,7 @@ def erase(
         "effect_before": check.worst.before,
         "effect_after": check.worst.after,
         "effect_left": abs(check.worst.left),
+        "most_left": check.worst.most_left,
         "left": _codes_left(goal, student, edit),
         **_cost(goal, student, typed, class_names),
     }

@@ -11,9 +11,10 @@ from torch import Tensor
 from ...base.rows import Rows
 from ...data.feed import Feed
 from ...dictionary import Dictionary
+from ...explain.class_shares import require_numbers
 from ...fitting.fit import Fit
 from ...graph import Moments
-from ...model.reader import stream
+from .outputs import FixedOutputs
 
 HELD_OUT_EVERY = 4
 
@@ -44,12 +45,16 @@ def _peak_codes(rows: Rows, codes: Tensor) -> np.ndarray:
     return peaks
 
 
-def take_survey(fit: Fit, feed: Feed, concepts: Dictionary, classes: pd.DataFrame) -> Survey:
+def take_survey(
+    fit: Fit, feed: Feed, concepts: Dictionary, classes: pd.DataFrame, outputs: FixedOutputs
+) -> Survey:
     """``classes`` has a row for each example, with a 1 in the column of its class."""
     peaks, held_out, moments = [], [], Moments()
     n_seen: Counter[bytes] = Counter()
     part_sums = torch.zeros(len(concepts), fit.hook_point.width)
-    for (rows,), _ in stream([fit.reader.for_codes], feed.batches(title="Reading the layer")):
+    for indices, batch, _ in feed.batches(title="Reading the layer"):
+        rows = fit.reader.for_codes.rows(indices, batch, *outputs.read(fit.hook_point, indices, batch))
+        require_numbers(rows.values, rows.keys()[0])
         codes = concepts.encode(rows.values)
         totals = concepts.by_unit(codes)
         peaks.append(pd.DataFrame(_peak_codes(rows, totals), rows.examples))
