@@ -3,6 +3,7 @@
 import argparse
 import logging
 import warnings
+from functools import partial
 
 from . import erasure, public, slices, steering
 
@@ -14,7 +15,7 @@ PARTS = {
     "transformer": erasure.transformer,
     "alarms": slices.false_alarms,
     "breeds": public.breeds,
-    "biases": public.biases,
+    **{name: partial(public.bias, name) for name in public.BIASES},
     "mark": public.mark,
     "steering": steering.run,
 }

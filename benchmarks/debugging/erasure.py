@@ -43,9 +43,10 @@ def run(name, task, n_fitted=2000):
     latents = [concepts.latents[index] for named in diagnosis.slices.latents for index in named][:1]
     if latents:
         show_erased(f"latent {latents[0].index}, with labels", concepts, latents, data, labels=labels)
-        show_erased(f"latent {latents[0].index}, without labels", concepts, latents, data)
     plain = task.training[0][:100]
     show_erased("defined", concepts.define("shortcut", list(map(task.mark, plain)), plain), [-1], data)
+    if latents:
+        show_erased(f"latent {latents[0].index}, without labels", concepts, latents, data)
 
 
 def words():

@@ -18,19 +18,24 @@ WORD = "zorblat"
 AGREEMENT = 0.9  # How often the shortcut tells the label in training.
 
 
-def train(model, encode, data, labels, epochs, rate=3e-3, decay=0.0, batch_size=64):
-    optimizer, labels = (
-        torch.optim.AdamW(model.parameters(), rate, weight_decay=decay),
-        torch.as_tensor(labels),
-    )
+def train(model, encode, data, labels, epochs, rate=3e-3, decay=0.0, batch_size=64, by_length=False):
+    """With ``by_length``, texts of like length share a batch, which halves the cost of a transformer."""
+    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=by_length or None)
+    labels = torch.as_tensor(labels)
     model.train()
     for _ in range(epochs):
-        for rows in torch.randperm(len(data)).split(batch_size):
+        order = torch.randperm(len(data))
+        batches = order.split(batch_size)
+        if by_length:
+            batches = order[np.argsort([len(data[i]) for i in order], kind="stable")].split(batch_size)
+            batches = random.sample(batches, len(batches))
+        for rows in batches:
             optimizer.zero_grad()
             nn.functional.cross_entropy(
                 logits(model, encode([data[i] for i in rows])), labels[rows]
             ).backward()
             optimizer.step()
+    optimizer.zero_grad()
     return model.eval()
 
 
@@ -40,11 +45,14 @@ def logits(model, inputs):
 
 
 @torch.no_grad()
+def all_logits(model, encode, data):
+    order = torch.tensor([len(x) if isinstance(x, str) else 0 for x in data]).argsort(stable=True)
+    parts = [logits(model, encode([data[i] for i in rows])) for rows in order.split(32)]
+    return torch.cat(parts)[order.argsort()]
+
+
 def accuracy(model, encode, data, labels):
-    predicted = torch.cat(
-        [logits(model, encode(data[i : i + 64])).argmax(1) for i in range(0, len(data), 64)]
-    )
-    return float((predicted == torch.as_tensor(labels)).float().mean())
+    return float((all_logits(model, encode, data).argmax(1) == torch.as_tensor(labels)).float().mean())
 
 
 def sst(split):
@@ -125,7 +133,7 @@ def transformer():
 
     def learn(data, labels):
         model = AutoModelForSequenceClassification.from_pretrained(name)
-        return train(model, modality.encode, data, labels, 3, 1e-4, batch_size=16)
+        return train(model, modality.encode, data, labels, 2, 1e-4, batch_size=16, by_length=True)
 
     sizes = {"train": 1200, "dev": 500, "test": 500}
     splits = ([part[:count] for part in sst(split)] for split, count in sizes.items())

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+import time
 
 import numpy as np
 import torch
@@ -52,37 +53,42 @@ def reloaded(model):
         return type(model).from_pretrained(folder)
 
 
-@torch.no_grad()
-def logits(model, modality, examples):
-    batches = (modality.encode(examples[start : start + 32]) for start in range(0, len(examples), 32))
-    return torch.cat([planted.logits(model, batch) for batch in batches])
+def erased_and_reloaded(*arguments):
+    start = time.process_time()
+    fixed = nc.erase(*arguments)
+    print(f"{time.process_time() - start:.0f} s of one core: {fixed.erasure}", flush=True)
+    return reloaded(fixed)
 
 
-def biases(names=BIASES):
+def bias(name):
     training = planted.sst("train")
-    concepts = fitted("AutoModelForSequenceClassification", DISTILBERT, *(part[:2000] for part in training))
+    concepts = fitted("AutoModelForSequenceClassification", DISTILBERT, *(part[:500] for part in training))
     model, modality = concepts.forward_func, concepts.fitted.modality
     texts, labels = planted.sst("dev")
 
-    def accuracy(model):
-        return planted.accuracy(model, modality.encode, texts, labels)
+    sides, *parts = BIASES[name]
+    defining, new = (["".join(words) for words in itertools.product(*slots)] for slots in parts)
 
-    def show(title, model, accuracy, sides, frames):
-        margins = [logits(model, modality, [frame.format(side) for frame in frames]).diff() for side in sides]
+    def predictions(model):
+        return planted.all_logits(model, modality.encode, texts).argmax(1).numpy()
+
+    def show(title, model, predicted):
+        margins = [
+            planted.all_logits(model, modality.encode, [frame.format(side) for frame in new]).diff()
+            for side in sides
+        ]
         gaps = margins[0] - margins[1]
         print(
-            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy {accuracy:.3f}",
+            f"{title}: gap {gaps.mean():+.2f}, {gaps.abs().mean():.2f} in size; accuracy "
+            f"{np.mean(predicted == labels):.4f}, with {(predicted != intact).sum()} of {len(texts)} changed",
             flush=True,
         )
 
-    intact_accuracy = cached("distilbert-accuracy", lambda: accuracy(model))
-    for name in names:
-        sides, *parts = BIASES[name]
-        defining, new = (["".join(words) for words in itertools.product(*slots)] for slots in parts)
-        show(f"{name}, before", model, intact_accuracy, sides, new)
-        defined = concepts.define(name, *([frame.format(side) for frame in defining] for side in sides))
-        fixed = reloaded(nc.erase(defined, [-1], training[0][:400]))
-        show(f"{name}, after", fixed, accuracy(fixed), sides, new)
+    intact = cached("distilbert-predictions", lambda: predictions(model))
+    show("before", model, intact)
+    defined = concepts.define(name, *([frame.format(side) for frame in defining] for side in sides))
+    fixed = erased_and_reloaded(defined, [-1], training[0][:300])
+    show("after", fixed, predictions(fixed))
 
 
 def resnet():
@@ -108,7 +114,7 @@ def with_mark(picture):
 
 
 def pooled_features(model, modality, pictures):
-    return logits(lambda pixels: model.resnet(pixels).pooler_output.flatten(1), modality, pictures)
+    return planted.all_logits(lambda x: model.resnet(x).pooler_output.flatten(1), modality.encode, pictures)
 
 
 def mark():
@@ -145,6 +151,6 @@ def mark():
         )
 
     show("before", model)
-    concepts, plain = cached_fit("mark", model, modality, spoilt[:40]), pictures[200:232]
+    concepts, plain = cached_fit("mark", model, modality, spoilt[:40]), pictures[200:248]
     defined = concepts.define("mark", list(map(with_mark, plain)), plain)
-    show("after", reloaded(nc.erase(defined, [-1], spoilt[:64])))
+    show("after", erased_and_reloaded(defined, [-1], spoilt[:64]))

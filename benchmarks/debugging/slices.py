@@ -42,18 +42,25 @@ def planted():
             report(f"{name}, {len(concepts.units)} units", nc.diagnose(concepts, data, labels), group)
 
 
-def false_alarms(n_runs=500):
-    """The search alone, on the codes of 1,000 rows in two classes, with 15% of errors placed at random."""
-    model, modality, data, labels, _ = faults.failing_table(0)
+def false_alarms(n_runs=250):
+    """The search alone, on the codes of 1,000 rows. The label is the prediction, but for 15% of them at random."""
+    model, modality, data, _, _ = faults.failing_table(0)
     concepts, data = nc.LayerConceptGraph(model, modality=modality).fit(data), data[:1000]
     units = torch.cat([concepts.transform(data), concepts.codes(data)], 1).numpy()
     latents = sparse.csc_array(concepts.codes(data, of="latents").to_dense().numpy())
-    rng, n_alarms, n_proposing = np.random.default_rng(0), 0, 0
-    for seed in range(n_runs):
-        features = Features(units, latents, 1.0 * (rng.random(1000) < 0.15), labels[:1000].numpy())
-        confirmed, n_tried = find_slices(features, Halves.of(np.arange(1000), seed), ALPHA, MIN_SIZE)
-        n_alarms, n_proposing = n_alarms + bool(confirmed), n_proposing + bool(n_tried)
-    print(f"Of {n_runs} runs, {n_proposing} propose a slice and {n_alarms} confirm one")
+    rng, margins = np.random.default_rng(0), model(data).detach().diff()[:, 0].numpy()
+    for share in (0.5, 0.12):
+        predictions, n_alarms, n_proposing = 1 * (margins > np.quantile(margins, 1 - share)), 0, 0
+        for seed in range(n_runs):
+            errors = rng.random(1000) < 0.15
+            features = Features(units, latents, 1.0 * errors, predictions ^ errors, predictions)
+            confirmed, n_tried = find_slices(features, Halves.of(np.arange(1000), seed), ALPHA, MIN_SIZE)
+            n_alarms, n_proposing = n_alarms + bool(confirmed), n_proposing + bool(n_tried)
+        print(
+            f"Class 1 is predicted for {share:.0%}: of {n_runs} runs, {n_proposing} propose a slice and "
+            f"{n_alarms} confirm one",
+            flush=True,
+        )
 
 
 @torch.no_grad()
@@ -95,7 +102,7 @@ def k_means_slices(rows, examples, n_clusters):
 
 def on_sst():
     concepts = fitted(
-        "AutoModelForSequenceClassification", DISTILBERT, *(x[:2000] for x in faults.sst("train"))
+        "AutoModelForSequenceClassification", DISTILBERT, *(x[:500] for x in faults.sst("train"))
     )
     print(*concepts.units, sep="\n")
     terms = [re.findall(r"[a-z]+", unit.name.replace(" near ", " ")) for unit in concepts.units]
