@@ -15,7 +15,7 @@ from benchmarks.rankings import LIME, interval
 from netinterp_captum import Images, LayerConceptGraph, compare
 from tutorials.corpora import load_imagewoof
 
-MODELS = {"resnet": ("microsoft/resnet-50", 1000), "vit": ("google/vit-base-patch16-224", 400)}
+MODELS = {"resnet": ("microsoft/resnet-50", 1000), "vit": ("google/vit-base-patch16-224", 200)}
 METHODS = {
     "random": "random",
     LIME: ("lime", {"n_samples": 200}),

@@ -5,6 +5,7 @@ A deep network's gradient at the pixels is too noisy to rank regions.
 
 import math
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -26,8 +27,8 @@ from .feature_maps import NO_WAY, pull
 from .gradients import NoGradient, recording_gradients
 from .shares import Shares
 
-N_SAMPLES, SAMPLES_A_PAIR = 8, 6
-DELETED = (1 / 25, 0.32)  # The shares of the regions that the first and the last deletion lack.
+N_SAMPLES, SAMPLES_A_PAIR = 8, 4
+DELETED = (0.06, 0.32)  # The shares of the regions that the first and the last deletion lack.
 DISCOUNT, ROUNDING = 0.75, 1e-4  # A clear gap keeps the order in a ranking by the leading units alone.
 MAX_LAYERS = 8  # Every pass keeps their rows and gradients.
 SKIPPED = 1 / 3  # The lowest layers are nearly as noisy as the pixels.
@@ -81,7 +82,7 @@ def _bottlenecks(total: Tensor, source: Tensor) -> list[Any]:
 
 
 class _Layer(NamedTuple):
-    """A tensor of one picture's pass, and its axis of neurons."""
+    """A tensor of one picture's pass, and its axis of neurons. That is 0 if it is not known."""
 
     tensor: Tensor
     axis: int
@@ -96,27 +97,31 @@ class _Pass(NamedTuple):
 
     rows: list[Tensor]
     gradients: list[Tensor]
-    chosen: list[int]
+    chosen: dict[int, int]  # Their places among the bottlenecks, and their axes.
     is_bypassed: bool
     unknown: list[str]
 
 
-def _choose(case: Case, layers: list[_Layer]) -> list[int]:
+def _is_copy(rows: Tensor, other: Tensor) -> bool:
+    starts_alike = torch.equal(*(tensor[(0,) * (tensor.ndim - 1)] for tensor in (rows, other)))
+    return starts_alike and torch.equal(rows.flatten(), other.flatten())
+
+
+def _choose(case: Case, layers: list[_Layer]) -> dict[int, int]:
     """Which to read: no copies, no maps too coarse to tell the regions apart, and none that are off the picture."""
     usable, previous = [], torch.empty(0)
-    for index, layer in enumerate(layers):
-        rows = layer.rows()
-        grid, values = tuple(rows.shape[1:-1]), rows.flatten()
-        is_copy, previous = index > 0 and torch.equal(values, previous), values
+    for index, rows in ((index, layer.rows()) for index, layer in enumerate(layers) if layer.axis):
+        grid, is_copy, previous = tuple(rows.shape[1:-1]), _is_copy(rows, previous.to(rows)), rows
         is_fine = len(grid) == 1 or math.prod(grid) >= case.n_features
         if is_fine and not is_copy and case.removal.boxes(case.example, grid) is not None:
             usable.append(index)
-    upper = usable[round(SKIPPED * len(usable)) :] or [len(layers) - 1]
-    return upper[:: -math.ceil(len(upper) / MAX_LAYERS)]
+    last = max(index for index, layer in enumerate(layers) if layer.axis)
+    upper = usable[round(SKIPPED * len(usable)) :] or [last]
+    return {index: layers[index].axis for index in upper[:: -math.ceil(len(upper) / MAX_LAYERS)]}
 
 
 @recording_gradients()
-def _run(case: Case, keep: np.ndarray, chosen: list[int] | None = None) -> _Pass:
+def _run(case: Case, keep: np.ndarray, chosen: dict[int, int] | None = None) -> _Pass:
     """One pass each way. It reads the ``chosen`` bottlenecks up to the fit's layer, such as a residual stream."""
     batch = case.variants(torch.from_numpy(keep[None]))
     pixels = batch.inputs[batch.main].detach().clone().requires_grad_()
@@ -125,14 +130,15 @@ def _run(case: Case, keep: np.ndarray, chosen: list[int] | None = None) -> _Pass
     sites: list[Tensor] = []
 
     def record(func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if not sites:
+        if not sites and isinstance(result, Tensor | tuple | list):
             made.update((id(tensor), tensor) for tensor in float_tensors(result) if tensor.ndim in (3, 4))
 
     def keep_site(rows: Tensor) -> Tensor:
         sites.append(rows if case.has_gradient() and rows.requires_grad else rows.detach().requires_grad_())
         return sites[0]
 
-    with trace_neuron_axes() as axes, OperationHook(record), InPlaceInSight():
+    tracing: AbstractContextManager[Any] = nullcontext({}) if chosen else trace_neuron_axes()
+    with tracing as axes, OperationHook(record), InPlaceInSight():
         total = case.target.value(case.hook_point.run(batch, keep_site), batch).sum()
     if not total.requires_grad:
         raise NoGradient(NO_WAY)
@@ -144,13 +150,13 @@ def _run(case: Case, keep: np.ndarray, chosen: list[int] | None = None) -> _Pass
     for tensor in made.values():
         outputs_of[tensor.grad_fn].append(tensor)
     for outputs in (outputs_of[node] for node in bottlenecks):
-        if len(outputs) == 1 and len(outputs[0]) == 1 and axes.get(outputs[0]):
-            layers.append(_Layer(outputs[0], axes[outputs[0]]))
+        if len(outputs) == 1 and len(outputs[0]) == 1:
+            layers.append(_Layer(outputs[0], axes.get(outputs[0]) or 0))
     is_bypassed = source is pixels and site.tensor.grad_fn not in bottlenecks
     if not is_bypassed:
         layers.append(site)
     chosen = chosen or _choose(case, layers)
-    layers = [*(layers[index] for index in chosen), site]
+    layers = [*(_Layer(layers[index].tensor, axis) for index, axis in chosen.items()), site]
     with balanced(total, source) as unknown:
         gradients = pull(total, [layer.tensor for layer in layers])
     case.meter.forward += 1
