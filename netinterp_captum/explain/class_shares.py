@@ -47,10 +47,15 @@ def _class_logits(output: Any, threshold: float) -> Tensor:
 
 @torch.no_grad()
 def _counted_logits(
-    reader: Reader, examples: np.ndarray, batch: Batch, labels: list[Any] | None, threshold: float
+    reader: Reader,
+    examples: np.ndarray,
+    batch: Batch,
+    output: Any,
+    labels: list[Any] | None,
+    threshold: float,
 ) -> Tensor:
     """Booleans shaped like the logits, which are true at those that count towards their class's mean."""
-    output, task = reader.hook_point.model(batch), reader.hook_point.model.facts.task
+    task = reader.hook_point.model.facts.task
     logits = require_numbers(_class_logits(output, threshold), examples)
     classes = torch.arange(logits.shape[-1], device=logits.device)
     has_several = output_tensor(output).shape == logits.shape
@@ -83,10 +88,12 @@ def mean_class_shares(
     use_labels: bool = False,
     threshold: float | None = None,
     between: tuple[int, int] | None = None,
+    first_pass: Callable[[Batch], Any] | None = None,
 ) -> tuple[dict[int, np.ndarray], Counter[int]]:
     """For each class that occurs, the units' mean shares in its logit, and how often it occurs.
 
-    With ``between``, only those two classes count, and each one's logit is less the other's.
+    With ``between``, only those two classes count, and each one's logit is less the other's. ``first_pass`` gives a
+    batch's output before ``measure`` gets that batch, so that the two can share the pass.
     """
     facts = reader.hook_point.model.facts
     if facts.task in NO_CLASSES:
@@ -109,7 +116,9 @@ def mean_class_shares(
     sums: dict[int, np.ndarray] = {}
     counts: Counter[int] = Counter()
     for examples, batch, labels in feed.batches():
-        counted = _counted_logits(reader, examples, batch, labels if use_labels else None, boundary)
+        with torch.no_grad():
+            output = (first_pass or reader.hook_point.model)(batch)
+        counted = _counted_logits(reader, examples, batch, output, labels if use_labels else None, boundary)
         classes = torch.arange(counted.shape[-1], device=counted.device)
         if between is not None:
             if not all(index in range(len(classes)) for index in between):
