@@ -27,7 +27,7 @@ def measured_once(model, call):
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before, started = mebibytes("VmRSS"), time.perf_counter()
-    with model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+    with model.register_forward_pre_hook(lambda _, args: rows.extend(map(len, args[:1]))):
         call()
     return {"rows": sum(rows), "seconds": time.perf_counter() - started, "MiB": mebibytes("VmHWM") - before}
 

@@ -231,7 +231,8 @@ def _case(
             replay = replay and replay.with_output(batch, forward_pass.logits[:, -1:])
     if not np.isfinite(value):
         raise ValueError(f"The target is {value} on example {index}. Remove or repair the example.")
-    case = Case(example, batch, features, resolved, value, decision, fit, fit.modality, feed.batch_size)
+    batch_size = model.rows_at_once(batch, feed.batch_size)
+    case = Case(example, batch, features, resolved, value, decision, fit, fit.modality, batch_size)
     return replace(case, is_one_side=continued is not None, continued=continued, replay=replay)
 
 

@@ -21,6 +21,7 @@ from .outputs import OutputList, children_of, output_tensor, replace_tensor
 from .threads import patched, shared_change, thread_local
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+CPU_PIXELS = 650_000  # The values in one call's pictures, for each two threads: four of 3 x 224 x 224.
 DECODER_INPUTS = frozenset({"decoder_input_ids", "decoder_inputs_embeds", "labels"})
 
 
@@ -215,6 +216,15 @@ class Model:
         device = "cuda" if weight.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps if weight.is_cpu else 1e-4)
+
+    def rows_at_once(self, batch: Batch, most: int) -> int:
+        """A CPU takes pictures a few at a time. The feature maps of more would leave its cache, and would each need
+        fresh pages from the system, which can take as long as the convolutions.
+        """
+        main = batch.inputs[batch.main]
+        if main.ndim < 4 or not self.is_on_cpu:
+            return most
+        return min(most, max(1, CPU_PIXELS * max(1, torch.get_num_threads() // 2) // max(1, main[0].numel())))
 
     def with_facts(self, **facts: Any) -> "Model":
         """The model with these facts, except where the user has said otherwise."""

@@ -19,9 +19,6 @@ from .model import Model
 from .outputs import output_tensor
 
 CHECK_EVERY = 16
-CPU_PIXELS = (
-    650_000  # The values in one call's pictures, for each two threads. That is four of 3 x 224 x 224.
-)
 
 
 LabelledBatch = tuple[np.ndarray, Batch, list[Any]]  # As a feed gives it: indices, inputs and labels.
@@ -137,14 +134,8 @@ def _contents(batch: Batch, live: np.ndarray) -> np.ndarray:
 
 
 def _in_pieces(batches: Iterable[LabelledBatch], model: Model) -> Iterator[LabelledBatch]:
-    """A CPU takes pictures a few at a time. The feature maps of more would leave its cache, and would each need
-    fresh pages from the system, which can take as long as the convolutions.
-    """
     for indices, batch, labels in batches:
-        main = batch.inputs[batch.main]
-        size = len(batch)
-        if main.ndim > 3 and model.is_on_cpu:
-            size = max(1, CPU_PIXELS * max(1, torch.get_num_threads() // 2) // max(1, main[0].numel()))
+        size = model.rows_at_once(batch, len(batch))
         if size >= len(batch):
             yield indices, batch, labels
             continue
