@@ -79,7 +79,7 @@ def growth():
         "explain": partial(printed_ledgers, concepts),
         "compare, by concepts": partial(compare, concepts, methods="concepts"),
     }
-    axes = {"examples": (texts(2, 8), texts(20, 8)), "length": (texts(1, 15), texts(1, 150))}
+    axes = {"examples": (texts(2, 8), texts(20, 8)), "length": (texts(4, 15), texts(4, 150))}
     for axis, sizes in axes.items():
         small, large = (
             pd.DataFrame(

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Text
-from netinterp_captum.model import reader, resumption
+from netinterp_captum.model import resumption
 from netinterp_captum.model.outputs import output_tensor
 from netinterp_captum.model.resumption import Resumer
 
@@ -77,7 +77,7 @@ def test_a_cpu_takes_large_pictures_a_few_at_a_time(monkeypatch):
     model, pictures, sizes = Pictures().eval(), torch.randn(40, 3, 6, 6), []
     concepts = LayerConceptGraph(model, "stage", discovery=GraphCommunities(n_latents=0)).fit(pictures)
     whole = concepts.prototypes(pictures, labels=range(40))
-    monkeypatch.setattr(reader, "CPU_PIXELS", 3 * pictures[0].numel())
+    monkeypatch.setattr("netinterp_captum.model.model.CPU_PIXELS", 3 * pictures[0].numel())
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     with model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
         in_pieces = concepts.prototypes(pictures, labels=range(40))
