@@ -13,13 +13,17 @@ def has_examples(concepts: LayerConceptGraph) -> bool:
     return any(prototype.example is not None for prototype in all_prototypes(concepts.units))
 
 
-def redacted_fit(concepts: LayerConceptGraph) -> LayerConceptGraph:
-    fit = concepts.fitted
-    return concepts._holding(replace(fit, units=Redactor(fit.modality, for_page=True).units(fit.units)))
+def page_redactor(concepts: LayerConceptGraph) -> Redactor:
+    """It remembers each example by its index, so it serves one data set, and each prototype passes it only once."""
+    return Redactor(concepts.fitted.modality, for_page=True)
+
+
+def redacted_fit(concepts: LayerConceptGraph, redactor: Redactor) -> LayerConceptGraph:
+    return concepts._holding(replace(concepts.fitted, units=redactor.units(concepts.units)))
 
 
 def redacted_diagnosis(diagnosis: Diagnosis, concepts: LayerConceptGraph) -> Diagnosis:
-    redactor = Redactor(concepts.fitted.modality, for_page=True)
+    redactor = page_redactor(concepts)
 
     def redacted(mistakes: Sequence[Mistake]) -> tuple[Mistake, ...]:
         shown = (redactor.prototype(Prototype(x.index, 0.0, x.example, excerpt=x.excerpt)) for x in mistakes)

@@ -78,7 +78,7 @@ def report_effects(
         return None, f"Not measured: {error}"
     if measured.has_classes:
         outputs = [legend.target_name(index) for index in measured.means]
-        average = "a class's score, averaged over the predictions of that class in"
+        average = "the predicted class's score, averaged for each class over"
     else:
         outputs = [legend.target_name(target) if isinstance(target, int | str) else "the output"]
         average = f"{outputs[0]}, averaged over"
@@ -87,5 +87,5 @@ def report_effects(
     source = "drawn from the units' prototypes" if data is None else "of the data"
     return (
         effects,
-        f"The unit's share in the ledger of {average} {counted(measured.n_examples, 'example')} {source}.",
+        f"Each bar is what a unit adds to {average} {counted(measured.n_examples, 'example')} {source}.",
     )

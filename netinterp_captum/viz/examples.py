@@ -6,7 +6,7 @@ Everything is read from the prototype itself, so a unit can be shown without its
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -49,8 +49,25 @@ class TableRow:
 
 Drawable = HighlightedText | Picture | TableRow
 PrototypeRow = list[tuple[Prototype, Drawable]]
-# By an example's index: its original size, and its shrunken image. Many units may show one example.
-ImageCache = dict[int, tuple[tuple[int, int], Image.Image]]
+
+
+class Thumbnail(NamedTuple):
+    """A shrunken ``image`` of the part within ``bounds`` of a picture of this ``size``."""
+
+    size: tuple[int, int]
+    bounds: Sequence[float]
+    image: Image.Image
+
+
+ImageCache = dict[int, Thumbnail]  # By an example's index. Many units and latents may show one example.
+
+
+class Window(Picture):
+    """Only the ``peak`` of a picture. A page that holds the whole picture shows it without embedding another."""
+
+    @property
+    def crop(self) -> Box | None:
+        return self.peak
 
 
 def _table_row(fields: Sequence[tuple[str, str]], words: Sequence[str]) -> TableRow:
@@ -113,19 +130,23 @@ def _area(cells: np.ndarray, peak: tuple[Any, ...]) -> Box:
 
 def _picture(prototype: Prototype, weights: np.ndarray | None, cache: ImageCache) -> Picture | None:
     """The part of the picture that the model saw, under a heat map of the weights."""
-    size, image = cache.get(prototype.index) or (None, image_of(prototype.example))
+    known = cache.get(prototype.index)
+    image = image_of(prototype.example) if known is None else known.image
     if image is None:
         return None
-    box, size, grid, position = prototype.excerpt.box, size or image.size, None, 0
+    box, size, grid, position = prototype.excerpt.box, image.size if known is None else known.size, None, 0
     if weights is not None:
         position = int(np.ravel_multi_index(np.atleast_1d(prototype.position or 0), weights.shape))
         if box is not None and weights.ndim == 1:  # NaN marks the tokens that are no patches.
             grid = _patch_grid(np.flatnonzero(np.isfinite(weights)), position, box, size)
         else:
             grid = stretched_grid(weights.shape, size)
-    if grid is not None and box is not None and prototype.index not in cache:
-        image = cropped(image, _grid_bounds(grid, position, box).ravel().tolist())
-    _, image = cache.setdefault(prototype.index, (size, fit_within(image)))
+    if known is None:
+        bounds = [0, 0, *size]
+        if grid is not None and box is not None:
+            bounds = _grid_bounds(grid, position, box).ravel().tolist()
+        image = fit_within(cropped(image, bounds))
+        cache[prototype.index] = Thumbnail(size, bounds, image)
     if weights is None or grid is None:
         return Picture(image)
     cells = np.nan_to_num(weights.ravel()[grid])
@@ -201,11 +222,24 @@ def unit_prototypes(
     return _profiled(prototypes, unit.prototypes, unit.all_prototypes, unit.top_words, cache)
 
 
-def latent_prototypes(prototypes: Sequence[Prototype], name: str, size: int = CLOSE_UP_SIZE) -> PrototypeRow:
-    """A latent's prototype has a peak but no profile. A picture is cut to the area over which the latent responds."""
+def _window(thumbnail: Thumbnail, area: Box) -> Window:
+    start, end = np.reshape(thumbnail.bounds, (2, 2))
+    fractions = ((np.reshape(area, (2, 2)) - start) / (end - start)).clip(0, 1)
+    return Window(thumbnail.image, peak=tuple(fractions.ravel().tolist()))
+
+
+def latent_prototypes(
+    prototypes: Sequence[Prototype], name: str, size: int = CLOSE_UP_SIZE, cache: ImageCache | None = None
+) -> PrototypeRow:
+    """A latent's prototype has a peak but no profile. A picture is cut to the area over which the latent responds.
+
+    One that is in the ``cache`` becomes a :class:`Window`, which only a page can draw.
+    """
 
     def close_up(prototype: Prototype) -> Drawable:
-        excerpt = prototype.excerpt
+        excerpt, thumbnail = prototype.excerpt, (cache or {}).get(prototype.index)
+        if thumbnail is not None and excerpt.area is not None and max(thumbnail.image.size) > TINY_SIZE:
+            return _window(thumbnail, excerpt.area)
         image = image_of(prototype.example) if excerpt.kind in PICTURE_KINDS else None
         if image is None:
             return drawable(prototype, words=name.removeprefix("texts with ").split(SLASH))

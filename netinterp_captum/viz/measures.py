@@ -16,7 +16,7 @@ from .style import number
 
 MAX_WIDTH, MIN_EXAMPLES = 4096, 20  # For stability to be measured by default.
 MEANINGS = {
-    "stability": "The correlation with the matching unit of a refit to half of the examples. Higher is better.",
+    "stability": "The correlation of its scores with those of its match in a second fit, on half of the examples.",
     "redundancy": "The largest absolute correlation with another unit. Lower is better.",
 }
 
@@ -68,12 +68,12 @@ def unit_measures(
     """The first is the one by which the list is sorted at the start."""
     units, measures = concepts.units, {}
     if effects is not None:
-        meaning = "The size of the unit's mean effect, whichever its sign, averaged over the predictions."
+        meaning = "How much the unit adds to the output or takes from it, on average."
         measures["importance"] = Measure("importance", meaning, effects.importance.tolist())
     sizes: list[float] = [len(unit.members) for unit in units]
     measures["size"] = Measure("size", f"The number of the unit's {units.member_kind}s.", sizes)
     if any(unit.label_counts for unit in units):
-        meaning = "The commonest label's share of the unit's top examples."
+        meaning = "The share of the unit's top examples that have their commonest label."
         measures["purity"] = Measure(
             "label purity", meaning, [unit.purity for unit in units], "{:.0%}".format
         )

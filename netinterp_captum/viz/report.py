@@ -2,9 +2,7 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,24 +13,27 @@ import pandas as pd
 from .. import __version__
 from ..analysis.circuits.tracing import trace
 from ..analysis.comparison import Comparison, ExampleComparison
-from ..analysis.reporting.latents import latents_by_unit
-from ..analysis.reporting.ledgers import Continuation, redacted_ledgers
-from ..analysis.reporting.measurements import (
-    MAX_LEDGERS,
-    diagnose_for_report,
+from ..analysis.diagnosis import Diagnosis
+from ..analysis.reporting.examples import (
+    Explained,
+    explain_chosen,
     explain_examples,
+    has_no_classes,
     ledgers_for,
-    typical_examples,
+    typical_prototypes,
 )
-from ..analysis.sharing import redacted_diagnosis, redacted_fit
-from ..base.failures import Attempt
+from ..analysis.reporting.latents import latents_by_unit
+from ..analysis.reporting.ledgers import Continuation, Ledger, redacted_ledgers
+from ..analysis.reporting.measurements import diagnose_for_report
+from ..analysis.sharing import page_redactor, redacted_diagnosis, redacted_fit
 from ..base.files import PathLike, write_atomically
+from ..base.progress import stages
 from ..concept_graph import LayerConceptGraph
 from ..modalities import Tabular
 from ..units.concept_units import ConceptUnits
 from .circuits import circuit_context
 from .comparisons import as_comparison
-from .effects import Effects, report_effects
+from .effects import report_effects
 from .examples import ImageCache
 from .legend import ClassNames, Legend, model_config
 from .measures import evaluation_table, unit_measures
@@ -99,26 +100,12 @@ def _settings(concepts: LayerConceptGraph) -> dict[str, dict[str, Any]]:
     return {"Model and data": reading, "Graph and units": discovery}
 
 
-def _explain(
-    concepts: LayerConceptGraph,
-    examples: Any,
-    given: Comparison,
-    effects: Effects | None,
-    target: Any,
-    **options: Any,
-) -> tuple[Comparison, list[Any]]:
-    """The comparisons to show, and the ledgers of the first. What the user did not ask for may fail in silence."""
-    is_asked = examples is not None
-    if not is_asked and not given and effects is not None and options["additional_forward_args"] is None:
-        examples = typical_examples(concepts.fitted, effects.ranked_units()) or None
-    with warnings.catch_warnings(), nullcontext() if is_asked else Attempt():
-        if not is_asked:
-            warnings.simplefilter("ignore")  # The page shows the same doubts beside each result.
-        if examples is None:
-            return given, ledgers_for(concepts, given, target, **options)
-        results, ledgers = explain_examples(concepts, examples, target, is_asked, **options)
-        return Comparison((*results, *given)), ledgers
-    return given, []
+def _mentioned_latents(ledgers: Sequence[Ledger], diagnosis: Diagnosis | None) -> set[int]:
+    """Those that a ledger or the diagnosis names, and links to."""
+    latents = {entry.latent for ledger in ledgers for entry in ledger.entries() if entry.latent is not None}
+    if diagnosis is not None:
+        latents.update(diagnosis.causes.latent.dropna(), *diagnosis.slices.latents)
+    return latents
 
 
 def write_report(
@@ -140,20 +127,23 @@ def write_report(
 ) -> Path:
     """Write one HTML file that needs no network: what the model learned, why it decided, where it fails.
 
-    The file holds the prototypes' texts and pictures as far as the model read them, so share it only where you
+    It opens on a picture's concepts and their heat maps, on a language model's continuation, or on a classifier's
+    confusions. It holds the prototypes' texts and pictures as far as the model read them, so share it only where you
     could share the data. It returns the path.
 
     Args:
         concepts: A fit, or those of ``fit_layers``. They add the first example's circuit, and the rest of the
             report is about the one two thirds along.
-        labels: For ``data``: they add its errors and their slices. Without both, up to 2,000 fitted examples
-            serve, if their labels are the model's classes.
-        examples: Up to ten to explain, by a ledger beside saliency and LIME. The default is two prototypes.
+        labels: For ``data``: they add its errors and their slices. Without both, a sample of the fitted
+            examples serves (about 25,000 tokens or 100 pictures), if their labels are the model's classes.
+        examples: Up to ten to explain, by a ledger or, for a language model, by the six tokens that it writes next.
+            The default is a prototype and the most confident error.
         data: Examples on which to measure each unit's effect on each class, in any form that ``fit`` takes.
             The default is up to 256 of the prototypes, and fewer if they are long texts or large pictures.
         target: For a model without classes, the output to measure effects on: an index, a tuple, or a
             function ``(output, batch)``. A :class:`Continuation` explains what the model writes for ``examples``.
-        comparisons: What :func:`compare` returned. The first 50 examples are drawn; the means cover all.
+        comparisons: What :func:`compare` returned, to show saliency, LIME or other methods beside the concepts.
+            The first 50 examples are drawn; the means cover all.
         evaluation: A table to include. If it has a row for each ``"unit"``, the list sorts by its columns too.
         class_names: A list, or ``{index: name}``. The default is the model's ``config.id2label``.
         title: The default is the model's name.
@@ -169,81 +159,84 @@ def write_report(
         raise TypeError(
             f"write_report takes a fitted LayerConceptGraph or a list of them, not a {type(concepts).__name__}."
         )
-    fits = list(map(redacted_fit, fits))
     concepts = fits[len(fits) * 2 // 3]
-    units, legend = concepts.units, Legend.of(concepts, class_names)
+    fit, legend = concepts.fitted, Legend.of(concepts, class_names)
     data = list(data) if isinstance(data, Iterator) and labels is not None else data
     comparison = Comparison(()) if comparisons is None else as_comparison(comparisons)
-    _require_same_fit(comparison, units)
-    table = None if evaluation is None else evaluation_table(evaluation, len(units))
+    _require_same_fit(comparison, fit.units)
+    table = None if evaluation is None else evaluation_table(evaluation, len(fit.units))
+    if isinstance(target, Continuation) and examples is None:
+        raise ValueError("A report on a Continuation needs its prompts. Pass them as examples=.")
 
-    options: dict[str, Any] = {
-        "additional_forward_args": additional_forward_args,
-        "show_progress": show_progress,
-    }
-    continuations: list[Any] = []
-    if isinstance(target, Continuation):
-        prompts = [] if examples is None else list(concepts.fitted.feed(examples).examples)
-        if not 0 < len(prompts) <= MAX_LEDGERS:
-            raise ValueError(
-                f"A report on a Continuation needs from 1 to {MAX_LEDGERS} prompts as examples=."
-            )
-        continuations, examples, target = concepts.explain(prompts, target, **options), None, None
+    extra, output_target = additional_forward_args, None if isinstance(target, Continuation) else target
+    options: dict[str, Any] = {"additional_forward_args": extra, "show_progress": show_progress}
     measured = effects_note = diagnosis = diagnosed_on = None
-    ledgers: list[Any] = []
-    circuit = {"circuit": None}
-    if effects and units:
-        measured, effects_note = report_effects(
-            concepts, legend, data, target, additional_forward_args, show_progress
-        )
+    if effects and fit.units:
+        measured, effects_note = report_effects(concepts, legend, data, output_target, extra, show_progress)
     measures = unit_measures(concepts, measured, table, stability, show_progress)
-    if effects or examples is not None or len(fits) > 1:
-        comparison, ledgers = _explain(concepts, examples, comparison, measured, target, **options)
-    if len(fits) > 1:
-        candidates = [result.example for result in comparison] or typical_examples(
-            concepts.fitted, range(len(units))
-        )
-        if candidates:
-            circuit = circuit_context(trace(fits, candidates[0], target, **options))
     if effects or labels is not None:
         diagnosis, diagnosed_on = diagnose_for_report(
-            concepts, data, labels, class_names, additional_forward_args, show_progress
+            concepts, data, labels, class_names, extra, show_progress
         )
+        diagnosis = diagnosis and redacted_diagnosis(diagnosis, concepts)
 
-    # The latents that a ledger or a slice names always get prototypes, to which it links.
-    shown = [*ledgers, *(ledger for result in continuations for ledger in result.ledgers)]
-    mentioned = {entry.latent for ledger in shown for entry in ledger.entries() if entry.latent is not None}
-    if diagnosis is not None:
-        diagnosis = redacted_diagnosis(diagnosis, concepts)
-        mentioned.update(diagnosis.causes.latent.dropna(), *diagnosis.slices.latents)
-    latents = latents_by_unit(concepts.fitted, mentioned)
-    layer = concepts.fitted.hook_point.layer
+    redactor = page_redactor(concepts)
+    with stages("Cutting the examples to what the model read", show_progress):
+        redacted = redacted_fit(concepts, redactor)
+    leaders = list(range(len(fit.units))) if measured is None else measured.ranked_units()
+    explained = Explained()
+    if examples is not None:
+        explained = explain_examples(concepts, examples, target, **options)
+    elif effects and not comparison and extra is None and (measured is not None or has_no_classes(fit)):
+        explained = explain_chosen(concepts, redacted.fitted, leaders, diagnosis, target, **options)
+    compared_ledgers = ledgers_for(concepts, comparison, output_target, **options) if effects else []
+    circuit = {"circuit": None}
+    if len(fits) > 1:
+        candidates = [*explained.examples, *(result.example for result in comparison)]
+        candidates += [best.example for best in typical_prototypes(redacted.fitted, leaders)]
+        shown = [redacted if one is concepts else redacted_fit(one, page_redactor(one)) for one in fits]
+        if candidates:
+            circuit = circuit_context(trace(shown, candidates[0], output_target, **options))
+
+    of_tokens = [ledger for result in explained.continuations for ledger in result.ledgers]
+    mentioned = _mentioned_latents([*explained.ledgers, *compared_ledgers, *of_tokens], diagnosis)
+    latents = latents_by_unit(fit, mentioned, redactor, show_progress)
+    layer = fit.hook_point.layer
     cache: ImageCache = {}
-    views = [UnitView(unit, legend, cache) for unit in units]
-    page = render(
-        "report/report.html",
-        legend,
-        title=title or _model_name(concepts),
-        fit=concepts.fitted,
-        layer=layer.name or layer.label,
-        views=views,
-        unit_names={view.unit.index: view.name for view in views},
-        latents=latents,
-        latent_names={latent.index: latent.name for of_unit in latents for latent in of_unit},
-        effects=measured,
-        effects_note=effects_note,
-        measures=measures,
-        values=[{key: measure.of_unit(unit.index) for key, measure in measures.items()} for unit in units],
-        evaluation=table,
-        comparison=comparison,
-        n_shown=MAX_COMPARISONS,
-        continuations=continuations,
-        ledgers=redacted_ledgers(ledgers, concepts.fitted),
-        diagnosis=diagnosis,
-        diagnosed_on=diagnosed_on,
-        settings=_settings(concepts),
-        versions={"netinterp_captum": __version__, "captum": version("captum"), "torch": version("torch")},
-        **circuit,
-    )
+    views = [UnitView(unit, legend, cache) for unit in redacted.units]
+    with stages("Drawing the report", show_progress):
+        page = render(
+            "report/report.html",
+            legend,
+            title=title or _model_name(concepts),
+            fit=redacted.fitted,
+            layer=layer.name or layer.label,
+            views=views,
+            unit_names={view.unit.index: view.name for view in views},
+            latents=latents,
+            latent_names={latent.index: latent.name for of_unit in latents for latent in of_unit},
+            effects=measured,
+            effects_note=effects_note,
+            measures=measures,
+            values=[
+                {key: measure.of_unit(unit.index) for key, measure in measures.items()} for unit in fit.units
+            ],
+            evaluation=table,
+            explained=redacted_ledgers(explained.ledgers, fit, redactor),
+            notes=explained.notes,
+            continuations=explained.continuations,
+            comparison=Comparison((*explained.comparisons, *comparison)),
+            ledgers=redacted_ledgers(compared_ledgers, fit, redactor),
+            n_shown=MAX_COMPARISONS,
+            diagnosis=diagnosis,
+            diagnosed_on=diagnosed_on,
+            settings=_settings(concepts),
+            versions={
+                "netinterp_captum": __version__,
+                "captum": version("captum"),
+                "torch": version("torch"),
+            },
+            **circuit,
+        )
     write_atomically(path, page.encode())
     return Path(path)

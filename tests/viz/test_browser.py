@@ -140,7 +140,10 @@ def test_a_phone_needs_no_sideways_scrolling(visit, report):
 def test_crops_show_what_the_unit_saw(visit, spots, tmp_path):
     example = spots.units[0].prototypes[0].example
     result = compare(spots, [example], methods=["concepts", "saliency"])
-    page = visit(write_report(spots, tmp_path / "spots.html", comparisons=result), "#unit-1")
+    page = visit(write_report(spots, tmp_path / "spots.html", comparisons=result))
+    for part in (".outlined", ".here img", ".tiled > .picture"):  # It opens on outlines, heat maps and crops.
+        assert page.locator(f".opening {part}").first.bounding_box()["y"] < 400
+    page.click('#list li[data-unit="1"] a')
     for part in (".crop", ".picture i"):
         red, green, _ = np.median(colour_of(page.locator(f"#unit-1 .top {part}").first), (0, 1))
         assert green > (100 if part == ".picture i" else 0) + red
@@ -185,7 +188,9 @@ def test_the_pages_from_recovered_to_errors(visit, full_report, screen):
     path, concepts, chosen, names = full_report
     page = visit(path, **screen)
     assert f"recover {concepts.recovery.recovered:.0%}" in page.inner_text(".recovered")
-    assert page.locator(".recovered").bounding_box()["y"] < 300
+    opening = page.locator(".opening .confusion")
+    assert opening.inner_text() == f"{names[0]} is taken for {names[1]} in 60 of 120 cases."
+    assert page.locator(".recovered").bounding_box()["y"] < opening.bounding_box()["y"] < 500
     for link, name in (
         (".questions a >> nth=0", "comparisons"),
         ("text=Circuit", "circuit"),
@@ -203,9 +208,8 @@ def test_the_pages_from_recovered_to_errors(visit, full_report, screen):
     rounding = 0.5 * 10 ** (np.floor(np.log10(np.abs(amounts).max())) - 2)
     assert amounts[-1] == pytest.approx(ledger.output, abs=rounding)
     assert amounts[-1] == pytest.approx(sum(amounts[:-1]), abs=len(amounts) * rounding)
-    assert all(
-        text in page.text_content("#comparisons") for text in ("remainder", "saliency", "LIME", "<b>bold</b>")
-    )
+    assert all(text in page.text_content("#comparisons") for text in ("remainder", "<b>bold</b>"))
+    assert page.locator("#comparisons .method").count() == 0  # Other methods run only if they are asked for.
     worst = page.locator(".slice:has(.facts)").first
     assert (
         "100% are wrong" in worst.inner_text() and f"{names[0]}, taken for {names[1]}" in worst.inner_text()

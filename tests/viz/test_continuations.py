@@ -1,5 +1,7 @@
 """A continuation's figure, notebook view and page show its table, and keep its text as text."""
 
+import html
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -32,11 +34,11 @@ def test_a_long_prompt_keeps_its_strongest_words_in_their_order(why):
 
 
 def test_the_notebook_view_keeps_text_as_text(why):
-    html = replace(
+    view = replace(
         why, prompt="<i>p", words=["<i>w", *why.words[1:]], tokens=["<i>t", "\n", "$"]
     )._repr_html_()
-    assert "<i>" not in html and all(f"&lt;i&gt;{letter}" in html for letter in "pwt")
-    assert html.count("<mark") == why.scores.size
+    assert "<i>" not in view and all(f"&lt;i&gt;{letter}" in view for letter in "pwt")
+    assert view.count("<mark") == why.scores.size
 
 
 def test_the_report_has_the_table_and_each_tokens_ledger(causal, why, tmp_path):
@@ -48,3 +50,11 @@ def test_the_report_has_the_table_and_each_tokens_ledger(causal, why, tmp_path):
     assert page.count('<ol class="ledger') == 3 and "homeward" in page
     with pytest.raises(ValueError, match="examples="):
         write_report(causal[1], path, target=target)
+
+
+def test_a_language_models_report_opens_on_what_it_writes(causal, tmp_path):
+    page = write_report(causal[1], tmp_path / "report.html", stability=False).read_text("utf-8")
+    opening = page.split('class="opening"')[1].split("</section>")[0]
+    prompt, written = re.search(r'class="written" dir="auto">(.*) <b>(.*)</b>', opening).groups()
+    (expected,) = causal[1].explain([prompt], Continuation(max_new_tokens=6))
+    assert html.unescape(written) == expected.text.strip() and opening.count("<mark") == expected.scores.size

@@ -12,10 +12,12 @@ from torch import nn
 
 import netinterp_captum as nc
 from netinterp_captum.analysis.reporting import latents as summaries
+from netinterp_captum.analysis.sharing import page_redactor
 from netinterp_captum.explain.ledgers import Ledger
 from netinterp_captum.fitting.latents import LatentSequence
 from netinterp_captum.units.excerpts import Excerpt, Prototype
-from netinterp_captum.viz.examples import latent_prototypes
+from netinterp_captum.viz import pages
+from netinterp_captum.viz.examples import Thumbnail, latent_prototypes
 from netinterp_captum.viz.legend import Legend
 from tests.words import random_texts, word_tokenizer
 from tests.zoo import Net
@@ -61,15 +63,21 @@ def test_a_ledgers_line_leads_to_its_latent_and_the_prototypes(worded, report, v
 
 def test_search_finds_a_latent_that_leads_no_unit(worded, report, visit):
     page = visit(report)
-    index = int(page.locator("li.latent:has(.name)").last.get_attribute("id").removeprefix("latent-"))
+    index = int(page.locator("details .latent:has(.name)").last.get_attribute("id").removeprefix("latent-"))
     latent = worded.latents[index]
     for query in (latent.name.split(" / ")[0].upper(), f"latent {index}"):
         page.fill("#search", query)
         assert page.is_visible(f'#list li[data-unit="{latent.unit}"] .matches a[href="#latent-{index}"]')
     page.keyboard.press("Enter")
-    assert page.wait_for_selector(f"#latent-{index}").inner_text() == f"Latent {index} {latent.name}"
-    page.fill("#search", "")
-    assert page.locator(".matches").count() == 0
+    assert page.wait_for_selector(f"#latent-{index} h4").inner_text() == f"Latent {index} {latent.name}"
+    peaks = [best.excerpt.word for best in latent.prototypes[:3]]
+    assert page.locator(f"#latent-{index} .excerpt b").all_inner_texts() == peaks
+    page.fill("#search", "")  # The unit that is shown then opens into all its latents, and no other does.
+    page.click("#list .matches button")
+    links = {link.get_attribute("href") for link in page.locator("#list .matches a").all()}
+    assert links == {f"#latent-{other}" for other in summaries.leading_latents(worded.fitted)[latent.unit]}
+    page.keyboard.press("o")
+    page.wait_for_selector("#list .matches", state="detached")
 
 
 def test_pages_hold_only_what_the_model_read(worded, report, tmp_path):
@@ -103,11 +111,12 @@ def test_a_ledger_that_is_mostly_remainder_says_so(worded, report, tmp_path, mon
 
 def test_a_page_lists_a_bounded_number_of_latents(worded, monkeypatch):
     monkeypatch.setattr(summaries, "MAX_LEADING", 3)
-    monkeypatch.setattr(summaries, "MAX_NAMED", 9)
+    monkeypatch.setattr(summaries, "MAX_LISTED", 9)
+    monkeypatch.setattr(summaries, "MAX_PROTOTYPES", 20)
     weakest = max(summaries.leading_latents(worded.fitted), key=len)[-1]
-    listed = [latent for some in summaries.latents_by_unit(worded.fitted, {weakest}) for latent in some]
-    illustrated = [latent.index for latent in listed if latent.prototypes]
-    assert 6 < len(listed) <= 10 and len(illustrated) == 4 and weakest in illustrated
+    by_unit = summaries.latents_by_unit(worded.fitted, {weakest}, page_redactor(worded))
+    listed = {latent.index: len(latent.prototypes) for some in by_unit for latent in some}
+    assert sorted(listed.values()) == [2] * 6 + [3] * 4 and listed[weakest] == 3
 
 
 def test_circuits_and_notebook_views_name_latents(worded):
@@ -131,6 +140,23 @@ def test_a_close_up_is_small_and_holds_the_peak(left):
     shown = latent_prototypes([prototype], "")[0][1].image
     assert shown.size == (80, 80)
     assert (np.asarray(shown)[..., 0] / 255).mean() == pytest.approx((20 / 60) ** 2, abs=0.01)
+
+
+def test_a_close_up_reuses_the_picture_that_the_page_holds():
+    """The page has the middle 200 by 200 pixels, at half their size."""
+    thumbnail = Thumbnail((400, 200), (100, 0, 300, 200), Image.new("RGB", (100, 100)))
+    prototype = Prototype(7, 1.0, excerpt=Excerpt(kind="picture", area=(150, 100, 250, 200)))
+    shown = latent_prototypes([prototype], "", cache={7: thumbnail})[0][1]
+    assert shown.image is thumbnail.image and shown.crop == (0.25, 0.5, 0.75, 1)
+
+
+def test_a_pages_pictures_shrink_to_their_budget(monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (12, 160, 160, 3), np.uint8)
+    images = {str(number): Image.fromarray(levels) for number, levels in enumerate(noise)}
+    whole = sum(map(len, map(pages.data_url, images.values())))
+    monkeypatch.setattr(pages, "N_SAMPLED", 2)
+    monkeypatch.setattr(pages, "MAX_IMAGE_BYTES", whole // 2)
+    assert whole / 4 < sum(map(len, pages.data_urls(images).values())) < 0.52 * whole
 
 
 def test_a_latent_named_after_classes_takes_the_pages_names():

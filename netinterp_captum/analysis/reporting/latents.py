@@ -6,25 +6,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...base.progress import tracked
 from ...fitting.fit import Fit
 from ...fitting.latents import Latent
 from ...io.redaction import Redactor
+from ...modalities import Images
 from ...units.excerpts import Prototype
 
 __all__ = ["Latent", "LatentSummary", "latents_by_unit", "leading_latents", "summarize"]
 
 N_PROTOTYPES, N_LEADING = 3, 6
-MAX_LEADING, MAX_NAMED = 300, 8192  # in all the units together
+# In all the units together. Every listed latent has one prototype, even beyond these.
+MAX_LEADING, MAX_LISTED = 300, 8192
+MAX_PROTOTYPES, MAX_PICTURES = 7000, 3000
 
 
 @dataclass(frozen=True, eq=False)
 class LatentSummary:
-    """A latent without its fit. ``prototypes`` is empty if only the name is shown."""
+    """A latent without its fit. ``prototypes`` is empty if the fit holds no examples."""
 
     index: int
     name: str
     prototypes: Sequence[Prototype] = ()
     caption: str = ""
+    is_leading: bool = False
 
 
 def redacted_prototype(fit: Fit, prototype: Prototype, redactor: Redactor) -> Prototype:
@@ -67,25 +72,31 @@ def _largest_share(sizes: Sequence[int], budget: int) -> int:
     return bisect_right(limits, budget, key=lambda limit: np.minimum(sizes, limit).sum())
 
 
-def latents_by_unit(fit: Fit, mentioned: Collection[int]) -> list[list[LatentSummary]]:
-    """Each unit's latents. The leading ones have prototypes, as do those ``mentioned`` elsewhere on the page."""
-    ranked, redactor = leading_latents(fit), Redactor(fit.modality, for_page=True)
+def latents_by_unit(
+    fit: Fit, mentioned: Collection[int], redactor: Redactor, show_progress: bool | None = False
+) -> list[list[LatentSummary]]:
+    """Each unit's latents. Its first, and those ``mentioned`` elsewhere on the page, are shown in full.
+
+    The others have fewer prototypes the more they are, and no caption, which would take the model.
+    """
+    ranked = leading_latents(fit)
     sizes = list(map(len, ranked))
-    n_leading, n_named = min(N_LEADING, _largest_share(sizes, MAX_LEADING)), _largest_share(sizes, MAX_NAMED)
-    drawn = [
-        latent
-        for latents in ranked
-        for rank, latent in enumerate(latents)
-        if rank < n_leading or latent in mentioned
-    ]
-    captions = dict(zip(drawn, fit.latents.captions(drawn), strict=True))
-    return [
-        [
-            replace(summarize(fit, latent, redactor), caption=captions[latent])
-            if latent in captions
-            else LatentSummary(latent, fit.latents[latent].name)
-            for rank, latent in enumerate(latents)
-            if rank < n_named or latent in mentioned
-        ]
-        for latents in ranked
-    ]
+    n_leading, n_listed = (
+        min(N_LEADING, _largest_share(sizes, MAX_LEADING)),
+        _largest_share(sizes, MAX_LISTED),
+    )
+    ranks = {latent: rank for latents in ranked for rank, latent in enumerate(latents)}
+    listed = [latent for latent, rank in ranks.items() if rank < n_listed or latent in mentioned]
+    leading = [latent for latent in listed if ranks[latent] < n_leading or latent in mentioned]
+    captions = dict(zip(leading, fit.latents.captions(leading), strict=True))
+    budget = MAX_PICTURES if isinstance(fit.modality, Images) else MAX_PROTOTYPES
+    k = min(max(budget // max(1, len(listed)), 1), N_PROTOTYPES)
+
+    def summary(latent: int) -> LatentSummary:
+        if latent not in captions:
+            return summarize(fit, latent, redactor, k)
+        return replace(summarize(fit, latent, redactor), caption=captions[latent], is_leading=True)
+
+    work = tracked(listed, "Collecting the latents' examples", show_progress, "latents")
+    summaries = {latent: summary(latent) for latent in work}
+    return [[summaries[latent] for latent in latents if latent in summaries] for latents in ranked]

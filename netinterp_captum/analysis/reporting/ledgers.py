@@ -1,5 +1,6 @@
 """Ledgers as drawings take them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ...explain.continuation import Continuation
@@ -23,9 +24,8 @@ __all__ = [
 ]
 
 
-def redacted_ledgers(ledgers: list[Ledger], fit: Fit) -> list[Ledger]:
+def redacted_ledgers(ledgers: Sequence[Ledger], fit: Fit, redactor: Redactor) -> list[Ledger]:
     """With their prototypes cut to what the model was given, as a report shows all others."""
-    redactor = Redactor(fit.modality, for_page=True)
     return [
         replace(
             ledger,

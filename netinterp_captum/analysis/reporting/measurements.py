@@ -1,9 +1,8 @@
-"""What a report runs the model for: the units' mean effects, a few predictions explained, and where it fails."""
+"""What a report measures over many examples: the units' mean effects, and where the model fails."""
 
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,19 +18,15 @@ from ...data.batch import Batch
 from ...data.feed import Feed
 from ...explain.batches import batch_targets
 from ...explain.class_shares import NO_CLASSES, mean_class_shares, require_numbers
-from ...explain.ledgers import Ledger
 from ...explain.shares import estimate_shares
 from ...explain.targets import ValueFunction
 from ...fitting.fit import Fit
 from ...model.outputs import output_tensor
-from ..comparison import ExampleComparison, compare
 from ..diagnosis import Diagnosis, diagnosed
 from ..diagnosis.classes import UnsuitableLabels
 
-N_TYPICAL, MAX_LEDGERS = 2, 10
 N_STEPS = 5  # A few fixed steps serve for a mean over examples.
 MAX_TAGS = 50  # Each costs a backward pass, and a wider output is more likely a hidden state.
-MAX_LIME_FEATURES = 100
 
 
 @dataclass(frozen=True)
@@ -50,9 +45,8 @@ class Budget:
         return int(np.clip(affordable, self.min_examples, self.max_examples))
 
 
-FOR_EFFECTS = Budget(2_500, 4_500_000, 16, 256)
-FOR_DIAGNOSIS = Budget(75_000, 40_000_000, 200, 2000)
-FOR_LIME = Budget(64, 100_000, 0, 1)  # Its few hundred passes then take only seconds.
+FOR_EFFECTS = Budget(2_000, 3_700_000, 8, 256)
+FOR_DIAGNOSIS = Budget(25_000, 15_000_000, 100, 2000)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +81,10 @@ def _prototype_feed(fit: Fit) -> Feed:
 @torch.no_grad()
 def _has_classes(fit: Fit, feed: Feed) -> bool:
     """False if the output is one number."""
-    shape, task = output_tensor(fit.hook_point.model(feed.first())).shape[1:], fit.hook_point.model.facts.task
+    shape, task = (
+        output_tensor(fit.hook_point.model(feed.first(1))).shape[1:],
+        fit.hook_point.model.facts.task,
+    )
     if shape.numel() == 1:
         return False
     if task in NO_CLASSES:
@@ -125,53 +122,6 @@ def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress:
     )
 
 
-def typical_examples(fit: Fit, leaders: Sequence[int]) -> list[Any]:
-    """A short prototype of each of these units, while they last."""
-    chosen: dict[int, Any] = {}
-    for unit in leaders:
-        prototypes = [
-            prototype for prototype in fit.units[unit].prototypes[:5] if prototype.example is not None
-        ]
-        if prototypes and len(chosen) < N_TYPICAL:
-            best = min(prototypes, key=lambda p: (p.index in chosen, abs(len(p.excerpt.text) - 50)))
-            chosen[best.index] = best.example
-    return list(chosen.values())
-
-
-def explain_examples(
-    concepts: LayerConceptGraph, examples: Any, target: Any, is_asked: bool, **options: Any
-) -> tuple[Sequence[ExampleComparison], list[Ledger]]:
-    """Comparisons and ledgers of one target. For examples that nobody asked for, LIME runs only if it is quick."""
-    fit, methods = concepts.fitted, ["concepts", "saliency"]
-    examples = list(fit.feed(examples).examples)
-    if len(examples) > MAX_LEDGERS:
-        raise ValueError(
-            f"A report explains at most {MAX_LEDGERS} examples, not {len(examples)}. Pass fewer."
-        )
-    if is_asked or all(
-        FOR_LIME.n_examples(fit.feed([example]))
-        and len(fit.modality.features(example).names) <= MAX_LIME_FEATURES
-        for example in examples
-    ):
-        methods.append("lime")
-    results = compare(concepts, examples, target, methods=methods, **options)
-    return results, ledgers_for(concepts, results, target, **options)
-
-
-def ledgers_for(
-    concepts: LayerConceptGraph, results: Sequence[ExampleComparison], target: Any, **options: Any
-) -> list[Ledger]:
-    """For the first of the compared examples. ``target`` stands in where a result could not keep its own."""
-    results = results[:MAX_LEDGERS]
-    if not results or not concepts.facts.layer_gradient:
-        return []
-    targets = [
-        target if result.given_target is None and not isinstance(result.target, int) else result.given_target
-        for result in results
-    ]
-    return concepts.explain([result.example for result in results], targets, **options)
-
-
 def diagnose_for_report(
     concepts: LayerConceptGraph,
     data: Any,
@@ -183,13 +133,13 @@ def diagnose_for_report(
     """The diagnosis of the data, or else of a sample of the fitted examples, and which of the two it is."""
     fit = concepts.fitted
     if data is not None:
-        feed, source = fit.feed(data, labels, 32, extra), "the data"
+        feed, source = fit.feed(data, labels, 32, extra), "the data that was passed to write_report"
     elif labels is not None:
         raise ValueError("labels need the data that they belong to. Pass data= too.")
     elif fit.recording is not None and fit.recording.labels:
         feed, source = (
             fit.recording.feed.sample(FOR_DIAGNOSIS.n_examples(fit.recording.feed)),
-            "the fitted examples",
+            "examples that the units were fitted on",
         )
     else:
         return None, ""

@@ -6,7 +6,7 @@ const byId = (id) => document.getElementById(id);
 const [search, sort, list, preview] = ["search", "sort", "list", "preview"].map(byId);
 const map = document.querySelector(".map");
 const pages = all(".page");
-const N_MATCHES = 4; // The most latents that a search lists under a unit.
+const N_LISTED = 4; // The latents under a unit in the list, until the reader asks for more.
 const reportTitle = document.title;
 const rows = all("li", list).map((element) => ({
   element,
@@ -15,6 +15,7 @@ const rows = all("li", list).map((element) => ({
   measures: JSON.parse(element.dataset.measures),
 }));
 let listed = rows;
+let opened = null;
 
 // Searching and sorting
 
@@ -26,31 +27,49 @@ function pattern(term) {
   return new RegExp(start + term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), "u");
 }
 
-/** The unit's latents that have all the terms in their names, or the number that was typed after "latent". */
+const pageOf = (row) => byId(`unit-${row.unit}`);
+const textOf = (selector, root) => fold(all(selector, root).map((part) => part.textContent).join(" "));
+
+/** The unit's latents that the query names or numbers, and then those that fire on its terms. */
 function matchingLatents(row, terms) {
   if (!terms.length) return [];
-  row.latents ??= all(".latent", byId(`unit-${row.unit}`)).map((element) => {
-    const title = element.querySelector("h4") ?? element;
-    return { id: element.id, title, name: fold(title.querySelector(".name")?.textContent ?? "") };
-  });
+  row.latents ??= all(".latent", pageOf(row)).map((element) => ({
+    element,
+    name: textOf("h4 .name", element),
+    peaks: textOf(".excerpt b", element),
+  }));
   const id = fold(search.value).trim().replace(/\s+/, "-");
-  return row.latents.filter((latent) => latent.id === id || terms.every((term) => term.test(latent.name)));
+  const has = (text) => terms.every((term) => term.test(text));
+  const named = row.latents.filter((latent) => latent.element.id === id || has(latent.name));
+  return [...new Set([...named, ...row.latents.filter((latent) => has(latent.peaks))])].map(({ element }) => element);
 }
 
-function listMatches(row) {
+/** Links to these latents, under their unit in the list. */
+function listLatents(row, latents, limit = N_LISTED) {
   row.element.querySelector(".matches")?.remove();
-  if (!row.matches.length) return;
+  if (!latents.length) return;
   const box = Object.assign(document.createElement("div"), { className: "matches" });
-  for (const { id, title } of row.matches.slice(0, N_MATCHES)) {
-    const link = Object.assign(document.createElement("a"), { href: `#${id}` });
-    link.append(...title.cloneNode(true).childNodes);
+  for (const latent of latents.slice(0, limit)) {
+    const link = Object.assign(document.createElement("a"), { href: `#${latent.id}` });
+    const parts = [...all(".close-ups > :first-child", latent), ...latent.querySelector("h4").childNodes];
+    link.append(...parts.map((part) => part.cloneNode(true)));
     box.append(link);
   }
-  if (row.matches.length > N_MATCHES) {
-    const textContent = `and ${row.matches.length - N_MATCHES} more`;
-    box.append(Object.assign(document.createElement("p"), { className: "note", textContent }));
+  if (latents.length > limit) {
+    const textContent = `Show ${latents.length - limit} more`;
+    const onclick = () => listLatents(row, latents, Infinity);
+    box.append(Object.assign(document.createElement("button"), { textContent, onclick }));
   }
   row.element.append(box);
+}
+
+/** Without a search, the unit whose page is shown opens into its latents. */
+function openUnit() {
+  const row = search.value.trim() ? null : rows.find((other) => !pageOf(other).hidden);
+  if (row === opened) return;
+  if (opened && !search.value.trim()) listLatents(opened, []);
+  opened = row;
+  if (row) listLatents(row, all(".latent", pageOf(row)));
 }
 
 const [OWN_WORDS, LATENTS, EXAMPLES, NOWHERE] = [0, 1, 2, 3];
@@ -61,7 +80,7 @@ function distance(row, terms) {
   row.keywords ??= fold(row.element.dataset.keywords);
   if (terms.every((term) => term.test(row.keywords))) return OWN_WORDS;
   if (row.matches.length) return LATENTS;
-  const examples = () => all(".top :is(.excerpt, .tag)", byId(`unit-${row.unit}`));
+  const examples = () => all(".top :is(.excerpt, .tag)", pageOf(row));
   row.text ??= fold([row.keywords, ...examples().map((example) => example.textContent)].join(" "));
   return terms.every((term) => term.test(row.text)) ? EXAMPLES : NOWHERE;
 }
@@ -71,7 +90,7 @@ function arrange() {
   const measure = (row) => row.measures[sort.value][0] ?? -Number.MAX_VALUE;
   for (const row of rows) {
     row.matches = matchingLatents(row, terms);
-    listMatches(row);
+    listLatents(row, row.matches);
     row.distance = distance(row, terms);
     row.element.hidden = row.distance === NOWHERE;
     row.link.lastElementChild.textContent = row.measures[sort.value][1];
@@ -82,6 +101,8 @@ function arrange() {
   for (const row of rows) row.element.classList.toggle("first-loose", row === firstLoose);
   list.append(...ordered.map((row) => row.element));
   list.scrollTop = 0;
+  opened = null;
+  openUnit();
   byId("count").textContent = terms.length ? `${listed.length} of ${rows.length}` : "";
   byId("nothing").hidden = listed.length > 0 || !terms.length;
   for (const node of all(".map a")) node.classList.toggle("dim", rows[node.dataset.unit].distance === NOWHERE);
@@ -95,6 +116,7 @@ function route() {
   const listing = location.hash === "#units";
   document.body.classList.toggle("listing", listing);
   for (const other of pages) other.hidden = other !== page;
+  openUnit();
   for (const link of all("nav a, #list a")) {
     link.ariaCurrent = link.hash === (listing ? "#units" : `#${page.id}`) ? "page" : null;
   }
