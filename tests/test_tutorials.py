@@ -13,12 +13,14 @@ from tutorials import corpora, league, run, sources
 from tutorials.strategies import strategy_shares
 from tutorials.tagger import TAGS, BiLSTM, Tagger, Window, Words
 
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MODELS = {
-    "1_five_minutes": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
-    "3_circuits": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
-    "4_images": ["microsoft/resnet-50"],
-    "5_generation": ["distilbert/distilgpt2", "google-t5/t5-small"],
-    "6_autoencoder": ["distilbert/distilgpt2"],
+    "1_picture": ["microsoft/resnet-50"],
+    "2_generation": ["distilbert/distilgpt2", "google-t5/t5-small"],
+    "3_bias": [DISTILBERT],
+    "4_text_classifier": [DISTILBERT],
+    "6_circuits": [DISTILBERT],
+    "7_autoencoder": ["distilbert/distilgpt2"],
 }
 
 
@@ -31,7 +33,7 @@ def kernel(tmp_path_factory):
 
 @pytest.mark.parametrize("path", run.NOTEBOOKS.values(), ids=lambda path: path.stem)
 def test_notebook_runs_and_draws(path, request):
-    if path.stem != "9_graph_recovery":
+    if path.stem != "10_graph_recovery":
         request.getfixturevalue("data_dir")
     for name in MODELS.get(path.stem, []):
         request.getfixturevalue("pretrained")("AutoConfig", name)
@@ -41,7 +43,7 @@ def test_notebook_runs_and_draws(path, request):
 
 
 def test_notebooks_are_kept_without_outputs():
-    assert list(run.NOTEBOOKS) == list(range(1, 12))
+    assert list(run.NOTEBOOKS) == list(range(1, 13))
     for path in run.NOTEBOOKS.values():
         assert not any(cell.get("outputs") for cell in nbformat.read(path, as_version=4).cells), path.name
 

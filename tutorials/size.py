@@ -8,3 +8,8 @@ VARIABLE = "NETINTERP_SMALL"
 def sized(full, small):
     """``small`` if ``NETINTERP_SMALL=1``, else ``full``."""
     return small if os.environ.get(VARIABLE) == "1" else full
+
+
+def only_small(**options):
+    """Options that cut a pretrained model down to a few blocks at the small size. At full size there are none."""
+    return sized({}, options)
