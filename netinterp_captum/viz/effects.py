@@ -84,7 +84,7 @@ def report_effects(
         average = f"{outputs[0]}, averaged over"
     counts = np.array([measured.counts[index] for index in measured.means])
     effects = Effects(np.stack(list(measured.means.values()), 1), outputs, counts, measured.has_classes)
-    source = "drawn from the units' prototypes" if data is None else "of the data"
+    source = "drawn from the units' top examples" if data is None else "of the data"
     return (
         effects,
         f"Each bar is what a unit adds to {average} {counted(measured.n_examples, 'example')} {source}.",

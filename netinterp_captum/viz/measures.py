@@ -70,6 +70,10 @@ def unit_measures(
     if effects is not None:
         meaning = "How much the unit adds to the output or takes from it, on average."
         measures["importance"] = Measure("importance", meaning, effects.importance.tolist())
+    n_latents: list[float] = [len(unit.latents) for unit in units]
+    # In a language model the units with most neurons are signs, and those with most latents are topics.
+    if units.member_kind == "neuron" and units.has_directions and max(n_latents, default=0) > 1:
+        measures["latents"] = Measure("latents", "The number of the unit's latents.", n_latents)
     sizes: list[float] = [len(unit.members) for unit in units]
     measures["size"] = Measure("size", f"The number of the unit's {units.member_kind}s.", sizes)
     if any(unit.label_counts for unit in units):

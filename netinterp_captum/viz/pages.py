@@ -42,7 +42,7 @@ def data_urls(images: Mapping[str, Image.Image]) -> dict[str, str]:
     def estimate(scale: float) -> float:
         return len(images) / len(sample) * sum(len(data_url(shrunk(image, scale))) for image in sample)
 
-    scale, sample = 1.0, list(images.values())[:: max(1, len(images) // N_SAMPLED)]
+    scale, sample = 1.0, [images[name] for name in sorted(images)[:N_SAMPLED]]  # The names are hashes.
     while len(sample) < len(images) and scale > MIN_SCALE and estimate(scale) > MAX_IMAGE_BYTES:
         scale *= 0.85
     return {name: data_url(shrunk(image, scale)) for name, image in images.items()}

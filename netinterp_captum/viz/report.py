@@ -192,7 +192,7 @@ def write_report(
     compared_ledgers = ledgers_for(concepts, comparison, output_target, **options) if effects else []
     circuit = {"circuit": None}
     if len(fits) > 1:
-        candidates = [*explained.examples, *(result.example for result in comparison)]
+        candidates = [*explained.traceable, *(result.example for result in comparison)]
         candidates += [best.example for best in typical_prototypes(redacted.fitted, leaders)]
         shown = [redacted if one is concepts else redacted_fit(one, page_redactor(one)) for one in fits]
         if candidates:

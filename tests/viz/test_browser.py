@@ -141,7 +141,11 @@ def test_crops_show_what_the_unit_saw(visit, spots, tmp_path):
     example = spots.units[0].prototypes[0].example
     result = compare(spots, [example], methods=["concepts", "saliency"])
     page = visit(write_report(spots, tmp_path / "spots.html", comparisons=result))
-    for part in (".outlined", ".here img", ".tiled > .picture"):  # It opens on outlines, heat maps and crops.
+    for part in (
+        ".outlined",
+        ".here .heat",
+        ".tiled > .picture",
+    ):  # It opens on outlines, heat maps and crops.
         assert page.locator(f".opening {part}").first.bounding_box()["y"] < 400
     page.click('#list li[data-unit="1"] a')
     for part in (".crop", ".picture i"):

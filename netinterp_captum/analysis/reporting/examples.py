@@ -10,6 +10,7 @@ from ...concept_graph import LayerConceptGraph
 from ...explain.continuation import Continuation
 from ...explain.generation import ExplainedContinuation
 from ...explain.ledgers import Ledger
+from ...explain.pairs import PairLedger
 from ...fitting.fit import Fit
 from ...modalities import Text
 from ...units.excerpts import Prototype
@@ -18,7 +19,7 @@ from ..diagnosis import Diagnosis
 
 N_CHOSEN, MAX_EXAMPLES = 2, 10
 N_TOKENS = 6  # Of a continuation that nobody specified. Each has a ledger.
-GOOD_LENGTH, MAX_PROMPT_WORDS = 50, 16  # The first is in characters.
+GOOD_LENGTH, MAX_PROMPT_LENGTH = 50, 120  # in characters
 TYPICAL, MISTAKE = (
     "This is one of a leading unit's top examples.",
     "This is the model's most confident error.",
@@ -41,8 +42,11 @@ class Explained:
     comparisons: Sequence[ExampleComparison] = ()
 
     @property
-    def examples(self) -> list[Any]:
-        return [result.example for result in (*self.ledgers, *self.continuations, *self.comparisons)]
+    def traceable(self) -> list[Any]:
+        """Those that a circuit can follow, which a pair of an embedding model's texts is not."""
+        ledgers = [ledger for ledger in self.ledgers if not isinstance(ledger, PairLedger)]
+        results: list[Any] = [*ledgers, *self.continuations, *self.comparisons]
+        return [result.example for result in results]
 
 
 def _writes_text(fit: Fit) -> bool:
@@ -65,17 +69,22 @@ def typical_prototypes(fit: Fit, leaders: Sequence[int]) -> list[Prototype]:
     return list(chosen.values())
 
 
+def _oddness(prompt: str) -> float:
+    """Markup, numbers and signs make a poor first example, as does a very short or long text."""
+    n_signs = sum(not (character.isalpha() or character == " ") for character in prompt)
+    return n_signs + abs(len(prompt) - GOOD_LENGTH) / 10
+
+
 def _prompt(fit: Fit, leaders: Sequence[int]) -> list[Any]:
-    """One prompt. A causal model's is a prototype up to its peak, so that the unit bears on the next token."""
-    prototypes = [prototype for unit in leaders[:N_CHOSEN] for prototype in fit.units[unit].prototypes]
+    """One prompt. A causal model's is a prototype up to its peak, so that its unit bears on the next token."""
     starts = [
-        prototype.excerpt.text[: prototype.excerpt.span[1]].split()
-        for prototype in prototypes
-        if isinstance(prototype.example, str) and prototype.excerpt.span is not None
+        best.excerpt.text[: best.excerpt.span[1]][-MAX_PROMPT_LENGTH:]
+        for unit in fit.units
+        for best in unit.prototypes
+        if isinstance(best.example, str) and best.excerpt.span is not None
     ]
     if starts and fit.hook_point.model.facts.task == "next_token":
-        words = min(starts, key=lambda words: abs(len(" ".join(words)) - GOOD_LENGTH))
-        return [" ".join(words[-MAX_PROMPT_WORDS:])]
+        return [min(starts, key=_oddness)]
     return [prototype.example for prototype in typical_prototypes(fit, leaders)[:1]]
 
 
