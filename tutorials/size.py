@@ -11,5 +11,5 @@ def sized(full, small):
 
 
 def only_small(**options):
-    """Options that cut a pretrained model down to a few blocks at the small size. At full size there are none."""
+    """Options that cut down a model or its work at the small size. At full size there are none."""
     return sized({}, options)
