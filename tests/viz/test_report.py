@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from netinterp_captum import (
     SVD,
@@ -93,14 +94,31 @@ def test_an_unnamed_unit_is_headed_by_its_number_once(noise, written):
         assert not re.search(r"(\d+)\W+unit \1\b", re.sub("<.*?>", " ", text))
 
 
+class LookupCounter(TorchFunctionMode):
+    """Lists the number of examples in each lookup of embeddings."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is nn.functional.embedding:
+            self.counts.append(len(args[0]))
+        return function(*args, **kwargs or {})
+
+
 def test_the_model_sees_a_bounded_number_of_examples(many, written):
-    seen = []
-    with many.forward_func.register_forward_pre_hook(lambda _, args: seen.append(len(args[0]))):
+    seen, below, model = [], [], many.forward_func
+    with (
+        model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0]))),
+        LookupCounter(below),
+    ):
         written(many, effects=False, stability=False)
         assert seen == []
         effects = measure_effects(many.fitted, None, None, None, False)
-    # Each example takes five steps and three other passes, and each batch of eight takes one trial.
-    assert 100 < effects.n_examples <= 256 and sum(seen) <= (8 + 1 / 8) * effects.n_examples + 4
+    # Each example takes one whole pass. A trial of the shortcut and five steps run only above the layer.
+    assert 100 < effects.n_examples <= 256 and sum(seen) <= (7 + 1 / 8) * effects.n_examples + 1
+    assert sum(below) <= effects.n_examples + 1
 
 
 def test_class_names_come_from_the_configuration_unless_given(network, written):

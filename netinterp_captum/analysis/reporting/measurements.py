@@ -22,6 +22,7 @@ from ...explain.shares import estimate_shares
 from ...explain.targets import ValueFunction
 from ...fitting.fit import Fit
 from ...model.outputs import output_tensor
+from ...model.replay import Replayer
 from ..diagnosis import Diagnosis, diagnosed
 from ..diagnosis.classes import UnsuitableLabels
 
@@ -108,13 +109,20 @@ def measure_effects(fit: Fit, data: Any, target: Any, extra: Any, show_progress:
     feed = feed.only(order[: FOR_EFFECTS.n_examples(feed)])
     count = len(feed.examples)
 
+    replayer, replay = Replayer(fit.hook_point), None
+
+    def first_pass(batch: Batch) -> Any:
+        nonlocal replay
+        output, *_, replay = replayer.start(batch)
+        return output
+
     def measure(batch: Batch, value: ValueFunction) -> Tensor:
         return estimate_shares(
-            fit.reader, fit.units.dictionary, batch, value, n_steps=N_STEPS, max_rows=8
+            fit.reader, fit.units.dictionary, batch, value, n_steps=N_STEPS, max_rows=8, replay=replay
         ).totals
 
     if target is None and _has_classes(fit, feed):
-        return MeanEffects(*mean_class_shares(fit.reader, feed, measure), True, count)
+        return MeanEffects(*mean_class_shares(fit.reader, feed, measure, first_pass=first_pass), True, count)
     batches = batch_targets(fit, feed, target)
     shares = [require_numbers(measure(batch, value), part.examples.indices) for part, batch, value in batches]
     return MeanEffects(
