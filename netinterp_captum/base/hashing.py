@@ -1,9 +1,10 @@
 """Hashing the texts, numbers and arrays inside a nested value."""
 
 import hashlib
+import math
 import sys
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 NUMBERS = {int, float}
+BLOCK_ROWS, MAX_ROW_VALUES = 1024, 4096
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -61,8 +63,18 @@ def content_hash(example: Any) -> int:
     return int.from_bytes(digest.digest()[:8], "little")
 
 
-def content_hashes(examples: Iterable[Any]) -> np.ndarray:
-    return np.fromiter(map(content_hash, examples), np.uint64)
+def content_hashes(examples: Any) -> np.ndarray:
+    """The :func:`content_hash` of each. The rows of a table are hashed without being taken apart."""
+    is_table = type(examples) is np.ndarray and examples.dtype.kind in "biuf"
+    is_table = is_table or (type(examples) is Tensor and examples.layout == torch.strided)
+    if not (is_table and examples.ndim > 1 and 0 < math.prod(examples.shape[1:]) <= MAX_ROW_VALUES):
+        return np.fromiter(map(content_hash, examples), np.uint64)
+    digests = []
+    for start in range(0, len(examples), BLOCK_ROWS):
+        block = examples[start : start + BLOCK_ROWS]
+        rows = np.frombuffer(_bytes(block), np.uint8).reshape(len(block), -1)
+        digests += [hashlib.sha1(row.data, usedforsecurity=False).digest()[:8] for row in rows]
+    return np.frombuffer(b"".join(digests), "<u8").astype(np.uint64)
 
 
 def size_in_bytes(example: Any) -> int:

@@ -124,7 +124,11 @@ class Feed:
         is_read_anyway = len(indices) and self.modality.lengths([self.examples[indices[0]]]) is not None
         if not (is_read_anyway or isinstance(self.examples.items, list | tuple | Columns)):
             return indices
-        return indices[content_hashes(self.only(indices).examples).argsort(kind="stable")]
+        items, examples = self.examples.items, self.only(indices).examples
+        is_one_array = isinstance(items, Columns) and isinstance(items.columns, Tensor | np.ndarray)
+        if is_one_array and items.columns.ndim == 2 and len(indices) == len(items):
+            return indices[content_hashes(items.columns)[indices - examples.offset].argsort(kind="stable")]
+        return indices[content_hashes(examples).argsort(kind="stable")]
 
     def batches(
         self, indices: np.ndarray | None = None, title: str | None = "Running the model"

@@ -120,7 +120,7 @@ def _contents(batch: Batch, live: np.ndarray) -> np.ndarray:
     masks = {
         key: tensor.numpy() != 0 for key, tensor in tensors.items() if str(key).endswith("attention_mask")
     }
-    columns = []
+    columns: list[Any] = []
     for key, tensor in tensors.items():
         arrays = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
         real = masks.get(
@@ -129,8 +129,8 @@ def _contents(batch: Batch, live: np.ndarray) -> np.ndarray:
         if real.ndim == 2 and real.shape == arrays.shape[:2]:
             columns.append([array[kept] for array, kept in zip(arrays, real, strict=True)])
         else:
-            columns.append(list(np.ascontiguousarray(arrays.reshape(len(arrays), -1))))
-    return content_hashes(zip(*columns, strict=True))
+            columns.append(np.ascontiguousarray(arrays.reshape(len(arrays), -1)))
+    return content_hashes(columns[0] if len(columns) == 1 else zip(*columns, strict=True))
 
 
 def _in_pieces(batches: Iterable[LabelledBatch], model: Model) -> Iterator[LabelledBatch]:
