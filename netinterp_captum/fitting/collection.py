@@ -44,6 +44,8 @@ def collect(
             checkpoint.note(layers[0].examples, summaries)
     if checkpoint is not None:
         checkpoint.save(summaries)
+    for summary in summaries:
+        summary.merge_processes()
     return list(zip(recordings, summaries, strict=True)), checkpoint
 
 

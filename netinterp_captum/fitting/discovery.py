@@ -30,9 +30,8 @@ N_GRADIENTS = 32
 def discover(
     activations: Activations, recording: Recording, resumer: Resumer
 ) -> tuple[ConceptUnits, Recovery | None]:
-    activations.merge_processes()
     reader, processes = recording.reader, activations.processes
-    rows_per_example = max(1, activations.n_rows / len(activations.examples))
+    rows_per_example = resumer.rows_per_example
     examples = activations.hold_out(n_affordable(reader.hook_point.model.facts, rows_per_example))
     held_out = HeldOut(reader, recording.feed, examples, rows_per_example, processes, resumer)
     measured: MutableMapping[Coder, Recovery | None] = WeakKeyDictionary()
@@ -70,11 +69,13 @@ def _gradients(activations: Activations, feed: Feed, resumer: Resumer) -> list[T
     n_held_out = len(activations.held_out_examples)
     examples = activations.examples.draw(n_held_out + N_GRADIENTS)[0][n_held_out:].tolist()
     gradients = {}
-    for index in processes.paced(np.intersect1d(np.array(examples, int), feed.examples.indices).tolist()):
-        run = resumer.once(np.array([index]), feed.one(index))
+    in_shard = np.array(examples, int)[np.isin(examples, feed.examples.indices)]
+    alone = hook_point.model.facts.task == "embedding"  # Its output may hold the padding's states.
+    for indices, batch in processes.paced(resumer.batches(feed, in_shard, alone=alone)):
+        run = resumer.once(indices, batch)
         with Attempt():  # Some operations have no backward pass.
             gradient_of = differentiate(hook_point, partial(strength, run))[2]
-            gradients[index] = strongest_rows(gradient_of(0))
+            gradients.update(zip(indices.tolist(), map(strongest_rows, gradient_of(0).split(1)), strict=True))
     gradients = processes.union(gradients)
     return [gradients[index] for index in examples if index in gradients]
 

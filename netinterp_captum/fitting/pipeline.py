@@ -35,7 +35,7 @@ def fit_model(
         collected, checkpoint = collect(placements, prepared.feed, settings, processes)
         fits = []
         for placement, (recording, activations) in zip(placements, collected, strict=True):
-            resumer = Resumer(placement.reader, recording)
+            resumer = Resumer(placement.reader, recording, activations.n_rows / len(activations.examples))
             units, recovery = discover(activations, recording, resumer)
             units = with_prototypes(units, recording, placement.modality, activations)
             units = with_promotions(units, resumer, placement.modality, prepared.feed, processes)

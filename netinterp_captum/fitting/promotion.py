@@ -4,7 +4,7 @@ A removal measures all the outputs in one pass, where shares would take a backwa
 language model's latent is instead added to an empty row, which is cheap enough to do whenever one is printed.
 """
 
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +16,6 @@ from torch import Tensor
 from ..base.classes import configured_names
 from ..base.failures import Attempt
 from ..base.processes import ALONE, Processes
-from ..base.progress import tracked
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
 from ..data.feed import Feed
@@ -52,31 +51,64 @@ class _Drop:
 
 @torch.no_grad()
 def _drops(
-    resumer: Resumer, dictionary: Dictionary, index: int, batch: Batch, places: list[Place]
-) -> list[_Drop]:
-    """What each unit adds to one example's outputs, at its position if outputs have one."""
+    resumer: Resumer, dictionary: Dictionary, indices: np.ndarray, batch: Batch, rounds: list[list[Place]]
+) -> dict[tuple[int, int], _Drop]:
+    """By example and unit: what the unit adds to the outputs, at its position if outputs have one.
+
+    Each of the ``rounds`` is one call of the model, and has a place for each row of the batch.
+    """
     facts = resumer.reader.hook_point.model.facts
-    output, values, _, run = resumer.start(np.array([index]), batch)
+    output, values, _, run = resumer.start(indices, batch)
     intact, codes = output_tensor(output), dictionary.encode(values)
 
-    def read(outputs: Tensor, position: Any) -> Tensor:
+    def read(outputs: Tensor, row: int, position: Any) -> Tensor:
         if facts.task in AT_A_POSITION:
             at = position if values.shape[1:-1] == outputs.shape[1:2] and position is not None else -1
             # Roots of probabilities: logits would favour tokens that never come, and probabilities the commonest.
-            return facts.logits(at_least_float32(outputs[0, at])).softmax(-1).sqrt()
-        scores = at_least_float32(outputs).flatten()
+            return facts.logits(at_least_float32(outputs[row, at])).softmax(-1).sqrt()
+        scores = at_least_float32(outputs).reshape(len(batch), -1)[row]
         return scores - scores.mean() if facts.task == "classes" else scores
 
-    def drop(unit: int, position: Any) -> _Drop:
-        part = dictionary.part(codes, torch.arange(len(dictionary)) == unit)
-        before = read(intact, position)
-        after = read(output_tensor(run(lambda rows: (rows - part).to(rows))), position)
-        amounts = (before - after).nan_to_num(0, 0, 0)
-        outputs = amounts.abs().topk(min(MOST_OUTPUTS, len(amounts))).indices
-        size = float(before.nan_to_num(0, 0, 0).abs().max())
-        return _Drop(outputs.cpu().numpy(), amounts[outputs].cpu().numpy(), len(amounts), size)
+    def without(units: list[int]) -> Tensor:
+        is_removed = torch.arange(len(dictionary)) == torch.tensor(units).view(-1, *[1] * (values.ndim - 1))
+        part = dictionary.part(codes, is_removed)
+        return output_tensor(run(lambda rows: (rows - part).to(rows)))
 
-    return [drop(*place) for place in places]
+    drops = {}
+    for places in rounds:
+        changed = without([unit for unit, _ in places])
+        for row, (unit, position) in enumerate(places):
+            before = read(intact, row, position)
+            amounts = (before - read(changed, row, position)).nan_to_num(0, 0, 0)
+            outputs = amounts.abs().topk(min(MOST_OUTPUTS, len(amounts))).indices
+            size = float(before.nan_to_num(0, 0, 0).abs().max())
+            drops[int(indices[row]), unit] = _Drop(
+                outputs.cpu().numpy(), amounts[outputs].cpu().numpy(), len(amounts), size
+            )
+    return drops
+
+
+def _measured_drops(
+    resumer: Resumer,
+    dictionary: Dictionary,
+    feed: Feed,
+    places: Mapping[int, list[Place]],
+    processes: Processes,
+) -> dict[tuple[int, int], _Drop]:
+    """Of all the ranks. Where examples share a batch, each has a row for each of its places."""
+    indices = np.intersect1d(list(places), feed.examples.indices)
+    shares_batches = resumer.reader.hook_point.model.facts.has_one_prediction
+    if shares_batches:
+        indices = np.repeat(indices, [len(places[index]) for index in indices])
+    waiting, drops = {index: iter(own) for index, own in places.items()}, {}
+    for chosen, batch in processes.paced(resumer.batches(feed, indices, "Measuring what the units promote")):
+        if shares_batches:
+            rounds = [[next(waiting[index]) for index in chosen]]
+        else:
+            rounds = [[place] for place in places[chosen[0]]]
+        with Attempt():  # A fit needs the model only as far as the layer.
+            drops.update(_drops(resumer, dictionary, chosen, batch, rounds))
+    return processes.union(drops)
 
 
 def _places_by_example(prototypes: Mapping[int, Sequence[Prototype]]) -> dict[int, list[Place]]:
@@ -126,16 +158,11 @@ def with_promotions(
     affordable = sum(processes.exchange(len(feed.examples))) // (EXAMPLES_A_PROTOTYPE * len(chosen))
     count = np.clip(affordable, MIN_PROTOTYPES, MAX_PROTOTYPES)
     places = _places_by_example({unit.index: unit.prototypes[:count] for unit in chosen})
-    by_example = {}
-    held = np.intersect1d(list(places), feed.examples.indices).tolist()
-    for index in processes.paced(tracked(held, "Measuring what the units promote", feed.show_progress)):
-        batch = feed.one(index)
-        with Attempt():  # A fit needs the model only as far as the layer.
-            by_example[index] = _drops(resumer, units.dictionary, index, batch, places[index])
     drops = defaultdict(list)
-    for index, measured in sorted(ChainMap(*processes.exchange(by_example)).items()):
-        for (number, _), drop in zip(places[index], measured, strict=True):
-            drops[number].append(drop)
+    for (_, number), drop in sorted(
+        _measured_drops(resumer, units.dictionary, feed, places, processes).items()
+    ):
+        drops[number].append(drop)
     least = WEAK * max((abs(_agreed_drop(unit_drops)).max() for unit_drops in drops.values()), default=0)
     described = list(units)
     for number, unit_drops in drops.items():
@@ -166,7 +193,8 @@ def latent_promotions(
     resumer, latents, drops = Resumer(reader), dictionary.per_latent(), defaultdict(list)
     for index, places in _places_by_example(chosen).items():
         batch = Batch.of(modality.encode([examples[index]]), extra_for(index)).map(Tensor.detach)
-        for (latent, _), drop in zip(places, _drops(resumer, latents, index, batch, places), strict=True):
+        rounds = [[place] for place in places]
+        for (_, latent), drop in _drops(resumer, latents, np.array([index]), batch, rounds).items():
             drops[latent].append(drop)
     for latent, latent_drops in drops.items():
         least = NEGLIGIBLE * max(drop.size for drop in latent_drops)

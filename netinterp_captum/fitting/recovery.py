@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -25,7 +25,7 @@ from ..model.resumption import Resumer, Run
 from .reference_output import ReferenceOutput
 
 MAX_EXAMPLES, MIN_EXAMPLES = 128, 8
-MAX_ROWS, MAX_PREDICTIONS, BATCH_ROWS = 2**14, 2**11, 2**10
+MAX_ROWS, MAX_PREDICTIONS = 2**14, 2**11
 LITTLE_RECOVERED, NOTABLE_DIFFERENCE = 0.5, 0.03
 MANY_CLASSES = 100
 
@@ -123,12 +123,11 @@ class HeldOut:
 
     @cached_property
     def _batches(self) -> list[_HeldOutBatch]:
-        facts, resumer, batches = self.reader.hook_point.model.facts, self.resumer or Resumer(self.reader), []
-        size = int(np.clip(BATCH_ROWS / self.rows_per_example, 1, self.feed.batch_size))
-        feed = replace(self.feed, batch_size=size if facts.has_one_prediction else 1)
-        in_shard = self.examples[np.isin(self.examples, feed.examples.indices)]
-        for indices, batch, _ in self.processes.paced(feed.batches(in_shard, title=None)):
-            output, values, live, run = resumer.start(indices, batch.map(Tensor.detach))
+        facts, batches = self.reader.hook_point.model.facts, []
+        resumer = self.resumer or Resumer(self.reader, None, self.rows_per_example)
+        in_shard = self.examples[np.isin(self.examples, self.feed.examples.indices)]
+        for indices, batch in self.processes.paced(resumer.batches(self.feed, in_shard)):
+            output, values, live, run = resumer.start(indices, batch)
             reference = None
             with Attempt():  # The output may hold no tensor.
                 reference = ReferenceOutput(

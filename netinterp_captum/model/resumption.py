@@ -1,6 +1,7 @@
 """Running the modules above a layer on the rows that a pass has recorded, so that those below never run again."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from ..base.failures import Attempt
 from ..base.rows import Rows
 from ..data.batch import Batch
+from ..data.feed import Feed
 from .hook_point import Edit, HookPoint
 from .outputs import output_tensor, outputs_agree
 from .reader import Reader
@@ -20,6 +22,7 @@ from .replay import Replayer, read_and_cache, with_cached_outputs
 
 MIN_WEIGHTS = 2**18  # A smaller model runs in less time than it takes to look its rows up.
 N_TRIED = 3
+BATCH_ROWS = 512  # Enough to fill a matrix product. Few examples of mixed lengths waste much on padding.
 
 Run = Callable[[Edit], Any]  # The model's output on one batch, with the layer edited.
 
@@ -61,8 +64,24 @@ class Resumer:
     is tried first, on a few examples. Otherwise they run once for each batch, as in a :class:`Replayer`.
     """
 
-    def __init__(self, reader: Reader, recording: Recording | None = None) -> None:
+    def __init__(
+        self, reader: Reader, recording: Recording | None = None, rows_per_example: float = BATCH_ROWS
+    ) -> None:
+        self.rows_per_example = max(1, rows_per_example)
         self.reader, self._recording, self._replayer = reader, recording, Replayer(reader.hook_point)
+
+    def batches(
+        self, feed: Feed, indices: np.ndarray, title: str | None = None, alone: bool = False
+    ) -> Iterator[tuple[np.ndarray, Batch]]:
+        """The examples in small batches. Those with an output at each position go alone."""
+        n_positions = self.rows_per_example
+        if self.reader.pool is not None and self._recording is not None:
+            n_positions = math.prod(self._recording.grid)
+        size = int(np.clip(BATCH_ROWS / n_positions, 1, feed.batch_size))
+        if alone or not self.reader.hook_point.model.facts.has_one_prediction:
+            size = 1
+        for chosen, batch, _ in replace(feed, batch_size=size).batches(indices, title):
+            yield chosen, batch.map(Tensor.detach)
 
     @torch.no_grad()
     def start(self, indices: np.ndarray, batch: Batch) -> tuple[Any, Tensor, Tensor, Run]:

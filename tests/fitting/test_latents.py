@@ -1,6 +1,7 @@
 """Learned latents through the whole interface, on a model in which every word has a direction of its own."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import netinterp_captum as nc
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Text, intervene
+from netinterp_captum.fitting.search import search_latents
 from tests.parts import owners
 from tests.words import word_tokenizer
 from tests.zoo import Net
@@ -95,6 +97,15 @@ def test_prototypes_are_the_examples_with_the_largest_codes(concepts):
             )
             assert prototype.example == TEXTS[prototype.index]
             assert prototype.excerpt.word == prototype.example.split()[prototype.position]
+
+
+def test_a_search_gives_no_latent_that_has_nothing_to_show(concepts):
+    table, soup = concepts.units.latent_examples, latent_of(concepts, "soup").index
+    units = replace(
+        concepts.units, latent_examples=replace(table, hits=table.hits[table.hits["latent"] != soup])
+    )
+    found = search_latents(replace(concepts.fitted, units=units), "soup", 20)
+    assert all(latent.prototypes for latent in found)
 
 
 def test_a_word_s_latent_is_named_for_it_promotes_its_class_and_is_found(concepts):
