@@ -91,6 +91,7 @@ class PursuitCoder(Coder):
     emphasis: Tensor
     neurons: Tensor
     lengths: Tensor
+    emphasised: Tensor
     by_neuron: Tensor
     gram: Tensor
 
@@ -113,8 +114,10 @@ class PursuitCoder(Coder):
         with in_full_precision(learned):
             lengths = weighted_length(self.directions, emphasis)[:, 0].clamp(min=1e-30)
             self.hold(lengths=lengths)
+            emphasised = torch.addmm(learned, learned @ emphasis.T, emphasis) if len(emphasis) else learned
+            self.hold(emphasised=emphasised)
             # With a row for each neuron, a sparse row's products are a short sum of rows.
-            self.hold(by_neuron=learned.T.contiguous() if len(neurons) else learned[:0])
+            self.hold(by_neuron=emphasised.T.contiguous() if len(neurons) else learned[:0])
             gram = torch.cat([self._projections(learned), self._projections(axes)])
             self.hold(gram=gram.div_(lengths[:, None]))
 
@@ -130,25 +133,28 @@ class PursuitCoder(Coder):
 
     def _projections(self, vectors: Tensor) -> Tensor:
         """``(rows, latents)``: inner products under the emphasis, with directions that have length 1 under it."""
+        if not len(self.neurons):
+            return inner(vectors, self.emphasised).div_(self.lengths)
+        products = (
+            sparse_product(vectors, self.by_neuron) if is_sparse(vectors) else inner(vectors, self.emphasised)
+        )
         if len(self.emphasis):
             vectors = torch.addmm(vectors, vectors @ self.emphasis.T, self.emphasis)
-        if not len(self.neurons):
-            return inner(vectors, self.learned).div_(self.lengths)
-        products = (
-            sparse_product(vectors, self.by_neuron) if is_sparse(vectors) else inner(vectors, self.learned)
-        )
         own = vectors if len(self.neurons) == self.width else vectors[:, self.neurons]
         return torch.cat([products, own], 1).div_(self.lengths)
 
     def _code_block(self, deviations: Tensor) -> tuple[Tensor, Tensor]:
         relative = deviations.detach() / self.min_length  # Its square is finite at any scale of the layer.
-        size = self.min_length * weighted_length(relative, self.emphasis).clamp(min=1)
-        scaled = deviations / size
+        relative_size = weighted_length(relative, self.emphasis).clamp(min=1)
+        size = self.min_length * relative_size
         with torch.no_grad():
-            projections = self._projections(scaled)
+            projections = self._projections(relative).div_(relative_size)
             chosen = _choose(self.gram, projections, min(self.n_active, self.n_latents))
         indices = chosen.clamp(min=0)
-        if scaled.requires_grad:  # Only the chosen latents are kept for the backward pass.
+        if (
+            deviations.requires_grad and torch.is_grad_enabled()
+        ):  # Only the chosen latents are kept for the backward pass.
+            scaled = deviations / size
             scaled = scaled + scaled @ self.emphasis.T @ self.emphasis
             projections = self.slopes(indices, scaled) / self.lengths[indices]
         else:

@@ -63,6 +63,9 @@ def _grow(
         size *= SETTINGS.growth**2 if recovered < SETTINGS.poor_recovery else SETTINGS.growth
         if 2 * size > largest:
             size = largest
+        is_cheap = size * rows.deviations.shape[1] <= SETTINGS.cheap_step
+        if recovered >= SETTINGS.nearly_complete_recovery and not is_cheap:
+            break
         activations.announce(f"Learning {size:,} latents")
         candidate = _many_latents_per_unit(rows, membership, size, rows.neurons, n_active)
         candidate_recovered = _recovered(activations, candidate)
@@ -73,7 +76,7 @@ def _grow(
 
     # Only a grown dictionary on a layer that is not narrow has the full number of active latents.
     may_double = n_active is None and best.coder.n_active == SETTINGS.n_active
-    if may_double and recovered < 1 - SETTINGS.min_gain_of_doubling:
+    if may_double and recovered < SETTINGS.nearly_complete_recovery:
         doubled = best.with_active(2 * SETTINGS.n_active)
         if _recovered(activations, doubled) > recovered + SETTINGS.min_gain_of_doubling:
             return doubled

@@ -41,12 +41,16 @@ class LearningSettings:
     growth: int = 4
     poor_recovery: float = 0.75
     complete_recovery: float = 0.99
+    # On real layers a later step takes away about a quarter of the error, and twice the active latents up to half.
+    # From this recovery on, neither gains what it must. A step is then tried only up to so many latents times neurons.
+    nearly_complete_recovery: float = 0.98
+    cheap_step: int = 2**20
     # From a good recovery on, a step must gain this much. Below it, a small loss is the noise of a few examples.
     good_recovery: float = 0.95
     min_gain: float = 0.005
     tolerated_loss: float = 0.03
     # What twice as many active latents must gain, since they make every explanation longer.
-    min_gain_of_doubling: float = 0.0125
+    min_gain_of_doubling: float = 0.01
     # The limits of growth. Costs grow with the size, so beyond the medium one it is for data whose pass is long too.
     max_learned: int = 4096
     sampled_rows_per_latent: int = 8
