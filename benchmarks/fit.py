@@ -1,8 +1,10 @@
-"""What a whole fit costs: ``python -m benchmarks.fit [forward] [scaling] [wide] [attribution]``.
+"""What a whole fit costs: ``python -m benchmarks.fit [PART ...]``.
 
-Each part prints a Markdown table. Runs whose memory is measured get a process each.
+The parts are distilbert, feed_forward, resnet, smollm2, growth, scaling, wide and attribution. Each prints a Markdown
+table. Those that measure memory need Linux.
 """
 
+import ctypes
 import multiprocessing
 import re
 import sys
@@ -12,14 +14,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from netinterp_captum import LayerConceptGraph, Text
 from tutorials.corpora import load_table
 
-MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-LAYER = "distilbert.transformer.layer.{}.ffn.activation"
+from .decisions import sites
+from .decisions.measures import our_recovery
+
 GIB = 2**30
 
 
@@ -29,30 +33,83 @@ def seconds(work: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
     return time.perf_counter() - start
 
 
-def distilbert() -> tuple[nn.Module, Any]:
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+@torch.inference_mode()
+def plain_pass(subject: sites.Subject, batch_size: int, share: int, start: int) -> np.ndarray:
+    """The seconds that one batch in ``share`` takes, with its encoding, and those batches' part of all the data.
 
-    return AutoModelForSequenceClassification.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    Texts are sorted by their number of tokens beforehand, and a language model keeps no cache.
+    """
+    examples, options = subject.train, {"use_cache": False} if subject.model.can_generate() else {}
+    sizes = np.ones(len(examples))
+    if isinstance(subject.modality, Text):
+        sizes = np.array(subject.modality.lengths(examples))
+    order = sizes.argsort(kind="stable")
+    totals = np.zeros(2)
+    for places in np.split(order, range(batch_size, len(order), batch_size))[start::share]:
+        started = time.perf_counter()
+        (batch,) = subject.batches([examples[place] for place in places], batch_size, longest=None)
+        subject.model(**batch, **options)
+        totals += time.perf_counter() - started, sizes[places].sum() / sizes.sum()
+    return totals
 
 
-def forward(n_texts: int = 2400) -> None:
-    """A default fit beside one plain pass. Both tokenise; the plain pass is given its texts already sorted."""
-    (model, tokenizer), table = distilbert(), load_table("sst", "train").sample(n_texts, random_state=0)
-    texts = sorted(table.text, key=lambda text: len(tokenizer(text).input_ids))
+def beside_a_pass(name: str, subject: sites.Subject, batch_sizes: list[int], share: int) -> None:
+    """A default fit, and plain passes on one batch in ``share``, half of them before the fit and half after it."""
+    concepts = LayerConceptGraph(subject.model, subject.layer, modality=subject.modality)
+    plain_pass(subject, 1, len(subject.train), 0)  # The first call of a model is slow.
+    before = [plain_pass(subject, size, 2 * share, share // 2) for size in batch_sizes]
+    taken = seconds(concepts.fit, subject.train)
+    after = [plain_pass(subject, size, 2 * share, share + share // 2) for size in batch_sizes]
+    print(f"| {name} | Seconds | The fit over this |\n|---|--:|--:|\n| The fit | {taken:.1f} | |")
+    for size, (timed, part) in zip(batch_sizes, np.add(before, after), strict=True):
+        print(
+            f"| One pass in batches of {size} | {timed / part:.1f} | {taken * part / timed:.2f} |", flush=True
+        )
+    hooks = sites.PlainHooks(subject, concepts.layer)
+    at_mean = hooks.errors(concepts.units.dictionary.coder.offsets.mean_of(hooks.rows))
+    figures = our_recovery(concepts, hooks, at_mean)
+    print("\nOn the test examples:", ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
 
-    @torch.inference_mode()
-    def plain(texts: list[str]) -> None:
-        for start in range(0, len(texts), 32):
-            model(**tokenizer(texts[start : start + 32], padding=True, return_tensors="pt"))
 
-    plain(texts[-64:])
-    baseline = seconds(plain, texts)
-    print(f"| {n_texts:,} SST sentences | Seconds | Ratio |\n|---|--:|--:|")
-    print(f"| One plain forward pass | {baseline:.1f} | 1.00 |")
-    for layer in ("distilbert.transformer.layer.3", LAYER.format(3), LAYER.format(5)):
-        concepts = LayerConceptGraph(model, layer, modality=Text(tokenizer))
-        taken = seconds(concepts.fit, table.text, table.label)
-        print(f"| Fit of {layer} ({len(concepts.units)} units) | {taken:.1f} | {taken / baseline:.2f} |")
+def distilbert() -> None:
+    beside_a_pass("DistilBERT, 2,400 sentences", sites.distilbert(), [32], 2)
+
+
+def feed_forward() -> None:
+    beside_a_pass("DistilBERT's feed-forward layer 3", sites.distilbert_feed_forward(), [32], 2)
+
+
+def resnet() -> None:
+    beside_a_pass("ResNet-50, 1,000 pictures", sites.resnet_dogs(), [32, 4], 8)
+
+
+def smollm2() -> None:
+    beside_a_pass("SmolLM2-135M, 130,000 tokens", sites.smollm2(130_000), [8], 8)
+
+
+def growth() -> None:
+    """DistilBERT at ten times the texts, and at ten times their length. Memory is the whole process's peak."""
+    subject, words = sites.distilbert(), " ".join(load_table("sst", "train").text).split()
+
+    def measured(n_texts: int, n_words: int) -> np.ndarray:
+        subject.train = [" ".join(words[start * n_words :][:n_words]) for start in range(n_texts)]
+        concepts = LayerConceptGraph(subject.model, modality=subject.modality)
+        forget_the_peak()
+        timed, part = plain_pass(subject, 32, 1 + n_texts // 128, 0)
+        peak_of_the_pass = peak_bytes()
+        forget_the_peak()
+        return np.array([seconds(concepts.fit, subject.train), peak_bytes(), timed / part, peak_of_the_pass])
+
+    plain_pass(subject, 1, len(subject.train), 0)
+    first = measured(64, 20)
+    print(
+        "| Texts | Words | The fit's time | Its memory | A pass's time | Its memory |\n|--:|--:|--:|--:|--:|--:|"
+    )
+    print("| 64 | 20 | {:.1f} s | {:.2f} GiB | {:.1f} s | {:.2f} GiB |".format(*first / [1, GIB, 1, GIB]))
+    for size in ((640, 20), (64, 200)):
+        print(
+            "| {} | {} | {:.1f} x | {:.2f} x | {:.1f} x | {:.2f} x |".format(*size, *measured(*size) / first)
+        )
 
 
 class Sequences(torch.utils.data.Dataset):
@@ -75,6 +132,11 @@ class Sequences(torch.utils.data.Dataset):
 def peak_bytes() -> int:
     """From Linux's own record: ``ru_maxrss`` would start at the parent process's peak."""
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def forget_the_peak() -> None:
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _synthetic_fit(width: int, n_rows: int, options: dict[str, Any]) -> tuple[float, int, int, int]:
@@ -113,8 +175,9 @@ def attribution() -> None:
     """All units of one sentence, beside the Captum classes that give the same numbers."""
     from captum.attr import LayerFeatureAblation, LayerGradientXActivation
 
-    (model, tokenizer), texts = distilbert(), load_table("sst", "train").text[:200].tolist()
-    concepts = LayerConceptGraph(model, LAYER.format(3), modality=Text(tokenizer)).fit(texts)
+    subject, texts = sites.distilbert_feed_forward(), load_table("sst", "train").text[:200].tolist()
+    model, tokenizer = subject.model, subject.modality.tokenizer
+    concepts = LayerConceptGraph(model, subject.layer, modality=subject.modality).fit(texts)
     text = ["The plot is thin, but the acting is not bad at all."]
     ids, mask = tokenizer(text, return_tensors="pt").input_ids, concepts.layer_mask()
     gradient, ablation = (
@@ -133,7 +196,8 @@ def attribution() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (forward, scaling, wide, attribution)}
+    every = distilbert, feed_forward, resnet, smollm2, growth, scaling, wide, attribution
+    parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         parts[name]()
         print(flush=True)

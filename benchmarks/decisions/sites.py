@@ -31,7 +31,7 @@ class Subject:
     test: list
     layer: str | None = None
 
-    def batches(self, examples, size=16):
+    def batches(self, examples, size=16, longest=LONGEST):
         """As a user would make them, with texts of like length together."""
         examples = sorted(examples, key=len) if isinstance(examples[0], str) else examples
         for start in range(0, len(examples), size):
@@ -39,7 +39,7 @@ class Subject:
             if isinstance(self.modality, Images):
                 yield dict(self.modality.preprocess(part, return_tensors="pt"))
             else:
-                options = {"padding": True, "truncation": True, "max_length": LONGEST}
+                options = {"padding": True, "truncation": True, "max_length": longest}
                 yield dict(self.modality.tokenizer(part, return_tensors="pt", **options))
 
 
@@ -53,7 +53,7 @@ class PlainHooks:
     def __init__(self, subject, layer):
         self.model, self.layer, self.skipped = subject.model, layer, list(subject.blocks)[: subject.n_below]
         self.batches = []
-        for batch in subject.batches(subject.test, 8):
+        for batch in subject.batches(subject.test, 4 if isinstance(subject.modality, Images) else 8):
             seen = {}
             with contextlib.ExitStack() as hooks, torch.no_grad():
                 for module in {self.skipped[-1], layer}:
@@ -142,8 +142,8 @@ def distilgpt2():
     return _language_model("distilbert/distilgpt2", "transformer.h", 130_000)
 
 
-def smollm2():
-    return _language_model("HuggingFaceTB/SmolLM2-135M", "model.layers", 65_000)
+def smollm2(n_tokens=65_000):
+    return _language_model("HuggingFaceTB/SmolLM2-135M", "model.layers", n_tokens)
 
 
 def distilbert(n_below=4, layer=None):
