@@ -31,7 +31,7 @@ def sentences():
 
 def pictures():
     images, table = load_imagewoof("train")
-    return images[:200], table.label.tolist()[:200]
+    return images, table.label.tolist()
 
 
 def paragraphs():
@@ -61,20 +61,23 @@ def fitted(key, folder):
     return nc.LayerConceptGraph.load(path, model, modality=modality)
 
 
-def measure(concepts, path, browser, **options):
-    start = time.process_time()
-    nc.write_report(concepts, path, **options)
-    seconds, page = time.process_time() - start, browser.new_page()
+def response(path, browser):
+    page = browser.new_page()
     page.goto(path.resolve().as_uri())
     row = {
-        "units": len(concepts.units),
-        "latents": len(concepts.latents),
-        "MB": path.stat().st_size / 1e6,
-        "seconds": seconds,
         "opens in ms": page.evaluate("performance.getEntriesByType('navigation')[0].domComplete"),
         "slowest search in ms": max(page.evaluate(SEARCH, query) for query in ("s", "sh", "the", "")),
     }
     page.close()
+    return row
+
+
+def measure(concepts, path, browser, **options):
+    start = time.process_time()
+    nc.write_report(concepts, path, **options)
+    row = {"units": len(concepts.units), "latents": len(concepts.latents), "MB": path.stat().st_size / 1e6}
+    row |= {"seconds": time.process_time() - start} | response(path, browser)
+    print(path.name, row, flush=True)
     return row
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
+from ..analysis.comparison import compare
 from ..analysis.diagnosis import diagnose
 from ..analysis.erasure import erase
 from ..base.files import write_atomically
@@ -119,5 +120,8 @@ def run_demo(folder: Path) -> None:
         )
     _write_figures(concepts, folder)
     report, examples = folder / "report.html", [pictures[index] for index in worst[:2]]
-    write_report(concepts, report, examples=examples, data=pictures, labels=names, title="Handwritten digits")
+    compared = compare(concepts, examples, methods=["concepts", "saliency", "lime"])
+    write_report(
+        concepts, report, comparisons=compared, data=pictures, labels=names, title="Handwritten digits"
+    )
     print(f"\nWrote graph.png and prototypes.png in {folder}. Open {report} in a browser.")
