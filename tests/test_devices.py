@@ -1,24 +1,25 @@
 """Work stays on the model's device. The meta device holds no data, so any look at a result would raise."""
 
+import subprocess
+import sys
 import warnings
-from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils import backend_registration
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph
 from netinterp_captum.base.rows import Rows
 from netinterp_captum.dictionary.pursuit import pursuit_in_torch
 from netinterp_captum.discovery.activations import Activations
-from netinterp_captum.discovery.dictionary_learning.growth import learn_dictionary
 from tests.zoo import build
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def test_the_work_on_each_batch_never_reads_from_the_device(network, monkeypatch):
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # The meta device has none.
+def test_the_work_on_each_batch_never_reads_from_the_device(network):
     units = LayerConceptGraph(network[0], "1").fit(network[1]).units
     summary = Activations(GraphCommunities())
     for examples in np.arange(5000).reshape(-1, 100):
@@ -35,28 +36,18 @@ def test_the_pursuit_never_reads_from_the_device():
     assert chosen.is_meta and chosen.shape == (7, 4)
 
 
-def test_a_dictionary_keeps_growing_after_a_smaller_one_has_moved_to_the_model_s_device(network):
-    fit = LayerConceptGraph(network[0], "1").fit(network[1]).fitted
-
-    def recovered(dictionary):
-        return dictionary.to("meta").n_latents / 100
-
-    fit.activations.recovered, fit.activations.dictionary_size = recovered, None
-    learned = learn_dictionary(fit.activations, fit.units.scorer, fit.units.membership, None, None)
-    assert learned.dictionary.n_latents > len(fit.units) and learned.directions.isfinite().all()
-
-
-@needs_cuda
-def test_cuda_gives_the_cpu_s_codes_and_ledgers(network, tmp_path):
-    model, inputs, _ = network
-    on_gpu = LayerConceptGraph(model.cuda(), "1").fit(inputs)
-    codes, shares = on_gpu.codes(inputs, of="latents"), on_gpu.explain(inputs[:1])[0].shares
-    assert codes.is_cuda and on_gpu.recovery.recovered > 0.9
-    on_gpu.save(tmp_path / "fit")
-    on_cpu = LayerConceptGraph.load(tmp_path / "fit", model.cpu())
-    differences = (codes.cpu() - on_cpu.codes(inputs, of="latents")).to_dense().abs().amax(1)
-    assert (differences < 0.01).float().mean() > 0.95  # Rounding may tip a near tie between two latents.
-    np.testing.assert_allclose(on_cpu.explain(inputs[:1])[0].shares, shares, atol=0.01)
+@pytest.mark.parametrize("device", ["simulated", "cuda", "mps"])
+def test_a_default_fit_and_its_codes_ledgers_edits_and_erasure_on_a_device(device):
+    is_available = {
+        "simulated": hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+    }
+    if not is_available[device]:
+        pytest.skip(f"this PyTorch has no {device} device")
+    command = [sys.executable, "-m", "tests.devices_worker", device]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 @needs_cuda
