@@ -41,8 +41,8 @@ def main() -> None:
         for number in options.examples:
             print(f"\nExample {number}")
             exec(blocks[number - 1], {})
-        if figure:
-            shutil.copy("why.png", figure)
+            if figure and number == 1:
+                shutil.copy("why.png", figure)
         os.chdir(ROOT)
 
 
