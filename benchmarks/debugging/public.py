@@ -53,9 +53,9 @@ def reloaded(model):
         return type(model).from_pretrained(folder)
 
 
-def erased_and_reloaded(*arguments):
+def erased_and_reloaded(*arguments, **options):
     start = time.process_time()
-    fixed = nc.erase(*arguments)
+    fixed = nc.erase(*arguments, **options)
     print(f"{time.process_time() - start:.0f} s of one core: {fixed.erasure}", flush=True)
     return reloaded(fixed)
 
@@ -152,5 +152,5 @@ def mark():
 
     show("before", model)
     concepts, plain = cached_fit("mark", model, modality, spoilt[:40]), pictures[200:248]
-    defined = concepts.define("mark", list(map(with_mark, plain)), plain)
-    show("after", erased_and_reloaded(defined, [-1], spoilt[:64]))
+    defined = concepts.define("mark", list(map(with_mark, plain)), plain, batch_size=4)
+    show("after", erased_and_reloaded(defined, [-1], spoilt[:64], batch_size=4))

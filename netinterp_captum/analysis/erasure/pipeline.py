@@ -29,9 +29,9 @@ from .tuning import tuned_weights
 
 MAX_NEURONS, MAX_CLASSES, MIN_EXAMPLES = 8192, 100, 8
 AIM = 0.1
-# The share of the effect left, and the damage, that end the search after 0, 1 and 2 rounds of training. Each round is
-# far longer than the last, so less will do to spare it.
-GOOD_ENOUGH = ((AIM, AIM), (AIM, AIM), (1.5 * AIM, MAX_DAMAGE))
+# The share of the effect left, and the damage, that end the search after 0, 1 and 2 rounds of training. A fold needs
+# no training at all, and a third round is far longer than the others, so less will do to spare those.
+GOOD_ENOUGH = ((1.5 * AIM, 2 * AIM), (AIM, AIM), (1.5 * AIM, MAX_DAMAGE))
 PROGRESS = 0.8  # A later round must cut the shortfall to this share of the last one's.
 NOTABLE_LOSS = 0.03
 
