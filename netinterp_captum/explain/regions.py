@@ -27,8 +27,8 @@ from .feature_maps import NO_WAY, pull
 from .gradients import NoGradient, recording_gradients
 from .shares import Shares
 
-N_SAMPLES, SAMPLES_A_PAIR = 8, 4
-DELETED = (0.06, 0.32)  # The shares of the regions that the first and the last deletion lack.
+N_SAMPLES, SAMPLES_A_PAIR = 10, 4
+DELETED = (0.06, 0.56)  # The shares of the regions that the first and the last deletion lack.
 DISCOUNT, ROUNDING = 0.75, 1e-4  # A clear gap keeps the order in a ranking by the leading units alone.
 MAX_LAYERS = 8  # Every pass keeps their rows and gradients.
 SKIPPED = 1 / 3  # The lowest layers are nearly as noisy as the pixels.
@@ -100,6 +100,7 @@ class _Pass(NamedTuple):
     chosen: dict[int, int]  # Their places among the bottlenecks, and their axes.
     is_bypassed: bool
     unknown: list[str]
+    has_flipped: bool
 
 
 def _is_copy(rows: Tensor, other: Tensor) -> bool:
@@ -139,7 +140,8 @@ def _run(case: Case, keep: np.ndarray, chosen: dict[int, int] | None = None) -> 
 
     tracing: AbstractContextManager[Any] = nullcontext({}) if chosen else trace_neuron_axes()
     with tracing as axes, OperationHook(record), InPlaceInSight():
-        total = case.target.value(case.hook_point.run(batch, keep_site), batch).sum()
+        output = case.hook_point.run(batch, keep_site)
+        total = case.target.value(output, batch).sum()
     if not total.requires_grad:
         raise NoGradient(NO_WAY)
     site = _Layer(sites[0], -1)
@@ -167,6 +169,7 @@ def _run(case: Case, keep: np.ndarray, chosen: dict[int, int] | None = None) -> 
         chosen,
         is_bypassed,
         unknown or [],
+        bool((case.target.decision(output, batch) != case.decision).any()),
     )
 
 
@@ -174,7 +177,7 @@ class RegionPasses:
     """The picture, copies that lack half of its regions, and then copies that lack more and more of the leading ones.
 
     A network that loses its best evidence turns to the next best, which the intact picture does not show. So a
-    region is scored on a copy without the regions that rank before it.
+    region is scored on a copy without the regions that rank before it. The deletions end when the decision flips.
 
     Attributes:
         keep: ``(passes, regions)``: the regions that each copy has. The first is the intact picture.
@@ -191,7 +194,7 @@ class RegionPasses:
             half = rng.permutation(case.n_features) % 2 == 0
             self._add(half)
             self._add(~half)
-        fractions = np.geomspace(*DELETED, max(0, n_samples - len(self.passes)))
+        fractions = np.linspace(*np.sqrt(DELETED), max(0, n_samples - len(self.passes))) ** 2
         self.scores = case.target.direction * self._delete_in_turn(np.ceil(case.n_features * fractions))
 
     def _add(self, keep: np.ndarray) -> None:
@@ -203,7 +206,8 @@ class RegionPasses:
         scores, keep = self._support(latest=0), self.keep[0].copy()
         for count in np.unique(counts).astype(int):
             leaders = deletion_order(scores)[:count]
-            if not scores[leaders[-1]] > 0:
+            leaders = leaders[scores[leaders] > 0]
+            if not keep[leaders].any():
                 break
             keep[leaders] = False
             self._add(keep)
@@ -211,6 +215,8 @@ class RegionPasses:
             if later.max(initial=0) > least * (1 + ROUNDING):
                 later[later > 0] *= DISCOUNT * least / later.max()
             scores[keep] = later
+            if self.passes[-1].has_flipped:
+                break
         return scores
 
     def _support(self, latest: int) -> np.ndarray:
