@@ -1,10 +1,12 @@
-"""Circuits on real models: ``python -m benchmarks.circuits [quality] [speed] [flow] [others] [--cache FOLDER]``.
+"""Circuits on real models: ``python -m benchmarks.circuits [quality speed growth flow others] [--cache FOLDER]``.
 
 ``quality`` checks every shown figure against removals by plain hooks, and tests the circuits beside random ones and
-beside single neurons that are chosen in the same way. ``speed`` needs an idle machine.
+beside single neurons that are chosen in the same way. ``speed`` needs an idle machine. ``growth`` traces a language
+model on ten times the words, and needs Linux.
 """
 
 import argparse
+import ctypes
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,7 +19,8 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from netinterp_captum import Images, Text, fit_layers, load_layers, trace, unit_flow
+from benchmarks.growth import mebibytes
+from netinterp_captum import GraphCommunities, Images, Text, fit_layers, load_layers, trace, unit_flow
 from netinterp_captum.analysis.circuits import pruning
 from netinterp_captum.analysis.circuits.ablation import NodeAblation
 from netinterp_captum.analysis.circuits.estimates import with_estimates
@@ -34,15 +37,16 @@ MODELS = {
         1200,
     ),
     "distilgpt2": ("distilbert/distilgpt2", "CausalLM", 500),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", 48),
     "resnet50": ("microsoft/resnet-50", "ImageClassification", 150),
 }
-MAX_NODES = 40
+MAX_NODES, BATCH_SIZE = 40, 16
 
 
 def fitted(key, cache):
     """The model, its modality and the layers that ``fit_layers`` chooses."""
     name, head, count = MODELS[key]
-    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name).eval()
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype=torch.float32).eval()
     if key == "resnet50":
         modality = Images(transformers.AutoImageProcessor.from_pretrained(name))
     else:
@@ -50,7 +54,10 @@ def fitted(key, cache):
     if cache and (cache / key).exists():
         return model, modality, load_layers(cache / key, model, modality=modality)
     texts = load_table("sst", "train").text.sample(count, random_state=0).tolist()
-    fits = fit_layers(model, None, load_images(count)[0] if key == "resnet50" else texts, modality=modality)
+    # SmolLM2 is only timed, and a trace removes as many nodes whatever the fit, so a small one serves.
+    discovery = GraphCommunities(12, n_latents=128, n_active=16) if key == "smollm2" else None
+    data = load_images(count)[0] if key == "resnet50" else texts
+    fits = fit_layers(model, None, data, modality=modality, discovery=discovery)
     if cache:
         fits.save(cache / key)
     return model, modality, fits
@@ -194,6 +201,37 @@ def speed(cache):
         print(f"{took:.1f} s, the time of {took / one:.0f} passes of {1000 * one:.0f} ms")
 
 
+def cost(call):
+    """The processor's time, and the memory that the call adds to the process at its peak."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, started = mebibytes("VmRSS"), time.process_time()
+    call()
+    return pd.Series({"seconds": time.process_time() - started, "MiB": mebibytes("VmHWM") - before})
+
+
+def growth(cache):
+    """Beside the model's own pass over the prompt, alone and in a batch as large as ``trace`` uses."""
+    model, modality, fits = fitted("smollm2", cache)
+    words = next(
+        text for text in load_table("imdb", "test").text if "<br" not in text[:800] and len(text) > 800
+    ).split()
+    trace(fits, "A warm start", max_nodes=2)
+    tables = {}
+    for count in (10, 100):
+        prompt = " ".join(words[:count])
+        ids = modality.tokenizer(prompt, return_tensors="pt").input_ids
+        plain = torch.no_grad()(partial(model, use_cache=False))
+        tables[count] = pd.DataFrame(
+            {
+                "one pass": pd.DataFrame(cost(partial(plain, ids)) for _ in range(5)).median(),
+                f"a batch of {BATCH_SIZE}": cost(partial(plain, ids.repeat(BATCH_SIZE, 1))),
+                "trace": cost(partial(trace, fits, prompt, batch_size=BATCH_SIZE)),
+            }
+        ).T
+    print(pd.concat({**tables, "growth": tables[100] / tables[10]}, axis=1).round(2))
+
+
 def flow(cache):
     fits = fitted("distilbert", cache)[2]
     graph = unit_flow(fits, load_table("sst", "train").text.sample(600, random_state=1).tolist())
@@ -227,7 +265,7 @@ def others(cache):
 
 
 def main():
-    parts = {part.__name__: part for part in (quality, speed, flow, others)}
+    parts = {part.__name__: part for part in (quality, speed, growth, flow, others)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the fits between runs")

@@ -13,12 +13,15 @@ from .forward_pass import ForwardPass
 from .targets import Target, ValueFunction
 
 
+def is_below_the_head(point: HookPoint) -> bool:
+    """A layer in the head would lose the positions whose logits are left out."""
+    body = getattr(point.model.core, "base_model", point.model.core)
+    return body is not point.model.core and body in point.layer.lineage()
+
+
 def with_last_logits(batch: Batch, point: HookPoint, count: int) -> Batch:
     """A batch for which the model scores only its last ``count`` positions, if it can."""
-    body = getattr(point.model.core, "base_model", point.model.core)
-    # A layer in the head would lose its other positions too.
-    is_below_the_head = body is not point.model.core and body in point.layer.lineage()
-    if is_below_the_head and "logits_to_keep" in point.model.intake.keywords:
+    if is_below_the_head(point) and "logits_to_keep" in point.model.intake.keywords:
         return batch.with_inputs({"logits_to_keep": count})
     return batch
 

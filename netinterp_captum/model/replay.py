@@ -126,7 +126,11 @@ class Replay:
         """The output for the batch, or for ``batch.take(rows)``."""
         if rows is None:
             return self._for_the_whole_batch.run(self.batch, edit)
-        return (self._shortcut(rows) if self._may_take_rows else self.point).run(self.batch.take(rows), edit)
+        return self.point_for(rows).run(self.batch.take(rows), edit)
+
+    def point_for(self, rows: Tensor) -> HookPoint:
+        """The layer, in a model that runs ``batch.take(rows)`` and no other batch."""
+        return self._shortcut(rows) if self._may_take_rows else self.point
 
     def with_output(self, batch: Batch, output: Any) -> "Replay":
         """For a batch that asks for another ``output``, and is the same up to the layer."""

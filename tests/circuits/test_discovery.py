@@ -48,7 +48,7 @@ def test_exactly_the_planted_circuit_is_found(planted, has_directions):
     assert table.loc["random"].survives.max() < 0.7 and (circuit.output, circuit.base) == pytest.approx(
         (7, -1)
     )
-    assert "+7, and keep the decision.\n" in repr(circuit)
+    assert "+7 instead of +7. The circuit keeps the decision.\n" in repr(circuit)
 
 
 def test_the_circuit_is_found_among_learned_directions():

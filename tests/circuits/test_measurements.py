@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
-from netinterp_captum import GraphCommunities, Tag, Text, Token, fit_layers, trace
+from netinterp_captum import GraphCommunities, Tag, Text, Token, Versus, fit_layers, trace
 from tests.circuits.plain_hooks import BERT, TEXT, assert_measured, by_hooks, decomposed, masked
 from tests.circuits.test_exports import assert_fits_neuronpedia
 
@@ -70,9 +71,14 @@ def test_the_circuits_test_is_that_of_plain_hooks(bert):
             )
 
 
-def test_a_next_token_draws_on_no_later_word_and_a_tag_is_traced(example_names):
-    modality, texts = Text(example_names["tokenizer"]), example_names["texts"]
-    fits = fit_layers(example_names["language_model"], None, texts, modality=modality)
+@pytest.fixture(scope="module")
+def language_fits(example_names):
+    names = example_names
+    return fit_layers(names["language_model"], None, names["texts"], modality=Text(names["tokenizer"]))
+
+
+def test_a_next_token_draws_on_no_later_word_and_a_tag_is_traced(example_names, language_fits):
+    fits, modality = language_fits, language_fits[0].modality
     ids, good = fits[0].encode([TEXT]).inputs["input_ids"], modality.tokenizer.vocab["good"]
     circuit = trace(fits, TEXT, Token("good"), max_nodes=10)
     assert_measured(
@@ -82,6 +88,27 @@ def test_a_next_token_draws_on_no_later_word_and_a_tag_is_traced(example_names):
     assert set(early.position.dropna()) == {0, 1}
     tagged = trace(example_names["tagger_concepts"], TEXT, Tag(1), max_nodes=4)
     assert "word 1" in tagged.target and tagged.nodes.query("kind == 'unit'").effect.abs().max() > 0
+
+
+@pytest.mark.parametrize("per", ["position", "example"])
+def test_skipping_earlier_tokens_and_layers_changes_no_figure(example_names, language_fits, per):
+    model, text, n_tokens = example_names["language_model"], f"this film is bad {TEXT}", []
+
+    def whole_output(output, batch):
+        """It reads every position, so every token must run."""
+        return output.logits[:, -1, 5] - output.logits[:, -1, 6] + 0 * output.logits.sum((1, 2))
+
+    circuits = []
+    for target in (Versus(5, 6), whole_output):
+        n_tokens.append([])
+        with model.transformer.ln_f.register_forward_hook(
+            lambda *call: n_tokens[-1].append(call[2][..., 0].numel())
+        ):
+            circuits.append(trace(language_fits, text, target, max_nodes=6, per=per))
+    assert sum(n_tokens[0]) < sum(n_tokens[1])
+    for table in ("nodes", "edges"):
+        skipping, whole = (getattr(circuit, table).select_dtypes(float) for circuit in circuits)
+        pd.testing.assert_frame_equal(skipping, whole, atol=1e-4)
 
 
 def test_positions_may_differ_between_layers():

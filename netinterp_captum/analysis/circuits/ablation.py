@@ -16,10 +16,14 @@ from ...data.batch import Batch
 from ...explain.case import Case
 from ...explain.games import Game
 from ...model.hook_point import run_edited
+from ...model.prefix import Prefix, calls_by_start
 from .circuit import OUTPUT
 from .nodes import ALL, TracedLayer
 
 N_RANDOM = 5
+
+# It sees a layer's depth, its rows (variants, cells from a start, neurons) and that start, and may change the rows.
+Watch = Callable[[int, Tensor, int], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,19 +42,46 @@ class NodeAblation:
     @cached_property
     def _players(self) -> list[Tensor]:
         """For each layer, ``(cells, units)``: the player to which each unit's part at each cell belongs."""
-        players = [
-            np.full((len(layer.rows), len(layer.dictionary)), len(self.nodes)) for layer in self.layers
-        ]
-        for node in self.nodes[self.nodes.kind == "unit"].itertuples():
-            players[node.depth][slice(None) if node.cell == ALL else node.cell, node.unit] = node.Index
-        return list(map(torch.from_numpy, players))
+        tables = []
+        for depth, layer in enumerate(self.layers):
+            units = self.nodes[(self.nodes.kind == "unit") & (self.nodes.depth == depth)]
+            table = np.full((len(layer.rows), len(layer.dictionary)), len(self.nodes))
+            table[slice(None) if (units.cell == ALL).all() else units.cell, units.unit] = units.index
+            tables.append(torch.from_numpy(table))
+        return tables
+
+    @cached_property
+    def _prefix(self) -> Prefix | None:
+        """In a causal language model, a removal changes nothing before its own token."""
+        batch = self.case.batch
+        if any(layer.grid != batch.inputs[batch.main].shape[1:] for layer in self.layers):
+            return None
+        return Prefix.of(self.case.hook_point.model, batch)
+
+    @cached_property
+    def _depths(self) -> np.ndarray:
+        return np.append(self.nodes.depth, 0)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """For each player, how many tokens need not run without it."""
+        starts = np.zeros(len(self.nodes) + 1, int)
+        if self._prefix is None:
+            return starts
+        starts[:-1] = self.nodes.cell.clip(lower=0)
+        words, first_tokens = np.unique(self.case.features.index, return_index=True)
+        starts[: self.case.n_features] = 0
+        starts[words[words >= 0]] = first_tokens[words >= 0]
+        return starts.clip(max=self._prefix.length - self.case.batch.inputs["logits_to_keep"])
 
     @cached_property
     def remainders(self) -> list[int]:
         return self.nodes.index[self.nodes.kind == "remainder"].tolist()
 
     def _marked(self, nodes: Sequence[int]) -> np.ndarray:
-        return np.isin(np.arange(len(self.nodes) + 1), nodes)
+        marked = np.zeros(len(self.nodes) + 1, bool)
+        marked[list(nodes)] = True
+        return marked
 
     def only(self, nodes: Sequence[int]) -> np.ndarray:
         """The players that stay if the layers hold nothing but these nodes."""
@@ -59,36 +90,54 @@ class NodeAblation:
     def without(self, nodes: Sequence[int]) -> np.ndarray:
         return ~self._marked(nodes)
 
-    def _run(self, keep: Tensor, watch: Callable[[int, Tensor], None] | None = None) -> tuple[Any, Batch]:
-        """``watch`` sees each layer's depth and rows ``(variants, cells, neurons)`` first, and may change the rows."""
+    def _remove(self, depth: int, rows: Tensor, start: int, keep: Tensor, are_intact: bool) -> None:
+        """Take the removed players out of a layer's ``rows``, which are ``(variants, cells from start, neurons)``."""
+        layer, keep = self.layers[depth], keep.to(rows.device)
+        kept, has_remainder = keep[:, self._players[depth][start:]], keep[:, self.remainders[depth], None]
+        variants, cells = (~(kept.all(2) & has_remainder) & layer.live[start:, 0]).nonzero(as_tuple=True)
+        if not len(cells):
+            return
+        changing, has_remainder = rows[variants, cells], has_remainder[variants]
+        codes = layer.latent_codes[start + cells] if are_intact else layer.dictionary.encode(changing)
+        # A row that keeps its remainder loses the removed parts. Any other is built up from its offset.
+        weights = kept[variants, cells].to(rows) - has_remainder.to(rows)
+        parts = layer.dictionary.part(codes, weights)
+        rows[variants, cells] = changing.where(has_remainder, codes.offset) + parts
+
+    def _run(self, keep: Tensor, watch: Watch | None = None) -> tuple[Any, Batch]:
+        """The model runs from the first layer that a variant changes or, if that saves more, from the first token."""
+        removed = ~keep.all(0).numpy()
+        lowest = int(self._depths[removed].min(initial=len(self.layers) - 1))
+        start = int(min(self._starts[removed], default=0))
+        if start * (len(self.layers) + 1) <= (lowest + 1) * len(self.layers[0].rows):
+            start = 0
 
         def edit(depth: int, values: Tensor) -> Tensor:
             layer = self.layers[depth]
-            if values.shape[1:-1] != layer.grid:
+            if values.shape[1:-1] != ((layer.grid[0] - start,) if start else layer.grid):
                 raise ValueError(
                     f"A removal changes the positions of layer {layer.fit.hook_point.layer.label} from {layer.grid} to "
                     f"{tuple(values.shape[1:-1])}, so nodes cannot be followed. The modality's remove must blank "
                     "features in place, and the model must not drop positions by their content."
                 )
-            given = at_least_float32(values).reshape(len(values), *layer.rows.shape)
-            variants = given.clone()
+            rows = at_least_float32(values).reshape(len(values), -1, values.shape[-1]).clone()
             if watch is not None:
-                watch(depth, variants)
-            for rows, kept in zip(variants, keep, strict=True):
-                kept_units = kept[self._players[depth]].to(rows.device)
-                cells = ~kept_units.all(1)
-                if not kept[self.remainders[depth]]:
-                    rows[:] = layer.dictionary.reconstruction(rows, kept_units)
-                elif cells.any():
-                    rows[cells] = layer.dictionary.without(rows[cells], ~kept_units[cells])
-            return variants.where(layer.live, given).reshape(values.shape).to(values.dtype)
+                watch(depth, rows, start)
+            self._remove(
+                depth, rows, start, keep, depth == lowest and self.case.hook_point.model.facts.repeatable
+            )
+            return rows.reshape(values.shape).to(values.dtype)
 
         features = keep[:, : self.case.n_features]
         batch = self.case.batch.repeat(len(keep)) if features.all() else self.case.variants(features)
+        points = {depth: layer.fit.hook_point for depth, layer in enumerate(self.layers) if depth >= lowest}
+        if not start and lowest >= 0:
+            points[lowest] = self.layers[lowest].replay.point_for(torch.zeros(len(keep), dtype=torch.long))
+        edits = {point: partial(edit, depth) for depth, point in points.items()}
+        output = run_edited(edits, batch if self._prefix is None else self._prefix.skipped(batch, start))
         self.case.meter.forward += len(batch)
         self.progress.update(len(batch))
-        edits = {layer.fit.hook_point: partial(edit, depth) for depth, layer in enumerate(self.layers)}
-        return run_edited(edits, batch), batch
+        return output, batch
 
     def _game(self, run: Callable[[Tensor], tuple[Any, Batch]]) -> Game:
         return Game(len(self.nodes) + 1, run, self.case.target, self.case.decision, self.case.batch_size)
@@ -101,21 +150,26 @@ class NodeAblation:
         """What :meth:`drops` gives for one batch of sources."""
         drops = np.zeros((len(sources), len(watched) + 1))
 
-        def watch(depth: int, rows: Tensor) -> None:
+        def watch(depth: int, rows: Tensor, start: int) -> None:
             layer, columns = self.layers[depth], np.flatnonzero(watched.depth == depth)
             below = np.flatnonzero(sources.depth < depth)
-            if not (len(columns) and len(below)):
-                return
             is_watched = torch.from_numpy(self._marked(watched.index))[self._players[depth]].to(rows.device)
-            cells = (is_watched & layer.live).any(1)
-            codes = layer.dictionary.codes(rows[:, cells][below]).cpu()
-            players = self._players[depth][cells.cpu()]
-            for column, node in zip(columns, watched.iloc[columns].itertuples(), strict=True):
-                drops[below, column] = node.code - codes[:, players == node.Index].amax(1).numpy()
+            cells = start + (is_watched & layer.live)[start:].any(1).nonzero()[:, 0]
+            if not (len(cells) and len(below)):
+                return
+            places = torch.from_numpy(below)[:, None].to(rows.device), cells - start
+            codes, unit_codes = (
+                layer.dictionary.encode(rows[places]),
+                layer.unit_codes.repeat(len(below), 1, 1),
+            )
+            unit_codes[:, cells] = layer.dictionary.by_unit(codes)
+            by_cell = torch.cat([unit_codes, unit_codes.amax(1, keepdim=True)], 1)  # The last is for ALL.
+            nodes = watched.iloc[columns]
+            changed = by_cell[:, nodes.cell.tolist(), nodes.unit.tolist()].cpu().numpy()
+            drops[below[:, None], columns] = nodes.code.to_numpy() - changed
             if hold:
-                rows[:, cells] = layer.dictionary.without(
-                    rows[:, cells], is_watched[cells], layer.rows[cells]
-                )
+                part = partial(layer.dictionary.part, weights=is_watched[cells])
+                rows[places] += part(layer.latent_codes[cells]) - part(codes)
 
         keep = np.array([self.without([source]) for source in sources.index])
         drops[:, -1] = self.case.output - self._game(partial(self._run, watch=watch)).play(keep)[0]
@@ -129,10 +183,10 @@ class NodeAblation:
         """
         drops, size = pd.DataFrame(0.0, sources, [*watched, OUTPUT]), self.case.batch_size
         chosen = self.nodes.loc[list(sources)]
-        for _, alike in chosen.groupby(chosen.kind == "input"):
-            for start in range(0, len(alike), size):
-                batch = alike[start : start + size]
-                drops.loc[batch.index] = self._drops(batch, self.nodes.loc[list(watched)], hold)
+        # A call runs from its earliest removal, so those of one layer, or of nearby tokens, go together.
+        for _, alike in chosen.groupby(chosen.depth if self._prefix is None else chosen.kind == "input"):
+            for call in calls_by_start({node: self._starts[node] for node in alike.index}, size):
+                drops.loc[call] = self._drops(alike.loc[call], self.nodes.loc[list(watched)], hold)
         return drops
 
 

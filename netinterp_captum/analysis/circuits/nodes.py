@@ -13,9 +13,9 @@ from ...base.tensors import at_least_float32
 from ...concept_graph import LayerConceptGraph
 from ...data.batch import Batch
 from ...dictionary import Codes, Dictionary
-from ...explain.embeddings import first_text
 from ...fitting.fit import Fit
 from ...model.hook_point import read_all, run_edited
+from ...model.replay import Replay, Replayer
 
 ALL = -1  # As a node's unit or cell: it is not about any single one.
 
@@ -33,10 +33,20 @@ class TracedLayer:
     grid: tuple[int, ...]
     rows: Tensor
     live: Tensor
+    batch: Batch
 
     @cached_property
     def latent_codes(self) -> Codes:
         return self.dictionary.encode(self.rows)
+
+    @cached_property
+    def unit_codes(self) -> Tensor:
+        """``(cells, units)``, 0 on padding."""
+        return self.dictionary.by_unit(self.latent_codes).where(self.live, 0)
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replayer(self.fit.hook_point).start(self.batch)[-1]
 
     def leading_latent(self, unit: int, cell: int) -> int | None:
         """The unit's latent with the largest code at the cell. None if the unit has only one latent."""
@@ -56,7 +66,7 @@ def all_nodes(n_features: int, layers: Sequence[TracedLayer], per: str) -> pd.Da
     """
     nodes = [("input", -1, ALL, feature, None) for feature in range(n_features)]
     for depth, layer in enumerate(layers):
-        codes = layer.dictionary.by_unit(layer.latent_codes).where(layer.live, 0).cpu()
+        codes = layer.unit_codes.cpu()
         codes = codes.amax(0, keepdim=True) if per == "example" else codes
         for (cell, unit), code in zip(codes.nonzero().tolist(), codes[codes != 0].tolist(), strict=True):
             nodes.append(("unit", depth, unit, ALL if per == "example" else cell, code))
@@ -89,7 +99,7 @@ def fits_of(graphs: Any) -> list[Fit]:
 @torch.no_grad()
 def running_order(fits: Sequence[Fit], example: Any, batch: Batch) -> list[int]:
     """The fits' indices, from the layer that the model reaches first. All must read the example alike."""
-    encoded = (Batch.of(fit.modality.encode([first_text(fit.modality, example)])) for fit in fits)
+    encoded = (Batch.of(fit.modality.encode([example])) for fit in fits)
     first, *others = (inputs.inputs[inputs.main] for inputs in encoded)
     for index, other in enumerate(others, 1):
         if first.shape != other.shape or not first.allclose(other.to(first), equal_nan=True):
@@ -114,7 +124,9 @@ def read_layers(fits: Sequence[Fit], example: Any, batch: Batch) -> list[TracedL
         fit, (values, model_mask) = fits[index], readings[index]
         rows = at_least_float32(values).reshape(-1, values.shape[-1])
         live = fit.reader.not_padding(batch, values, model_mask).reshape(-1, 1)
-        layers.append(TracedLayer(index, fit, fit.units.dictionary, tuple(values.shape[1:-1]), rows, live))
+        layers.append(
+            TracedLayer(index, fit, fit.units.dictionary, tuple(values.shape[1:-1]), rows, live, batch)
+        )
     return layers
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Number
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...base.progress import progress_bar
 from ...concept_graph import LayerConceptGraph
 from ...data.columns import is_array
 from ...explain.case import cases
+from ...explain.last_position import is_below_the_head
 from ...fitting.fit import Fit
 from . import pruning
 from .ablation import NodeAblation, faithfulness
@@ -150,6 +152,9 @@ def trace(
             f"trace follows one example, not {len(feed.examples)}. Call it for each, or use unit_flow for a data set."
         )
     (case,) = cases(fitted[0], feed, target)
+    if not all(is_below_the_head(fit.hook_point) for fit in fitted):  # Such a layer needs all its positions.
+        inputs = {key: value for key, value in case.batch.inputs.items() if key != "logits_to_keep"}
+        case = replace(case, batch=replace(case.batch, inputs=inputs))
     with (
         torch.inference_mode(False),
         torch.no_grad(),
