@@ -7,8 +7,8 @@ run resumes. Delete the results after changing the method. docs/benchmarks.md gi
 
 import argparse
 import time
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
+from itertools import pairwise, product
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from netinterp_captum import Continuation, LayerConceptGraph, Text
 from tutorials.corpora import load_table, load_wikitext
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-N_WORDS, N_TOKENS, N_DELETED = 50, 10, (1, 2, 5, 10, 15, 20, 25)
+N_PROMPTS, N_WORDS, N_TOKENS, N_DELETED = 5, 50, 10, (1, 2, 5, 10, 15, 20, 25)
 
 CAPITALS = {
     "France": "Paris", "Germany": "Berlin", "Italy": "Rome", "Spain": "Madrid", "Russia": "Moscow",
@@ -63,7 +63,8 @@ def fitted(name):
     )
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        texts = [" ".join(paragraph.split()[:32]) for paragraph in load_wikitext("valid")[:500]]
+        # The table does not depend on the fit, so a small one serves.
+        texts = [" ".join(paragraph.split()[:32]) for paragraph in load_wikitext("valid")[:50]]
         LayerConceptGraph(model, modality=text).fit(texts).save(path)
     return LayerConceptGraph.load(path, model, modality=text)
 
@@ -118,7 +119,7 @@ def chats(concepts, name):
 
     keys = [("capital", f"What is the capital of {land}?", land, city) for land, city in CAPITALS.items()]
     keys += [("name", f"My friend is called {who}. What is my friend's name?", who, who) for who in NAMES]
-    return rank_summary(map(kept(f"generation-chats-{name}", measure), keys))
+    return rank_summary(map(kept(f"generation-chats-{name}", measure), keys[::2]))
 
 
 def long_prompts(concepts, count):
@@ -133,43 +134,40 @@ def long_prompts(concepts, count):
         yield tuple(text[start:end] for start, end in pairwise([0, *ends]))
 
 
-def by_captum(concepts, words, tokens, **options):
-    """``(words, tokens)``. Captum removes each word from the text, which is also how deletion is measured."""
+def by_captum(concepts, words, tokens):
+    """``(words, tokens)``. Captum removes each word from the text, which is also how deletion is measured.
+
+    It scores all the tokens in one pass. Its default, a pass for each token, is slower.
+    """
     method = LLMAttribution(FeatureAblation(concepts.forward_func), concepts.modality.tokenizer)
     prompt = TextTemplateInput("{}" * len(words), list(words))
-    return method.attribute(prompt, target=torch.tensor(tokens), **options).token_attr.T.numpy()
+    return method.attribute(prompt, target=torch.tensor(tokens), forward_in_tokens=False).token_attr.T.numpy()
 
 
-def deletion(concepts, name, count=4):
+def deletion(concepts, name, count=N_PROMPTS):
     """The mean drop in log-probability without the best-ranked words, of the whole and of its first token."""
     model, tokenizer = concepts.forward_func, concepts.modality.tokenizer
 
+    @cache
     @torch.no_grad()
-    def log_probabilities(words, tokens):
-        ids = tokenizer("".join(words)).input_ids + tokens[:-1]
+    def log_probability(words, tokens):
+        ids = tokenizer("".join(words)).input_ids + list(tokens[:-1])
         logits = model(torch.tensor([ids]), logits_to_keep=len(tokens)).logits[0]
-        return logits.log_softmax(1)[range(len(tokens)), tokens].numpy()
+        return float(logits.log_softmax(1)[range(len(tokens)), tokens].sum())
 
-    def measure(method, words):
-        prompt = tokenizer("".join(words), return_tensors="pt")
-        written = model.generate(**prompt, max_new_tokens=N_TOKENS, do_sample=False, pad_token_id=0)
-        tokens = written[0, prompt.input_ids.shape[1] :].tolist()
-        if method == "table":
-            scores = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))[0].scores
-        else:
-            scores = by_captum(concepts, words, tokens, forward_in_tokens=False)
-        intact, rows = log_probabilities(words, tokens), []
-        for of, part in {"whole": slice(None), "first token": slice(1)}.items():
-            order = np.argsort(-scores[:, part].sum(1))
-            rests = ([words[i] for i in sorted(order[n_deleted:])] for n_deleted in N_DELETED)
-            drops = [float((intact - log_probabilities(rest, tokens))[part].sum()) for rest in rests]
-            rows.append([of, method, *drops])
+    def measure(words):
+        (why,) = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))
+        tables, rows = {"table": why.scores, "Captum": by_captum(concepts, words, why.token_ids)}, []
+        for (of, n_tokens), method in product({"whole": N_TOKENS, "first token": 1}.items(), tables):
+            order, tokens = np.argsort(-tables[method][:, :n_tokens].sum(1)), tuple(why.token_ids[:n_tokens])
+            rests = (tuple(words[i] for i in sorted(order[n_deleted:])) for n_deleted in N_DELETED)
+            rows.append(
+                [of, method, *(log_probability(words, tokens) - log_probability(x, tokens) for x in rests)]
+            )
         return rows
 
-    measures = [
-        kept(f"generation-{method}-{name}", partial(measure, method)) for method in ("table", "Captum")
-    ]
-    rows = [row for words in long_prompts(concepts, count) for get in measures for row in get(words)]
+    get = kept(f"generation-deletion-{name}", measure)
+    rows = [row for words in long_prompts(concepts, count) for row in get(words)]
     table = pd.DataFrame(rows, columns=["of", "method", *N_DELETED])
     # As for a deletion curve's area, the mean is over even steps: from a tenth to half of the words.
     table["mean"] = table[list(N_DELETED[2:])].mean(axis=1)
@@ -182,13 +180,12 @@ def deletion(concepts, name, count=4):
 
 
 def timed(concepts, _):
-    """Seconds for one prompt and a given continuation, with Captum as it comes and in its quicker single pass."""
+    """Seconds for one prompt and a given continuation."""
     (words,) = long_prompts(concepts, 1)
     (why,) = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))
     runs = {
         "table": lambda: concepts.explain([why.example], Continuation(why.text))[0].to_dataframe(),
         "Captum": partial(by_captum, concepts, words, why.token_ids),
-        "Captum, single pass": partial(by_captum, concepts, words, why.token_ids, forward_in_tokens=False),
     }
     seconds = {}
     for method, run in runs.items():

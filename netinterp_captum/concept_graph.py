@@ -22,13 +22,12 @@ from .dictionary import Dictionary
 from .discovery.activations import Discovery
 from .discovery.communities import GraphCommunities
 from .discovery.opening import outermost
-from .explain.accounting import ledgers
 from .explain.case import cases
 from .explain.class_shares import ShareFunction
 from .explain.continuation import Continuation
 from .explain.generation import explain_continuation
 from .explain.ledgers import Explanations
-from .explain.pairs import pair_shares, with_both_texts
+from .explain.pairs import ledgers_with_pairs, pair_shares
 from .explain.shares import estimate_shares
 from .explain.targets import per_example
 from .fitting.definition import with_defined_unit
@@ -347,10 +346,7 @@ class LayerConceptGraph(LayerAttribution):
             return Explanations(
                 explain_continuation(case, n_steps, self.latents) for case in cases(self.fitted, feed, target)
             )
-        results = ledgers(
-            cases(self.fitted, feed, target, with_replays=True), n_steps, batch_size, self.latents
-        )
-        return with_both_texts(results, self.fitted, feed, n_steps, self.latents)
+        return ledgers_with_pairs(self.fitted, feed, target, n_steps, self.latents)
 
     def prototypes(
         self,

@@ -51,10 +51,10 @@ def can_sample(fit: Fit) -> bool:
 def _sampled(model: Model, text: Text, prompts: list[Any]) -> list[ContinuedPrompt]:
     """The prompts with what the model writes after them, up to its end token."""
     core: Any = model.core
-    n_tokens = min(N_TOKENS, text._limit // 2)
-    room = text._limit - (0 if model.is_encoder_decoder else n_tokens)
+    n_tokens = min(N_TOKENS, text.limit // 2)
+    room = text.limit - (0 if model.is_encoder_decoder else n_tokens)
     rows = []
-    for fields, _ in map(text._fields, prompts):
+    for fields, _ in map(text.fields, prompts):
         attended = zip(fields["input_ids"], fields["attention_mask"], strict=True)
         rows.append([token for token, is_read in attended if is_read][-room:])
     width, side = max(map(len, rows)), 1 if model.is_encoder_decoder else -1
@@ -63,10 +63,10 @@ def _sampled(model: Model, text: Text, prompts: list[Any]) -> list[ContinuedProm
         return (row[::side] + [fill] * (width - len(row)))[::side]
 
     inputs = {
-        "input_ids": torch.tensor([padded(row, text._pad_id) for row in rows]),
+        "input_ids": torch.tensor([padded(row, text.pad_id) for row in rows]),
         "attention_mask": torch.tensor([padded([1] * len(row), 0) for row in rows]),
     }
-    options = {"max_new_tokens": n_tokens, "pad_token_id": text._pad_id, "return_dict_in_generate": False}
+    options = {"max_new_tokens": n_tokens, "pad_token_id": text.pad_id, "return_dict_in_generate": False}
     with seeded(0):
         sequences = Model(core.generate)(Batch.of(inputs | SAMPLING | options)).tolist()
     ends = core.generation_config.eos_token_id

@@ -18,7 +18,7 @@ from ..base.tensors import at_least_float32, unit_length
 from ..concept_graph import LayerConceptGraph
 from ..data.batch import Batch
 from ..explain.gradients import layer_gradients
-from ..explain.targets import Versus
+from ..explain.targets import Versus, following_ids
 from ..fitting.fit import Fit
 from ..fitting.latents import Latent
 from ..fitting.promotion import promotes_next_tokens
@@ -45,9 +45,9 @@ def _by_unit(name: str, amounts: Mapping[Any, float] | None) -> Mapping[Any, flo
 
 
 def _single_token(tokenizer: Any, word: str) -> set[int]:
-    """The word's token inside a sentence, if it is one. Alone, SentencePiece would double its leading space."""
-    start, both = tokenizer(["a", f"a {word.strip()}"], add_special_tokens=False)["input_ids"]
-    return {both[-1]} - {tokenizer.unk_token_id} if len(both) == len(start) + 1 else set()
+    """The word's token inside a sentence, if it is one."""
+    ids = following_ids(tokenizer, f" {word.strip()}")
+    return set(ids) - {tokenizer.unk_token_id} if len(ids) == 1 else set()
 
 
 def _token_ids(tokenizer: Any, word: str) -> set[int]:
@@ -75,7 +75,7 @@ def _towards_words(fit: Fit, text: Text, weights: Mapping[str, float]) -> Tensor
         return logits[..., list(tokens)] @ logits.new_tensor(list(tokens.values()))
 
     with Attempt():
-        batch = Batch.of(text.encode([text._fields(PLAIN_TEXT)[0]]), fit.latents._extra_for(0))
+        batch = Batch.of(text.encode([text.fields(PLAIN_TEXT)[0]]), fit.latents.extra_for(0))
         return layer_gradients(fit.hook_point, batch, value)[1][0, 1:].sum(0).cpu()
     return torch.zeros(fit.hook_point.width)
 

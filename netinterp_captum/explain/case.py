@@ -22,12 +22,11 @@ from ..model.reader import Reader
 from ..model.replay import Replay, Replayer
 from ..units.concept_units import ConceptUnits
 from .continuation import ContinuedPrompt, continued_prompt
-from .embeddings import first_text
 from .forward_pass import ForwardPass
 from .games import Game, Meter
 from .gradients import layer_gradients
 from .inputs import Continuous
-from .last_position import for_the_last_position
+from .last_position import for_the_last_position, with_last_logits
 from .shares import Shares, estimate_shares
 from .targets import Target, per_example
 from .tasks import resolve_target
@@ -204,7 +203,7 @@ def _case(
     model, example = fit.reader.hook_point.model, feed.examples[index]
     continued = continued_prompt(model, fit.modality, example, target, feed.extra_for(np.array([index])))
     prompt, whole = (example, example) if continued is None else (continued.prompt, continued.record())
-    batch = feed.encode(np.array([index]), [first_text(fit.modality, whole)]).map(Tensor.detach)
+    batch = feed.encode(np.array([index]), [whole]).map(Tensor.detach)
     features, unpadded = fit.modality.features(prompt), None
     if continued is not None:
         n_written = batch.inputs[batch.main].shape[1] - len(features.index)
@@ -224,9 +223,13 @@ def _case(
         forward_pass = ForwardPass(model, fit.modality, example, batch, output, unpadded)
         resolved = resolve_target(continued or target, forward_pass, threshold)
         value, decision = float(resolved.value(output, batch)), resolved.decision(output, batch)
-        if continued is None and (
-            narrowed := for_the_last_position(fit.reader.hook_point, forward_pass, resolved)
-        ):
+        if continued is not None:
+            batch = with_last_logits(batch, fit.reader.hook_point, len(continued.tokens))
+            if batch is not forward_pass.batch:
+                replay = replay and replay.with_output(
+                    batch, forward_pass.logits[:, -len(continued.tokens) :]
+                )
+        elif narrowed := for_the_last_position(fit.reader.hook_point, forward_pass, resolved):
             batch, resolved = narrowed
             replay = replay and replay.with_output(batch, forward_pass.logits[:, -1:])
     if not np.isfinite(value):

@@ -1,7 +1,8 @@
 """``Continuation``, and the tokens that a language model reads and writes for one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from ..data.batch import Batch
 from ..modalities import Modality, Text
 from ..modalities.text_examples import read_example
 from ..model.model import Model
-from ..model.outputs import log_if_probabilities, output_tensor
+from ..model.outputs import output_tensor
 from .forward_pass import ForwardPass
-from .targets import Target
+from .targets import Target, following_ids
 from .tasks import Margin
 
 LONGEST_NAME = 60
@@ -74,20 +75,36 @@ class ContinuedPrompt:
             record[name] = row + [row[-1] + step * (1 + n) for n in range(len(written))]
         return record | {"input_ids": self.fields["input_ids"] + written}
 
-    def log_probabilities(self, scores: Tensor) -> Tensor:
-        """``(rows, tokens)``, from the model's scores ``(rows, tokens, vocabulary)`` where it writes them."""
-        logits = log_if_probabilities(at_least_float32(scores), scores[:1, -1].detach())
+    def keeping(self, kept: Sequence[bool]) -> "ContinuedPrompt":
+        """With only these of the prompt's tokens, which close up."""
+        fields = {
+            name: row if name == "decoder_input_ids" else list(compress(row, kept))
+            for name, row in self.fields.items()
+        }
+        if "position_ids" in fields:
+            fields["position_ids"] = self.fields["position_ids"][: sum(kept)]
+        return replace(self, fields=fields)
+
+    def logits(self, model: Model, output: Any) -> Tensor:
+        """``(rows, tokens, vocabulary)``, from an output that ends where the model writes the last token."""
+        return model.facts.logits(at_least_float32(output_tensor(output)[:, -len(self.tokens) :]))
+
+    def log_probabilities(self, logits: Tensor) -> Tensor:
+        """``(rows, tokens)``."""
         return logits.log_softmax(-1)[:, range(len(self.tokens)), self.tokens]
 
     def resolve(self, forward_pass: ForwardPass) -> Target:
-        end = forward_pass.logits.shape[1]
-        positions = slice(end - len(self.tokens), end)
+        model, end = forward_pass.model, forward_pass.logits.shape[1]
+
+        def written(output: Any) -> Tensor:
+            """Padding may follow the text, and the model may have been asked for the written positions alone."""
+            return self.logits(model, output_tensor(output)[:, :end])
 
         def total(output: Any, batch: Batch) -> Tensor:
-            return self.log_probabilities(output_tensor(output)[:, positions]).sum(1)
+            return self.log_probabilities(written(output)).sum(1)
 
         def are_on_top(output: Any, batch: Batch) -> Tensor:
-            best = output_tensor(output)[:, positions].argmax(-1)
+            best = written(output).argmax(-1)
             return best == best.new_tensor(self.tokens)
 
         if len(self.tokens) == 1:
@@ -115,13 +132,6 @@ def _split(text: Text, example: Any) -> tuple[Any, str | None]:
     return example, None
 
 
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    """The tokens of a text that follows another. Alone, SentencePiece would double its leading space."""
-    before = "a" if text[:1].isspace() else ""
-    start, both = tokenizer([before, before + text], add_special_tokens=False)["input_ids"]
-    return list(both[len(start) :])
-
-
 def _given(text: Text, start: ContinuedPrompt, continuation: str) -> ContinuedPrompt:
     tokenizer, fields = text.tokenizer, start.fields
     if "decoder_input_ids" in fields:
@@ -129,10 +139,10 @@ def _given(text: Text, start: ContinuedPrompt, continuation: str) -> ContinuedPr
         labels = tokenizer(text_target=continuation)["input_ids"]
         # What the tokenizer puts before a target, such as a language's code, is read and not explained.
         n_leading = labels.index(tokens[0]) if tokens else 0
-        decoder = text._fields({"input_ids": fields["input_ids"], "labels": labels})[0]["decoder_input_ids"]
+        decoder = text.fields({"input_ids": fields["input_ids"], "labels": labels})[0]["decoder_input_ids"]
         fields = fields | {"decoder_input_ids": decoder[: 1 + n_leading]}
     else:
-        tokens = _ids(tokenizer, continuation)
+        tokens = following_ids(tokenizer, continuation)
     if not tokens:
         raise ValueError(f"The continuation {continuation!r} has no tokens. Pass a text, or Continuation().")
     if tokenizer.unk_token_id in tokens and tokenizer.unk_token not in continuation:
@@ -189,7 +199,7 @@ def continued_prompt(
                 "AutoModelForCausalLM or AutoModelForSeq2SeqLM, or pass another target."
             )
         return None
-    if isinstance(target, str) and len(text.tokenizer(target, add_special_tokens=False)["input_ids"]) > 1:
+    if isinstance(target, str) and len(following_ids(text.tokenizer, target)) > 1:
         target = Continuation(target)
     if not isinstance(target, Continuation | Margin | None):
         return None
@@ -204,7 +214,7 @@ def continued_prompt(
         )
 
     text.encode([prompt])  # This warns of a prompt that is cut.
-    fields = text._fields(prompt)[0]
+    fields = text.fields(prompt)[0]
     fields.pop("decoder_attention_mask", None)
     attended = fields["attention_mask"]
     if not any(attended):

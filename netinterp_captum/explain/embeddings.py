@@ -40,7 +40,7 @@ def compared_texts(modality: Modality, example: Any) -> tuple[str, ...]:
 
 
 def first_text(modality: Modality, example: Any) -> Any:
-    """What the model reads of the example when it is explained: of a pair for an embedding model, the first text."""
+    """An example that the model can read alone: of a pair for an embedding model, the first text."""
     return (*compared_texts(modality, example), example)[0]
 
 

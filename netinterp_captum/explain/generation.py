@@ -8,36 +8,15 @@ from typing import Any, overload
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
-from ..base.tensors import at_least_float32
-from ..data.batch import Batch
 from ..modalities import Text
-from ..model.outputs import log_if_probabilities, output_tensor
 from .accounting import ledger_of, warn_of_errors, with_captions, with_sources
 from .case import Case
-from .continuation import ContinuedPrompt
-from .games import require_few_players
 from .illustrations import Latents
+from .last_position import with_last_logits
 from .ledgers import Ledger, Ledgers, title_of, top_words
 from .shares import shares_of_targets
-from .sources import token_scores
-
-LEAST_LOSS = 0.1  # A token that the prompt does not help on the whole still has its ranking of the words.
-
-
-def _for_the_tokens(batch: Batch, case: Case, n_tokens: int) -> Batch:
-    """Scoring the whole vocabulary at the prompt's positions would take up to a third of each pass."""
-    model: Any = case.hook_point.model
-    can_skip = "logits_to_keep" in model.intake.keywords
-    if can_skip and hasattr(model.core, "get_output_embeddings"):  # The layer itself needs all its positions.
-        can_skip = model.core.get_output_embeddings() not in case.hook_point.layer.lineage()
-    return batch.with_inputs({"logits_to_keep": n_tokens}) if can_skip else batch
-
-
-def _log_probabilities(continued: ContinuedPrompt, output: Any, _: Any = None) -> Tensor:
-    return continued.log_probabilities(output_tensor(output)[:, -len(continued.tokens) :])
+from .word_table import word_table
 
 
 class TokenLedgers(Sequence[Ledger]):
@@ -137,50 +116,6 @@ class ExplainedContinuation:
         return "\n".join(lines)
 
 
-@torch.no_grad()
-def _by_omission(case: Case, continued: ContinuedPrompt, intact: Tensor) -> np.ndarray:
-    """``(words, tokens)``: the drop in each token's log-probability when each word is blanked."""
-    require_few_players(case.n_features)
-    drops = [intact[:0]]
-    for keep in (~torch.eye(case.n_features, dtype=torch.bool)).split(case.batch_size):
-        variants = _for_the_tokens(case.variants(keep), case, len(continued.tokens))
-        drops.append(intact - _log_probabilities(continued, case.hook_point.model(variants)))
-    return torch.cat(drops).cpu().double().numpy()
-
-
-@torch.no_grad()
-def _in_nats(scores: np.ndarray, case: Case, continued: ContinuedPrompt, intact: Tensor) -> np.ndarray:
-    """Each column's absolute scores then sum to the log-probability that its token loses with the prompt blanked.
-
-    A token that follows from those before it owes little to the prompt, and so counts for little in a row's sum.
-    """
-    blank = _for_the_tokens(case.blank(), case, len(continued.tokens))
-    losses = (intact - _log_probabilities(continued, case.hook_point.model(blank)))[0].cpu().double().numpy()
-    return scores * losses.clip(min=LEAST_LOSS) / abs(scores).sum(0).clip(min=1e-30)
-
-
-def _table(case: Case, continued: ContinuedPrompt) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens' log-probabilities, and the scores ``(words, tokens)``."""
-    model, n_tokens = case.hook_point.model, len(continued.tokens)
-    batch, measured = _for_the_tokens(case.batch, case, n_tokens), []
-
-    def centred_logits(batch: Batch) -> Tensor:
-        """A log-probability's gradient vanishes for a sure token, and misses what it shares with its rivals."""
-        scores = at_least_float32(output_tensor(model(batch))[0, -n_tokens:])
-        measured.append(continued.log_probabilities(scores.detach()[None]))
-        logits = log_if_probabilities(scores, scores[-1].detach())
-        return logits[range(n_tokens), continued.tokens] - logits.nan_to_num(neginf=0).mean(1)
-
-    if case.n_features and case.has_gradient():
-        by_token, unknown = token_scores(case, batch, centred_logits, lambda _: torch.eye(n_tokens))
-        if not unknown:
-            scores = np.stack(list(map(case.per_feature, by_token)), 1)
-            return measured[0][0].cpu().double().numpy(), _in_nats(scores, case, continued, measured[0])
-    with torch.no_grad():
-        intact = _log_probabilities(continued, model(batch))
-    return intact[0].cpu().double().numpy(), _by_omission(case, continued, intact)
-
-
 def _token_ledgers(
     case: Case,
     log_probabilities: np.ndarray,
@@ -195,8 +130,8 @@ def _token_ledgers(
     all_shares = shares_of_targets(
         fit.reader,
         fit.units.dictionary,
-        _for_the_tokens(read.batch, case, len(whole.tokens)),
-        lambda output, _: _log_probabilities(whole, output)[:, places],
+        with_last_logits(read.batch, case.hook_point, len(whole.tokens)),
+        lambda output, _: whole.log_probabilities(whole.logits(case.hook_point.model, output))[:, places],
         len(places),
         n_steps=n_steps,
         max_rows=case.batch_size,
@@ -222,7 +157,7 @@ def _token_ledgers(
 def explain_continuation(case: Case, n_steps: int, latents: Latents) -> ExplainedContinuation:
     text, continued = case.fit.modality, case.continued
     assert isinstance(text, Text) and continued is not None
-    log_probabilities, scores = _table(case, continued)
+    log_probabilities, scores = word_table(case, continued)
     compute = partial(_token_ledgers, case, log_probabilities, n_steps, latents)
     return ExplainedContinuation(
         example=case.example,

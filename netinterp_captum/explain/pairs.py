@@ -4,7 +4,7 @@ Each text is explained against the other's intact embedding, and the two ledgers
 would start from two empty texts, whose cosine is about 1 whatever the pair.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 
 from ..data.feed import Feed
+from ..modalities import Text
 from ..modalities.base import SEPARATOR
 from ..units.excerpts import Excerpt
 from .accounting import ledger_shares, ledgers
 from .case import Case, Fitted, cases
-from .embeddings import compared_texts, unit_embedding
+from .embeddings import unit_embedding
 from .illustrations import Illustrations, Latents
 from .ledgers import Ledger, Ledgers
+from .targets import per_example
+from .tasks import Margin
 
 N_MATCHES = 5
 MEETS, NOWHERE = " ↔ ", "(none)"
@@ -106,8 +109,10 @@ def _joined_excerpt(first: Ledger, second: Ledger) -> Excerpt:
     )
 
 
-def _pair_ledger(first: Ledger, second: Ledger, sides: Sequence[Case], latents: Latents) -> PairLedger:
-    """``first`` has the pair as its example, and ``sides`` are the two texts' cases."""
+def _pair_ledger(
+    pair: Any, first: Ledger, second: Ledger, sides: Sequence[Case], latents: Latents
+) -> PairLedger:
+    """``sides`` are the two texts' cases."""
 
     def joined(name: str) -> np.ndarray:
         join: Any = np.concatenate if first.codes.ndim > 1 else np.stack
@@ -121,7 +126,7 @@ def _pair_ledger(first: Ledger, second: Ledger, sides: Sequence[Case], latents: 
     illustrations = Illustrations(case.fit.modality, case.example, case.features, grid, firings, latents)
     illustrations.excerpt = _joined_excerpt(first, second)
     return PairLedger(
-        example=first.example,
+        example=pair,
         text=illustrations.excerpt.text,
         target=first.target.partition(" with ")[0],
         output=first.output,
@@ -136,43 +141,63 @@ def _pair_ledger(first: Ledger, second: Ledger, sides: Sequence[Case], latents: 
         latent_names=latent_names,
         latent_places={i: _met(first.latent_places[i], second.latent_places[i]) for i in latent_names},
         illustrations=illustrations,
-        first=replace(first, example=case.example, text=case.example),
+        first=first,
         second=second,
         alignment=_alignment(*sides),
     )
 
 
-def _sides(fit: Fitted, feed: Feed) -> list[tuple[Feed, list[str]]]:
-    """The feed of the pairs' first texts with the second as their targets, and the other way round."""
-    examples = feed.examples
-    texts = {index: compared_texts(fit.modality, examples[index]) for index in examples.indices.tolist()}
-    indices = [index for index in examples.indices.tolist() if texts[index]]
+def _pairs(fit: Fitted, feed: Feed) -> dict[int, tuple[str, ...]]:
+    """The two texts of each example that is a pair for an embedding model, by its place in the feed."""
+    if fit.reader.hook_point.model.facts.task != "embedding" or not isinstance(fit.modality, Text):
+        return {}
+    texts = map(fit.modality.compared_texts, feed.examples)
+    return {place: pair for place, pair in enumerate(texts) if pair}
+
+
+def _sides(feed: Feed, target: Any, pairs: Mapping[int, tuple[str, ...]]) -> list[tuple[Feed, list[Any]]]:
+    """Two feeds with their targets, in which one text of each pair is explained against the other.
+
+    The first has all the examples, and the second only the pairs, the other way round.
+    """
+    examples, targets = feed.examples, per_example(target, len(feed.examples))
+    if not all(isinstance(targets[place], Margin | None) for place in pairs):
+        raise ValueError(
+            "For an embedding model, a pair is explained by its cosine and takes no target. Leave the target out, or "
+            "pass one text."
+        )
     sides = []
-    for side in (0, 1) if indices else ():
-        items = [(texts.get(index) or (None, None))[side] for index in range(len(examples.items))]
-        one_side = replace(feed, examples=replace(examples, items=items, last_is_label=False))
-        sides.append((one_side.only(indices), [texts[index][1 - side] for index in indices]))
+    for side, places in enumerate([list(range(len(examples))), list(pairs)]):
+        items: list[Any] = [None] * len(examples.items)
+        for place, index in zip(places, examples.indices[places].tolist(), strict=True):
+            items[index] = pairs[place][side] if place in pairs else examples[index]
+        texts = replace(feed, examples=replace(examples, items=items, last_is_label=False))
+        others = [pairs[place][1 - side] if place in pairs else targets[place] for place in places]
+        sides.append((texts.only(examples.indices[places]), others))
     return sides
 
 
-def with_both_texts(results: Ledgers, fit: Fitted, feed: Feed, n_steps: int, latents: Latents) -> Ledgers:
-    """``results`` explains a pair by its first text. This adds the second, and the alignment."""
-    places = [place for place, ledger in enumerate(results) if compared_texts(fit.modality, ledger.example)]
-    if not places:
-        return results
-    first_cases, second_cases = (list(cases(fit, *side)) for side in _sides(fit, feed))
-    seconds = ledgers(iter(second_cases), n_steps, feed.batch_size, latents)
-    for place, second, *sides in zip(places, seconds, first_cases, second_cases, strict=True):
-        results[place] = _pair_ledger(results[place], second, sides, latents)
+def ledgers_with_pairs(fit: Fitted, feed: Feed, target: Any, n_steps: int, latents: Latents) -> Ledgers:
+    """A ledger for each example. That of a pair for an embedding model is a :class:`PairLedger`."""
+    pairs = _pairs(fit, feed)
+    if not pairs:
+        return ledgers(cases(fit, feed, target, with_replays=True), n_steps, feed.batch_size, latents)
+    first_cases, second_cases = (list(cases(fit, *side)) for side in _sides(feed, target, pairs))
+    results, seconds = (
+        ledgers(iter(side), n_steps, feed.batch_size, latents) for side in (first_cases, second_cases)
+    )
+    for place, second, second_case in zip(pairs, seconds, second_cases, strict=True):
+        pair, sides = feed.examples[feed.examples.indices[place]], (first_cases[place], second_case)
+        results[place] = _pair_ledger(pair, results[place], second, sides, latents)
     return results
 
 
 def pair_shares(fit: Fitted, feed: Feed, target: Any, by_position: bool, n_steps: int) -> list[Tensor]:
     """:func:`ledger_shares`, with pairs as their ledgers have them. Their positions are refused by the encoding."""
-    may_be_pairs = (
-        target is None and not by_position and fit.reader.hook_point.model.facts.task == "embedding"
-    )
-    if not (may_be_pairs and all(compared_texts(fit.modality, example) for example in feed.examples)):
+    pairs = {} if by_position else _pairs(fit, feed)
+    if not pairs:
         return ledger_shares(fit, feed, target, by_position, n_steps)
-    first, second = (ledger_shares(fit, *side, by_position, n_steps) for side in _sides(fit, feed))
-    return [(one + other) / 2 for one, other in zip(first, second, strict=True)]
+    results, seconds = (ledger_shares(fit, *side, False, n_steps) for side in _sides(feed, target, pairs))
+    for result, second in zip(results, seconds, strict=True):
+        result[list(pairs)] = (result[list(pairs)] + second) / 2
+    return results

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..base.errors import require_choice
 from ..evaluation.faithfulness import MIN_JUDGED, deletion_order
+from ..modalities import Text
 from ..units.excerpts import Prototype
 from .case import Case
 from .feature_maps import Stop, blanked_copies, input_maps, straight_path
@@ -21,6 +22,8 @@ from .shares import Shares
 MAX_UNITS = 10
 LITTLE = 0.5  # of what passes outside the leading units
 NO_GRADIENT = "no usable gradient, so scored by omission"
+
+SharesAt = Callable[[Tensor, Tensor], Tensor]  # From the layer's rows and the gradient at them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +73,32 @@ def _require_samples(n_samples: int | None) -> None:
         raise ValueError(f"n_samples must be at least 1, not {n_samples}.")
 
 
+def _starts_on_a_sink(case: Case) -> bool:
+    """Whether the first word stands at a decoder's first position."""
+    model = case.hook_point.model
+    if not (isinstance(case.fit.modality, Text) and case.n_features) or model.is_encoder_decoder:
+        return False
+    modules = () if model.root is None else model.root.modules()
+    is_decoder = model.facts.task == "next_token" or any(
+        getattr(x, "is_causal", None) is True for x in modules
+    )
+    return is_decoder and bool(case.features.index[0] == 0)
+
+
+def _cap_first_word(case: Case, maps: np.ndarray, shares_at: SharesAt | None = None) -> None:
+    """Limit the first word's score in each map to what that map's value loses when the word is blanked.
+
+    A decoder parks spare attention on its first position, which then acts as a bias whichever token stands there.
+    The balanced gradient would credit all of that to the word.
+    """
+    if not _starts_on_a_sink(case):
+        return
+    bounds = case.output - case.feature_game().play(np.arange(case.n_features)[None] > 0)[0]
+    if shares_at is not None:
+        bounds = np.append(_maps_by_removal(case, shares_at, 1)[:-1], bounds)
+    maps[:, 0] = maps[:, 0].clip(bounds.clip(max=0), bounds.clip(min=0))
+
+
 def by_balanced(case: Case, seed: int, n_samples: int | None = None) -> Finding:
     _require_samples(n_samples)
     if not case.has_gradient():
@@ -77,8 +106,9 @@ def by_balanced(case: Case, seed: int, n_samples: int | None = None) -> Finding:
     if has_regions(case):
         passes = RegionPasses(case, seed, n_samples)
         return Finding(passes.scores, flags=_rule_flags(passes.unknown))
-    (scores,), unknown = input_maps(case, blanked_copies(case, seed, n_samples or 1))
-    return Finding(scores, flags=_rule_flags(unknown))
+    maps, unknown = input_maps(case, blanked_copies(case, seed, n_samples or 1))
+    _cap_first_word(case, maps)
+    return Finding(maps[0], flags=_rule_flags(unknown))
 
 
 def by_concepts(
@@ -155,20 +185,22 @@ def _at_input(case: Case, seed: int, n_units: int, n_steps: int | None, n_sample
             stops = chain([Stop(case.batch, intact, torch.zeros_like(intact))], straight_path(case, n_steps))
         gradient = "balanced" if n_steps is None else "plain"
         maps, unknown = input_maps(case, stops, gradient, lambda *layer: leading_shares(*layer)[:-1])
+        if n_steps is None:
+            _cap_first_word(case, maps, leading_shares)
         flags = _rule_flags(unknown)
     else:
-        maps, flags = _maps_by_removal(case, leading_shares), (NO_GRADIENT,)
+        maps, flags = _maps_by_removal(case, leading_shares, case.n_features), (NO_GRADIENT,)
     assert leaders is not None
     return _Traced(leaders, maps, flags)
 
 
-def _maps_by_removal(case: Case, shares_at: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray:
-    """What the shares lose when each feature goes."""
-    require_few_players(case.n_features)
+def _maps_by_removal(case: Case, shares_at: SharesAt, n_features: int) -> np.ndarray:
+    """What the shares lose when each of the first ``n_features`` goes."""
+    require_few_players(n_features)
     rows, gradient = case.layer_gradients("balanced")
     intact = shares_at(rows, gradient)
-    maps = np.zeros((len(intact), case.n_features))
-    for feature, keep in enumerate(~torch.eye(case.n_features, dtype=torch.bool)):
+    maps = np.zeros((len(intact), n_features))
+    for feature, keep in enumerate(~torch.eye(n_features, case.n_features, dtype=torch.bool)):
         case.meter.forward += 1
         without = case.hook_point.read(case.variants(keep[None]))[0].to(rows)
         maps[:, feature] = (intact - shares_at(without, gradient)).flatten(1).sum(1).cpu()

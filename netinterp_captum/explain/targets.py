@@ -16,7 +16,7 @@ from ..base.classes import class_index, class_name
 from ..base.failures import UnsuitableModel
 from ..base.tensors import at_least_float32
 from ..data.batch import Batch
-from ..model.outputs import log_if_probabilities, output_tensor
+from ..model.outputs import output_tensor
 from .forward_pass import ForwardPass, attention_mask
 
 # From the model's output and the batch that gave it, to a tensor with one row for each row of the batch.
@@ -144,9 +144,16 @@ def checked_index(index: int, size: int, argument: str, things: str) -> int:
     return int(index) % size
 
 
+def following_ids(tokenizer: Any, text: str) -> list[int]:
+    """The tokens of a text that follows another. Alone, SentencePiece would double its leading space."""
+    before = "a" if text[:1].isspace() else ""
+    start, both = tokenizer([before, before + text], add_special_tokens=False)["input_ids"]
+    return list(both[len(start) :])
+
+
 def token_id(tokenizer: Any, text: str) -> int:
     """The id of the one token that ``text`` is."""
-    ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+    ids = following_ids(tokenizer, text)
     if len(ids) != 1:
         pieces = [tokenizer.decode([piece]) for piece in ids]
         raise ValueError(
@@ -271,7 +278,7 @@ class Token:
     position: int | None = None
 
     def resolve(self, forward_pass: ForwardPass) -> Target:
-        logits = _logits_by_position(forward_pass, "Token")
+        logits, facts = _logits_by_position(forward_pass, "Token"), forward_pass.model.facts
         if self.position is None:
             position = forward_pass.token_position()
             token = int(logits[position].argmax())
@@ -289,7 +296,7 @@ class Token:
 
         def log_probability(output: Any, batch: Batch) -> Tensor:
             scores = at_least_float32(output_tensor(output)[:, position])
-            return log_if_probabilities(scores, logits[position]).log_softmax(-1)[:, token]
+            return facts.logits(scores).log_softmax(-1)[:, token]
 
         return Target(forward_pass.token_name(token), log_probability, wins(token, (position,)))
 

@@ -16,7 +16,7 @@ from ..data.batch import Batch
 from ..model.model import Model
 from ..model.output_ranges import trace_output
 from ..model.outputs import output_tensor
-from .embeddings import compared_texts, direction_of, embedding_of, is_vector, unit_embedding
+from .embeddings import direction_of, embedding_of, is_vector, unit_embedding
 from .forward_pass import ForwardPass
 from .targets import (
     Target,
@@ -37,11 +37,6 @@ LONGEST_NAME = 60  # characters
 def resolve_target(target: Any, forward_pass: ForwardPass, threshold: float | None = None) -> Target:
     """One example's target. With a ``threshold``, the decision is whether the value exceeds it."""
     model, output, batch = forward_pass.model, forward_pass.output, forward_pass.batch
-    if compared_texts(forward_pass.modality, forward_pass.example) and not isinstance(target, Margin | None):
-        raise ValueError(
-            "For an embedding model, a pair is explained by its cosine and takes no target. Leave the target out, or "
-            "pass one text."
-        )
     if model.facts.task == "embedding" and (isinstance(target, str) or is_vector(target)):
         target = _cosine(target, forward_pass)
     elif isinstance(target, str):
@@ -231,10 +226,8 @@ def _cosine(other: str | tuple[float, ...], forward_pass: ForwardPass) -> Target
 
 
 def _likeness(_: None, forward_pass: ForwardPass) -> Target:
-    """To a pair's second text or, for any other example, to its own embedding."""
-    model, texts = forward_pass.model, compared_texts(forward_pass.modality, forward_pass.example)
-    if texts:
-        return _cosine(texts[1], forward_pass)
+    """The part of its own embedding that a variant of the example keeps."""
+    model = forward_pass.model
     embedding = embedding_of(model, forward_pass.output, forward_pass.batch)[0]
     axis = embedding / embedding.square().sum().clamp(min=1e-30)
 

@@ -91,7 +91,7 @@ class LatentSequence(Sequence[Latent]):
         modality: Modality,
         extra_for: Callable[[int], tuple[Any, ...]],
     ) -> None:
-        self.units, self._reader, self._modality, self._extra_for = units, reader, modality, extra_for
+        self.units, self._reader, self._modality, self.extra_for = units, reader, modality, extra_for
         self._table = units.latent_examples
         self._promotes: dict[int, tuple[str, ...]] = {}
 
@@ -218,10 +218,10 @@ class LatentSequence(Sequence[Latent]):
         setting = self.units.dictionary, self._reader, self._modality
         if missing and promotes_next_tokens(self._reader, self._modality):
             codes = {latent: self.largest_codes[latent] for latent in missing}
-            self._promotes |= next_tokens(codes, *setting, self._extra_for(0))
+            self._promotes |= next_tokens(codes, *setting, self.extra_for(0))
         elif missing:
             prototypes = {latent: self.prototypes(latent) for latent in missing}
-            self._promotes |= latent_promotions(prototypes, *setting, self._extra_for)
+            self._promotes |= latent_promotions(prototypes, *setting, self.extra_for)
         return [self._promotes[latent] for latent in chosen]
 
     def captions(self, latents: Sequence[int]) -> list[str]:

@@ -87,13 +87,13 @@ class Text(Modality):
     # From an example to the model's inputs.
 
     @property
-    def _limit(self) -> int:
+    def limit(self) -> int:
         if self.max_length:
             return int(min(self.max_length, self._last_position or self.max_length))
         return int(self._facts.max_length or min(self.tokenizer.model_max_length, text_facts.NO_LIMIT))
 
     @property
-    def _pad_id(self) -> int:
+    def pad_id(self) -> int:
         choices = (self._model_pad_id, self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
         return next(choice for choice in choices if isinstance(choice, int) and choice >= 0)
 
@@ -118,7 +118,7 @@ class Text(Modality):
     def _tokenize(self, texts: Texts, as_target: bool = False) -> Tokens:
         # What a model continues or answers stands at the end of a prompt or a chat.
         keep_end = self._intake.is_causal or self._facts.task == "next_token" or isinstance(texts[0], Chat)
-        return tokenize(self.tokenizer, texts, self._limit, keep_end, as_target)
+        return tokenize(self.tokenizer, texts, self.limit, keep_end, as_target)
 
     def _tokens(self, content: Texts | Mapping[str, Any]) -> tuple[Tokens, Tokens | None]:
         """What the model reads of an example's content, and what its decoder reads if it has one."""
@@ -146,7 +146,7 @@ class Text(Modality):
             start = target.ids[-1] if target.ids else self._generation_start
         return source, target.shifted(start)
 
-    def _fields(self, example: Any) -> tuple[dict[str, list[int]], bool]:
+    def fields(self, example: Any) -> tuple[dict[str, list[int]], bool]:
         """The example's row of each of the model's inputs, and whether it was cut."""
         source, decoder = self._tokens(self._read(example))
         fields = dict(source.fields)
@@ -164,10 +164,10 @@ class Text(Modality):
                 "An embedding model reads one text at a time, so this call has no result for a pair. Pass the texts "
                 "separately. For their cosine, explain the pair, or pass one text with the other as its target."
             )
-        rows, are_cut = zip(*map(self._fields, examples), strict=True)
+        rows, are_cut = zip(*map(self.fields, examples), strict=True)
         if any(are_cut):
             warnings.warn(
-                f"Some texts are longer than {self._limit} tokens, and were truncated. A chat or a causal "
+                f"Some texts are longer than {self.limit} tokens, and were truncated. A chat or a causal "
                 "model's prompt keeps its end. Split the texts to have all of them read.",
                 stacklevel=2,
             )
@@ -186,7 +186,7 @@ class Text(Modality):
         for name in rows[0]:
             # Always on the right, so that a token's position does not depend on its batch.
             length = max(1, *(len(row[name]) for row in rows))
-            fill = self._pad_id if "input_ids" in name else 0
+            fill = self.pad_id if "input_ids" in name else 0
             inputs[name] = torch.tensor([row[name] + [fill] * (length - len(row[name])) for row in rows])
         return text_facts.as_arguments(self._intake.with_positions(inputs), self._facts.arguments)
 
@@ -196,7 +196,7 @@ class Text(Modality):
         return len(fields["input_ids"]) + target * text_facts.NO_LIMIT
 
     def lengths(self, examples: Iterable[Any]) -> list[int]:
-        return [self._length(self._fields(example)[0]) for example in examples]
+        return [self._length(self.fields(example)[0]) for example in examples]
 
     def may_pad(self) -> bool:
         return self._facts.padding_side == "right"
@@ -230,8 +230,8 @@ class Text(Modality):
         else:
             attended = batch.inputs.get(keys.get("attention_mask", "attention_mask"))
         if attended is None:
-            is_only_an_end = self._pad_id == self.tokenizer.eos_token_id and not self.may_pad()
-            attended = (ids != self._pad_id) | is_only_an_end
+            is_only_an_end = self.pad_id == self.tokenizer.eos_token_id and not self.may_pad()
+            attended = (ids != self.pad_id) | is_only_an_end
         if decoder:
             ids = functional.pad(ids[:, :-1], (1, 0), value=self._generation_start)
         return ids, attended.bool()
@@ -374,7 +374,7 @@ class Text(Modality):
     def _lowercase_words(self, example: Any) -> list[str]:
         """Words past the truncation never reached the model, so they neither name a unit nor tell examples apart."""
         content = self._read(example)
-        if self._fields(example)[1]:
+        if self.fields(example)[1]:
             text = " ".join(self.words(example).names)
         else:
             text = self.words(example).text if isinstance(content, Mapping) else " ".join(content)
@@ -401,7 +401,7 @@ class Text(Modality):
         facts: dict[str, Any] = {}
         text_facts.require_batches(model, batch)
         if self.may_pad():
-            padded = text_facts.with_more_padding(batch.repeat(2), self._facts.arguments, self._pad_id)
+            padded = text_facts.with_more_padding(batch.repeat(2), self._facts.arguments, self.pad_id)
             if not text_facts.padding_changes_nothing(model, output, padded):
                 facts["padding_side"] = None
         if self.tokenizer.mask_token_id is None and "blank_token" not in model.overrides:

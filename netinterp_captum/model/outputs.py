@@ -105,11 +105,6 @@ def are_probabilities(scores: Tensor) -> bool:
     return bool(scores.numel() and scores.min() >= 0 and (scores.float().sum(-1) - 1).abs().max() < 0.02)
 
 
-def log_if_probabilities(scores: Tensor, intact: Tensor) -> Tensor:
-    """Class scores as logits. ``intact``, an output of the same model, shows whether they are probabilities."""
-    return scores.clamp(min=1e-30).log() if are_probabilities(intact) else scores
-
-
 def outputs_agree(one: Tensor, other: Tensor, rounding: float) -> bool:
     """Whether two outputs are the same, but for arithmetic of this precision."""
     if one.shape != other.shape:

@@ -19,7 +19,8 @@ from netinterp_captum import (
     intervene,
     minimal_flip,
 )
-from tests.explain.test_sequences import TEXTS, VOCABULARY, bert, causal, ids, tokenizer, translator  # noqa: F401
+from netinterp_captum.model.prefix import Prefix
+from tests.explain.test_sequences import TEXTS, VOCABULARY, WORDS, bert, causal, ids, tokenizer, translator  # noqa: F401
 from tests.zoo import Net
 
 # ruff: noqa: F811
@@ -53,21 +54,58 @@ def test_each_token_has_the_ledger_that_it_would_get_alone(causal):
     assert pickle.loads(pickle.dumps(why)).ledgers[2].output == why.ledgers[-1].output
 
 
-def test_a_column_is_the_balanced_ranking_of_the_centred_logit_but_omission_bounds_the_first_word(causal):
-    concepts = causal[1]
-    table = concepts.explain([PROMPT], Continuation(" train to"))[0].to_dataframe()
+def test_a_column_blends_the_balanced_gradient_with_deletions(causal):
+    (model, concepts), words = causal, ["we", "flew", "home ##ward", "by"]
+    (why,) = concepts.explain([PROMPT], Continuation(" train to"))
+    table = why.to_dataframe()
     assert (table.index.tolist(), table.columns.tolist()) == (PROMPT.split(), ["train", "to"])
-    for prefix, token in [(PROMPT, "train"), (f"{PROMPT} train", "to")]:
+    for place, (before, token) in enumerate([("", "train"), (" train", "to")]):
+        chosen = VOCABULARY.index(token)
+        blank = model(ids("[MASK] " * 5 + before)).logits[0, -1].detach().softmax(0)
+        rivals = blank.index_fill(0, torch.tensor(chosen), 0) / (1 - blank[chosen])
 
-        def centred(output, batch, token=token):
-            return output.logits[:, -1, VOCABULARY.index(token)] - output.logits[:, -1].mean(1)
+        def lead(output, batch, chosen=chosen, rivals=rivals):
+            return output.logits[:, -1, chosen] - output.logits[:, -1] @ rivals
 
-        (result,) = compare(concepts, [prefix], centred, methods=["balanced", "omission"])
-        first, *others = result.scores["balanced"][:4]
-        expected = [np.median([0, first, result.scores["omission"][0]]), *others]
-        np.testing.assert_allclose(
-            table[token] / table[token].abs().sum(), expected / np.abs(expected).sum(), atol=1e-4
+        expected = compare(concepts, [PROMPT + before], lead, methods="balanced")[0].scores["balanced"][:4]
+        loss = max(0.1, why.log_probabilities[place] - float(blank[chosen].log()))
+        expected *= loss / abs(expected).sum()
+        for word in range(4):
+            rest = " ".join(words[:word] + words[word + 1 :]) if word else "[MASK] flew home ##ward by"
+            without = log_probabilities(model, rest, "train to")[place]
+            limit = 1.5 * abs(expected[word])
+            expected[word] = (
+                expected[word] + np.clip(why.log_probabilities[place] - without, -limit, limit)
+            ) / 2
+        np.testing.assert_allclose(table[token], expected * loss / abs(expected).sum(), atol=1e-3)
+
+
+def test_a_long_prompts_table_is_the_same_with_and_without_the_models_cache(causal, monkeypatch):
+    model, concepts = causal
+    prompt, lengths = " ".join([*TEXTS[:8], PROMPT]), []
+    with model.transformer.ln_f.register_forward_hook(lambda *call: lengths.append(call[2].shape[1])):
+        (cached,) = concepts.explain([prompt], Continuation(" train to"))
+    monkeypatch.setattr(Prefix, "of", lambda *_: None)
+    (whole,) = concepts.explain([prompt], Continuation(" train to"))
+    assert any(2 < length < 40 for length in lengths)
+    np.testing.assert_allclose(cached.scores, whole.scores, atol=1e-4)
+
+
+def test_a_first_word_that_only_holds_a_decoders_bias_gets_no_credit(causal):
+    """The first position reads as one vector whichever token stands there, but the gradient passes."""
+    model = copy.deepcopy(causal[0])
+
+    def park(_, __, vectors):
+        return torch.cat(
+            [vectors[:, :1] - vectors[:, :1].detach() + 1.0 * (torch.arange(16) % 3), vectors[:, 1:]], 1
         )
+
+    model.transformer.drop.register_forward_hook(park)
+    concepts = fitted(model, "transformer.h.0", facts={"input_gradient": True})
+    (result,) = compare(concepts, [PROMPT], "train", methods=["concepts", "balanced", "gradient_x_input"])
+    assert abs(result.scores["gradient_x_input"][0]) > 0.01
+    for scores in (result.scores["balanced"], result.by_unit().abs().sum(axis=1).to_numpy()):
+        assert abs(scores[0]) < 1e-4 < abs(scores[1:]).min()
 
 
 def test_a_columns_size_is_what_its_token_loses_without_the_prompt(causal):
@@ -217,10 +255,14 @@ def test_a_line_names_the_word_that_made_its_latent_fire():
 
 
 def test_top_words_raise_the_target_even_if_it_was_not_predicted(causal):
-    model, concepts = causal
-    unlikely = VOCABULARY[4 + model(ids(PROMPT_TOKENS)).logits[0, -1, 4:].argmin()]
-    (result,) = compare(concepts, [PROMPT], unlikely, methods="balanced")
-    (why,) = concepts.explain([PROMPT], Continuation(unlikely))
+    concepts = causal[1]
+    for word in WORDS:  # Until some words raise an unpredicted token and others lower it.
+        (result,) = compare(concepts, [PROMPT], word, methods="balanced")
+        (why,) = concepts.explain([PROMPT], Continuation(word))
+        if result.direction == -1 and all(
+            x.min() < 0 < x.max() for x in (why.scores, result.scores["balanced"])
+        ):
+            break
     assert result.direction == -1
     for line, table in [(repr(why).splitlines()[2], why), (repr(result).splitlines()[3], result)]:
         scores, printed = table.to_dataframe().iloc[:, 0], line.replace(",", "").split()[2:]
