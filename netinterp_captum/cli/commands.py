@@ -63,7 +63,7 @@ def fit(options: Namespace) -> None:
 
     say(f"read {len(examples):,} examples, {'with' if any(labels) else 'without'} labels; loading the model")
     model, modality = hub.load(options.device, options.dtype, options.max_length)
-    layer = None if options.layer is None else nc.Site(options.layer, **site)
+    layer = None if options.layer is None else nc.Site(hub.layer_name(model, options.layer), **site)
     concepts = nc.LayerConceptGraph(model, layer, modality=modality, discovery=discovery)
     concepts.fit(examples, labels, batch_size=options.batch_size)
     _save(concepts, options)
@@ -181,9 +181,11 @@ def trace(options: Namespace) -> None:
     example, target = hub.example(options.example, options.pair), hub.target(options.target, options.versus)
 
     batching = {"batch_size": options.batch_size}
+    hub = hub if data else hub.as_fitted(options.fit)
     model, modality = hub.load(options.device, options.dtype if data else _saved_dtype(options))
     if data:
-        fits = nc.fit_layers(model, options.layers, *data, modality=modality, **batching)
+        names = options.layers and [hub.layer_name(model, name) for name in options.layers]
+        fits = nc.fit_layers(model, names, *data, modality=modality, **batching)
         _save(fits, options)
     else:
         fits = nc.load_layers(options.fit, model, modality=modality, strict=options.strict)
@@ -272,7 +274,7 @@ def _saved_dtype(options: Namespace) -> str | None:
 
 
 def _load_fit(options: Namespace, hub: "HubModel", dtype: str | None) -> "nc.LayerConceptGraph":
-    model, modality = hub.load(options.device, dtype)
+    model, modality = hub.as_fitted(options.fit).load(options.device, dtype)
     return nc.LayerConceptGraph.load(options.fit, model, modality=modality, strict=options.strict)
 
 

@@ -1,12 +1,13 @@
 """Hugging Face models, by name or folder, and the check that what transformers builds is what was saved."""
 
 import inspect
+import json
 import os
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from .. import Token, Versus
 from ..base.classes import class_index, configured_names
 from ..base.failures import is_resource_failure
 from ..data.batch import Batch
+from ..io.container import read_fits
 from ..modalities import Images, Modality, Text
 from ..model.layer import find_layer
-from ..model.model import Model
+from ..model.model import Model, named_layers
 from .data import IMAGE_SUFFIX, require_image
 
 try:
@@ -63,6 +65,47 @@ def _model_class(name: str, config: Any) -> Any:
     return kind
 
 
+def _saved_json(name: str, file: str) -> Any:
+    """None if the model has no such file."""
+    try:
+        path = transformers.utils.cached_file(name, file)
+    except OSError:
+        return None
+    with _reading(f"Cannot read the {file} of {name}"):
+        return json.loads(Path(str(path)).read_text(encoding="utf-8"))
+
+
+def _is_sentence_encoder(name: str) -> bool:
+    """Whether sentence-transformers saved it, with a pooling that transformers knows nothing of."""
+    if _saved_json(name, "modules.json") is None:
+        return False
+    settings = _saved_json(name, "config_sentence_transformers.json") or {}
+    return bool(settings.get("model_type", "SentenceTransformer") == "SentenceTransformer")
+
+
+def _sentence_encoder(name: str, device: str, precision: Mapping[str, Any]) -> Any:
+    with _reading(f"Cannot read the modules.json of {name}"):
+        kinds = [str(module["type"]) for module in _saved_json(name, "modules.json")]
+    foreign = [kind for kind in kinds if not kind.startswith("sentence_transformers.")]
+    if foreign:  # Older versions of sentence-transformers would import it from any folder.
+        raise ValueError(
+            f"{name} has a module with code of its own, {foreign[0]}, which this command does not run. Load the "
+            "model in Python and pass it to LayerConceptGraph."
+        )
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError as error:
+        raise ImportError(
+            f"{name} is a sentence encoder, whose pooling needs another package. Run: pip install "
+            "sentence-transformers"
+        ) from error
+    with _reading(f"Cannot load the sentence encoder {name}"):
+        model = SentenceTransformer(
+            name, device=device, trust_remote_code=False, model_kwargs=dict(precision)
+        )
+    return model.to(*precision.values()) if precision else model
+
+
 @dataclass(frozen=True)
 class HubModel:
     """A model whose configuration has been read, and whose weights have not."""
@@ -70,6 +113,7 @@ class HubModel:
     name: str
     config: Any
     kind: Any
+    is_sentence_encoder: bool = False
 
     @classmethod
     def find(cls, name: str) -> "HubModel":
@@ -83,7 +127,13 @@ class HubModel:
             raise ValueError(
                 f"{name} takes neither texts nor images. Use the library with a Modality of your own."
             )
-        return cls(name, config, kind)
+        return cls(name, config, kind, kind.main_input_name == "input_ids" and _is_sentence_encoder(name))
+
+    def as_fitted(self, path: Path) -> "HubModel":
+        """The model as a saved fit has it. One that was made on a sentence encoder's bare transformer stays so."""
+        if self.is_sentence_encoder and not read_fits(path)[0].record["trial"]["facts"].get("takes_mapping"):
+            return replace(self, is_sentence_encoder=False)
+        return self
 
     @property
     def takes_images(self) -> bool:
@@ -95,9 +145,19 @@ class HubModel:
 
     def require_layer(self, name: str) -> None:
         """Check the name on an empty copy of the model, which needs no download."""
+        if self.is_sentence_encoder:  # Its configuration describes only one of its modules.
+            return
         with _reading(f"Cannot build the model of {self.name}"), torch.device("meta"):
             empty = self.kind(self.config)
         find_layer(empty, name)
+
+    def layer_name(self, model: torch.nn.Module, name: str) -> str:
+        """A sentence encoder's layers may also go by the names that they have in its transformer."""
+        layers = named_layers(model)
+        if not self.is_sentence_encoder or name in layers:
+            return name
+        core = find_layer(model, Model(model).core or model)[1]
+        return f"{core}.{name}" if f"{core}.{name}" in layers else name
 
     def example(self, text: str, pair: str | None = None) -> Any:
         """The example that a command's INPUT and ``--pair`` stand for."""
@@ -113,6 +173,8 @@ class HubModel:
         """The target that ``--target`` and ``--versus`` stand for."""
         if first is None:
             return None
+        if self.is_sentence_encoder and second is None:
+            return int(first) if first.isdecimal() else first
         if second is not None:
             return Versus(self._name_or_number(first), self._name_or_number(second))
         target = self._name_or_number(first)
@@ -161,7 +223,13 @@ class HubModel:
                 self.name, output_loading_info=True, ignore_mismatched_sizes=True, **precision
             )
         _require_whole(self.name, model.to(device), report, modality, self.sample)
-        return model, modality
+        if not self.is_sentence_encoder:
+            return model, modality
+        del (
+            model
+        )  # It was loaded to be checked, since sentence-transformers gives no report of missing weights.
+        encoder = _sentence_encoder(self.name, device, precision)
+        return encoder, Text(encoder.tokenizer, max_length=max_length)
 
 
 def _listed(keys: Iterable[str]) -> str:

@@ -1,5 +1,8 @@
 """Pairs, texts and vectors on embedding models, against cosines from the models' own calls."""
 
+import json
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,8 @@ from sklearn.metrics import r2_score
 from torch import nn
 from torch.nn import functional
 
-from netinterp_captum import LayerConceptGraph, Text, compare, fit_layers, minimal_flip, trace, write_report
+from netinterp_captum import LayerConceptGraph, Text, compare, minimal_flip, trace, write_report
+from netinterp_captum.cli import main
 from netinterp_captum.fitting.recovery import HeldOut
 from tests.words import random_texts, word_tokenizer
 
@@ -126,27 +130,33 @@ def test_a_text_or_a_vector_is_a_target(concepts):
         concepts.explain(firsts, 0 * vectors[0])
 
 
-def test_other_calls_explain_a_pair_by_its_cosine_too(concepts, tmp_path):
+def test_other_calls_explain_a_cosine_too(concepts, tmp_path):
     model, (first, second) = concepts.forward_func, PAIRS[0]
     expected = cosine(model, first, second)
-    shares = [ledger.shares for ledger in concepts.explain(PAIRS)]
-    np.testing.assert_allclose(concepts.attribute(PAIRS), shares, atol=1e-4)
-    (result,) = compare(concepts, PAIRS[:1], methods=["concepts", "omission"])
+    mixed = [PAIRS[0], "a b", PAIRS[1]]
+    shares = [ledger.shares for ledger in concepts.explain(mixed)]
+    np.testing.assert_allclose(concepts.attribute(mixed), shares, atol=1e-4)
+    (result,) = compare(concepts, [first], second, methods=["concepts", "omission"])
     assert (result.output, result.features) == (pytest.approx(expected, abs=1e-5), first.split())
     assert result.scores["omission"][1] == pytest.approx(
         expected - cosine(model, "a [UNK] c d", second), abs=1e-5
     )
-    assert repr(second) in str(minimal_flip(concepts, PAIRS[:1]))
-    fits = fit_layers(model, ["encoder.layer.0", "encoder.layer.1"], TEXTS[:60], modality=Text(TOKENIZER))
-    assert trace(fits, PAIRS[0]).output == pytest.approx(expected, abs=1e-5)
+    assert repr(second) in str(minimal_flip(concepts, [first], second))
+    assert trace([concepts], first, second).output == pytest.approx(expected, abs=1e-5)
     page = write_report(concepts, tmp_path / "report.html", examples=PAIRS[:1]).read_text()
     assert "the cosine" in page and "↔" in page
 
 
 def test_calls_without_a_result_for_a_pair_refuse_it(concepts):
-    for call in (concepts.transform, concepts.codes, lambda pairs: concepts.attribute(pairs, per="position")):
+    by_features = [partial(call, concepts) for call in (compare, minimal_flip, trace)]
+    for call in (
+        concepts.transform,
+        concepts.codes,
+        partial(concepts.attribute, per="position"),
+        *by_features,
+    ):
         with pytest.raises(ValueError, match="reads one text at a time"):
-            call(PAIRS)
+            call(PAIRS[:1])
     with pytest.raises(ValueError, match="takes no target"):
         concepts.explain(PAIRS, "a b")
 
@@ -195,6 +205,27 @@ def test_a_sentence_transformer_keeps_its_pooling_and_its_limits(sentence_transf
         (ledger,) = LayerConceptGraph.load(tmp_path / "fit.safetensors", model).explain([pair])
     assert ledger.output == pytest.approx(expected, abs=1e-5) and ledger.adds_up
     assert ledger.alignment.shape == (7, 3)
+
+
+def test_the_command_line_keeps_a_sentence_encoders_pooling(sentence_transformer, tmp_path, capsys):
+    folder, data, fit = tmp_path / "encoder", tmp_path / "texts.txt", str(tmp_path / "fit")
+    sentence_transformer.save(str(folder), create_model_card=False)
+    data.write_text("\n".join(TEXTS[:40]))
+
+    def output():
+        capsys.readouterr()
+        assert main(["explain", str(folder), fit, PAIRS[0][0], "--pair", PAIRS[0][1], "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["output"]
+
+    assert main(["fit", str(folder), str(data), "--layer", "encoder.layer.1", "--save", fit]) == 0
+    model = type(sentence_transformer)(str(folder), device="cpu")
+    assert output() == pytest.approx(float(model.similarity(*model.encode(list(PAIRS[0])))), abs=1e-5)
+    LayerConceptGraph(transformer(), modality=Text(TOKENIZER)).fit(TEXTS[:40]).save(fit)
+    assert output() == pytest.approx(cosine(transformer(), *PAIRS[0]), abs=1e-5)
+
+    modules = folder / "modules.json"
+    modules.write_text(json.dumps([*json.loads(modules.read_text()), {"type": "my_code.Pooling"}]))
+    assert main(["layers", str(folder)]) == 1 and "code of its own" in capsys.readouterr().err
 
 
 def test_a_default_prompt_is_not_left_out_in_silence(sentence_transformer):
