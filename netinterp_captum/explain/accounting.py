@@ -60,6 +60,7 @@ def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
     name_of = cache(lambda position: modality.place(read, position, grid))
     placed = firings if grid else firings[:0]
     unit_places = _places(placed, "unit", name_of)
+    defined = firings[firings.latent >= shares.dictionary.coder.n_latents]
     return Ledger(
         example=case.example,
         text=modality.outline(shown, case.features).text,
@@ -76,6 +77,7 @@ def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
         latent_names={latent: latents.name(latent) for latent in firings.latent.unique().tolist()},
         latent_places=_places(placed, "latent", name_of),
         illustrations=Illustrations(modality, read, case.features, grid, firings, latents),
+        defined=dict(zip(defined.unit.tolist(), defined.latent.tolist(), strict=True)),
     )
 
 

@@ -71,6 +71,7 @@ class Ledger:
         latent_names, latent_places: The same for each latent that fired.
         latent_sources: For a text or a table, the words or columns that made each of the leading latents fire.
         latent_captions: For a language model, their names with the tokens that they promote.
+        defined: The units that the user defined and that fired, each with its latent. A print always lists them.
         illustrations: What ``plot_explanation`` draws beside the numbers.
     """
 
@@ -91,6 +92,7 @@ class Ledger:
     illustrations: Illustrations
     latent_sources: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     latent_captions: Mapping[int, str] = field(default_factory=dict)
+    defined: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def shares(self) -> np.ndarray:
@@ -143,7 +145,7 @@ class Ledger:
 
     def leading_latents(self) -> dict[int, int]:
         """For each of the units that are shown, the latent that pushes furthest its way."""
-        return dict(islice(leading(self.firings, "unit").items(), N_SHOWN))
+        return dict(islice(leading(self.firings, "unit").items(), N_SHOWN)) | dict(self.defined)
 
     def named_latents(self) -> list[int]:
         """Those that the print names, and those with the largest shares, which a drawing shows."""

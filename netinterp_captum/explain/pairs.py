@@ -141,6 +141,7 @@ def _pair_ledger(
         latent_names=latent_names,
         latent_places={i: _met(first.latent_places[i], second.latent_places[i]) for i in latent_names},
         illustrations=illustrations,
+        defined={**first.defined, **second.defined},
         first=first,
         second=second,
         alignment=_alignment(*sides),

@@ -173,3 +173,14 @@ def test_on_distilbert_the_deciding_word_leads_the_ledger(pretrained, data_dir):
     leader = ledger.to_dataframe().iloc[0]
     assert "terrible" in leader["where"] and leader.share > 0.3 * (ledger.output - ledger.base)
     assert ledger.target == "NEGATIVE over POSITIVE" and abs(ledger.delta) < 0.02 * ledger.output
+
+
+def test_a_defined_concept_is_listed_however_small_its_share(coded, network, monkeypatch):
+    monkeypatch.setattr("netinterp_captum.explain.ledgers.N_SHOWN", 0)
+    inputs = network[1]
+    marked = inputs + torch.tensor([0.0, 0.0, 0.0, 3.0])
+    defined = coded.define("a high last column", marked, inputs)
+    (ledger,) = defined.explain(marked[marked[:, 3].argmax()][None])
+    line = ledger.entries()[0]
+    assert line.name == "a high last column" and line.amount == pytest.approx(ledger.shares[-1])
+    assert sum(entry.amount for entry in ledger.entries()[:-1]) == pytest.approx(ledger.output, abs=0.02)
