@@ -42,7 +42,7 @@ def planted():
             report(f"{name}, {len(concepts.units)} units", nc.diagnose(concepts, data, labels), group)
 
 
-def false_alarms(n_runs=250):
+def false_alarms(n_runs=125):
     """The search alone, on the codes of 1,000 rows. The label is the prediction, but for 15% of them at random."""
     model, modality, data, _, _ = faults.failing_table(0)
     concepts, data = nc.LayerConceptGraph(model, modality=modality).fit(data), data[:1000]
