@@ -154,7 +154,7 @@ def _ledgers_by_case(
     cases: list[Case], n_steps: int, latents: Latents, shown: set[Case]
 ) -> dict[Case, Ledger]:
     """The ``shown`` cases get their sources at once."""
-    by_case = {}
+    by_case: dict[Case, Ledger] = {}
     for group, batch, value in batches_of_cases(cases):
         fit, replays = group[0].fit, [case.replay for case in group if case.replay]
         replay = Replay.joined(replays, batch) if replays else None

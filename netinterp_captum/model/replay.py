@@ -86,6 +86,13 @@ def _sample_of(output: Any) -> Tensor:
     return values[:, :: 1 + values.shape[1] // N_COMPARED].clone()
 
 
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    for child in children_of(value).values():
+        yield from _tensors(child)
+
+
 def _combined(combine: Callable[..., Tensor], first: Any, *others: Any) -> Any:
     """``first``, with each tensor combined with those that the others have in its place."""
     if isinstance(first, Tensor):
@@ -152,10 +159,8 @@ class Replay:
         return Replay(first.point, batch, activations, mask, outputs, intact, first.verdicts)
 
     def _shapes(self) -> tuple[tuple[nn.Module | None, torch.Size], ...]:
-        shapes: list[tuple[nn.Module | None, torch.Size]] = []
-        for module, output in [*self.outputs.items(), (None, self.intact)]:
-            _combined(lambda tensor, owner=module: shapes.append((owner, tensor.shape)) or tensor, output)
-        return tuple(shapes)
+        kept = [*self.outputs.items(), (None, self.intact)]
+        return tuple((module, tensor.shape) for module, output in kept for tensor in _tensors(output))
 
     def _take(self, rows: Tensor, tensor: Tensor) -> Tensor:
         return tensor[rows] if tensor.shape[:1] == (len(self.batch),) else tensor
