@@ -230,7 +230,7 @@ def test_concepts_recover_a_linear_convolutions_regions(maps):
     concepts = fit(model, "0", images, modality=Images(lambda picture: picture, regions=2))
     result = compare(concepts, images[:1], methods=[("concepts", {"maps": maps}), "omission"])[0]
     np.testing.assert_allclose(result.scores["concepts"], result.scores["omission"], atol=1e-5)
-    assert (result.calls["concepts"] == 7) == (maps == "auto")
+    assert result.calls["concepts"] == (6 if maps == "auto" else 1)  # The first deletion flips the decision.
 
 
 def test_the_model_is_left_alone_whatever_the_mode(concepts, network):
