@@ -48,7 +48,8 @@ def _with_each_deleted(case: Case, continued: ContinuedPrompt, words: list[int])
     # The prompt's last token must run, since the first written one is read there.
     starts = {word: min(kept[word].index(False), sum(kept[word]) - 1) for word in words}
     pays = sum(starts.values()) > len(owners) + 2 * CALL_IN_TOKENS
-    prefix, rows = Prefix.of(case.hook_point.model, case.batch) if pays else None, {}
+    prefix = Prefix.of(case.hook_point.model, case.batch) if pays else None
+    rows = np.zeros((case.n_features, len(continued.tokens)))
     for length in {sum(mask) for mask in kept.values()}:
         alike = {word: 0 if prefix is None else starts[word] for word in words if sum(kept[word]) == length}
         for call in calls_by_start(alike, case.batch_size):
@@ -56,10 +57,8 @@ def _with_each_deleted(case: Case, continued: ContinuedPrompt, words: list[int])
             batch = Batch.of(case.fit.modality.encode(records), case.batch.repeat(len(call)).extra)
             batch = with_last_logits(batch, case.hook_point, len(continued.tokens))
             batch = batch if prefix is None else prefix.skipped(batch, min(map(starts.__getitem__, call)))
-            rows |= dict(
-                zip(call, _log_probabilities(continued, _logits(case, continued, batch)), strict=True)
-            )
-    return np.reshape([rows[word] for word in words], (len(words), len(continued.tokens)))
+            rows[call] = _log_probabilities(continued, _logits(case, continued, batch))
+    return rows[words]
 
 
 def _by_gradient(
