@@ -68,7 +68,7 @@ def _gradients(activations: Activations, feed: Feed, resumer: Resumer) -> list[T
 
     n_held_out = len(activations.held_out_examples)
     examples = activations.examples.draw(n_held_out + N_GRADIENTS)[0][n_held_out:].tolist()
-    gradients = {}
+    gradients: dict[int, Tensor] = {}
     in_shard = np.array(examples, int)[np.isin(examples, feed.examples.indices)]
     alone = hook_point.model.facts.task == "embedding"  # Its output may hold the padding's states.
     for indices, batch in processes.paced(resumer.batches(feed, in_shard, alone=alone)):

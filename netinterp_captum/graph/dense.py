@@ -37,8 +37,8 @@ def sparse_product(rows: Tensor, matrix: Tensor) -> Tensor:
     values, width = rows.detach().numpy().ravel(), rows.shape[1]
     cells = np.flatnonzero(values != 0)
     starts = cells.searchsorted(width * np.arange(len(rows)))
-    columns, starts, weights = map(torch.from_numpy, (cells % width, starts, values[cells]))
-    return functional.embedding_bag(columns, matrix, starts, per_sample_weights=weights, mode="sum")
+    columns, offsets, weights = map(torch.from_numpy, (cells % width, starts, values[cells]))
+    return functional.embedding_bag(columns, matrix, offsets, per_sample_weights=weights, mode="sum")
 
 
 def returnable_zeros(n_rows: int, n_columns: int, like: Tensor) -> Tensor:
