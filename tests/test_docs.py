@@ -15,10 +15,11 @@ from matplotlib import pyplot
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn.datasets import load_sample_image
+from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 import netinterp_captum
-from netinterp_captum import viz
+from netinterp_captum import BagOfWords, LayerConceptGraph, erase, viz
 from tests import examples
 
 ROOT = Path(__file__).parents[1]
@@ -162,9 +163,22 @@ def test_comparison(names):
 
 
 def test_debugging(names):
-    result = run_page("debugging", names)
+    of_pairs = [block for block in blocks("docs/debugging.md") if "suspect" not in block]
+    result = run("\n".join(of_pairs), names)
     assert result.defined.units[-1].name == "spoiler warning" and result.fixed.erasure["accuracy_after"] > 0.7
-    assert result.without_suspect.state_dict().keys() == result.model.state_dict().keys()
+
+
+def test_debugging_by_a_latent():
+    """The tiny transformer has too few texts for erase to confirm that a latent is gone, so this has more."""
+    torch.manual_seed(0)
+    words = ["dull", *(f"word{number}" for number in range(11))]
+    texts = [" ".join(words[i] for i in torch.randperm(12)[:4]) for _ in range(400)]
+    modality, labels = BagOfWords(CountVectorizer().fit(texts)), [int("dull" in text) for text in texts]
+    model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 2))
+    concepts = LayerConceptGraph(model, "1", modality=modality).fit(texts)
+    (block,) = [block for block in blocks("docs/debugging.md") if "suspect" in block]
+    result = run(block, {"concepts": concepts, "held_out": texts, "labels": labels, "erase": erase})
+    assert result.without_suspect.erasure["effect_left"] < 0.25
 
 
 def test_embeddings(names, pretrained):
