@@ -50,6 +50,7 @@ def on_page_markdown(markdown, page, **_):
     page.meta["search"] = {"boost": 0.1 if page.file.src_uri.startswith(FOUND_LAST) else 1}
     if (ROOT / "docs" / page.file.src_uri).exists():
         return re.sub(r"\]\(\.\./(?=CHANGELOG\.md|tutorials/)", "](", markdown)
+    markdown = re.sub(r"\[([^]]*)\]\(\.\./README\.md[^)]*\)", r"\1", markdown)  # It is not on the site.
     return re.sub(r"\]\((\.\./)?docs/", r"](\1", markdown)
 
 
