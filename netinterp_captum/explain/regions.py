@@ -194,7 +194,8 @@ class RegionPasses:
             half = rng.permutation(case.n_features) % 2 == 0
             self._add(half)
             self._add(~half)
-        fractions = np.linspace(*np.sqrt(DELETED), max(0, n_samples - len(self.passes))) ** 2
+        first, last = np.sqrt(DELETED)
+        fractions = np.linspace(first, last, max(0, n_samples - len(self.passes))) ** 2
         self.scores = case.target.direction * self._delete_in_turn(np.ceil(case.n_features * fractions))
 
     def _add(self, keep: np.ndarray) -> None:
