@@ -180,7 +180,7 @@ def trace(options: Namespace) -> None:
         hub.require_layer(name)
     example, target = hub.example(options.example, options.pair), hub.target(options.target, options.versus)
 
-    batching = {"batch_size": options.batch_size}
+    batching = {"batch_size": options.batch_size, "show_progress": True}
     hub = hub if data else hub.as_fitted(options.fit)
     model, modality = hub.load(options.device, options.dtype if data else _saved_dtype(options))
     if data:

@@ -108,9 +108,11 @@ class PursuitCoder(Coder):
         self.offsets, self.min_length = offsets, min_length
         self.n_active, self.n_learned = n_active, len(learned)
         neurons = torch.zeros(0, dtype=torch.long) if neurons is None else neurons
-        neurons, emphasis = neurons.to(learned.device), emphasis.to(learned)
+        # Products round by their operands' layout, and a loaded fit must give the very same codes.
+        neurons, emphasis = neurons.to(learned.device), emphasis.to(learned).contiguous().clone()
         axes = learned.new_zeros(len(neurons), learned.shape[1]).scatter_(1, neurons[:, None], 1.0)
         self.hold(directions=torch.cat([learned, axes]), emphasis=emphasis, neurons=neurons)
+        learned = self.learned
         with in_full_precision(learned):
             lengths = weighted_length(self.directions, emphasis)[:, 0].clamp(min=1e-30)
             self.hold(lengths=lengths)
@@ -151,9 +153,8 @@ class PursuitCoder(Coder):
             projections = self._projections(relative).div_(relative_size)
             chosen = _choose(self.gram, projections, min(self.n_active, self.n_latents))
         indices = chosen.clamp(min=0)
-        if (
-            deviations.requires_grad and torch.is_grad_enabled()
-        ):  # Only the chosen latents are kept for the backward pass.
+        if deviations.requires_grad and torch.is_grad_enabled():
+            # Only the chosen latents are kept for the backward pass.
             scaled = deviations / size
             scaled = scaled + scaled @ self.emphasis.T @ self.emphasis
             projections = self.slopes(indices, scaled) / self.lengths[indices]

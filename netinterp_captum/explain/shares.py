@@ -25,6 +25,7 @@ from .gradients import differentiate
 from .targets import ValueFunction
 
 FIRST_PANELS, SPLITS_A_ROUND = 2, 2
+FEW_WEIGHTS = 2**22  # A smaller model starts with twice the panels, which take it no longer.
 TOLERANCE = 0.01  # of the output's change, for the error of the whole integral
 STEP_TOLERANCE = 0.04  # of the output's range, for the steps' errors before they cancel
 ROUNDING = 1e-6  # of the output, which no further step removes
@@ -201,7 +202,10 @@ def shares_of_targets(
     if path == "point":
         return list(shares_at([(example, 1.0) for example in examples], [list(targets)] * len(batch)))
 
-    edges = np.linspace(0, 1, 1 + min(FIRST_PANELS, (n_steps - 1) // 2)).tolist()
+    root = reader.hook_point.model.root
+    is_small = root is not None and sum(weight.numel() for weight in root.parameters()) < FEW_WEIGHTS
+    n_panels = 2 * FIRST_PANELS if is_small else FIRST_PANELS
+    edges = np.linspace(0, 1, 1 + min(n_panels, (n_steps - 1) // 2)).tolist()
     paths = {key: _Simpson(edges) for key in product(examples, targets)}
     while any(rule.missing() for rule in paths.values()):
         waiting = defaultdict(list)

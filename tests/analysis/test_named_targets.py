@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import netinterp_captum as nc
-from netinterp_captum.analysis.reporting.measurements import ledgers_for, measure_effects
+from netinterp_captum.analysis.reporting.examples import ledgers_for
+from netinterp_captum.analysis.reporting.measurements import measure_effects
 
 TEXTS = ["the plot was never good", "her film is fine"]
 CALLS = {

@@ -98,7 +98,7 @@ def test_misuse_is_named(concepts):
         evaluate(concepts, inputs(2))
     with pytest.raises(ValueError, match="needs labels"):
         probe(concepts, inputs(50))
-    with pytest.warns(UserWarning, match="probing needs"):
+    with pytest.warns(UserWarning, match="Probing is left out"):
         assert "f1" not in evaluate(concepts, inputs(50), range(50), resamples=0)
 
 

@@ -56,7 +56,7 @@ def test_shuffled_labels_give_nothing(planted):
     concepts, texts, labels, _ = planted
     audit = audit_shortcuts(concepts, texts, np.random.default_rng(0).permutation(labels))
     assert audit.units.empty and audit.words.empty and len(audit.hard) == len(texts)
-    assert repr(audit).startswith("No label")
+    assert repr(audit).startswith("No unit gives away the label")
 
 
 @pytest.mark.parametrize("base_rate", [0.5, 0.85, 0.97])

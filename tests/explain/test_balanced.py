@@ -164,7 +164,8 @@ def test_the_model_gives_its_own_output_and_keeps_its_own_gradient(name):
     def gradient():
         return torch.autograd.grad(model(ids[:1]).logits.sum(), model.get_input_embeddings().weight)[0]
 
-    before, expected = gradient(), model(ids[:1]).logits
+    last_only = {"logits_to_keep": 1} if name in ("gpt2", "llama") else {}
+    before, expected = gradient(), model(ids[:1], **last_only).logits
     with model.register_forward_hook(
         lambda _, __, output: seen.append(output.logits) if torch.is_grad_enabled() else None
     ):

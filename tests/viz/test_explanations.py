@@ -227,7 +227,7 @@ def test_a_table_has_its_columns_marked():
     (ledger,) = concepts.explain(torch.tensor([[0.0, 2.5, 0.0]]))
     view = ExplanationView(ledger, Legend())
     assert [word for word, rows in view.words if view.rows[0] in rows] == ["debt = 2.5"]
-    assert "from debt" in repr(ledger) and "debt = 2.5" in texts_of(plot_explanation(ledger))
+    assert "because of debt" in repr(ledger) and "debt = 2.5" in texts_of(plot_explanation(ledger))
 
 
 def test_any_ledger_draws(concepts, network, spots, many, empty, tmp_path):
