@@ -77,4 +77,4 @@ class Prefix:
         call_model(cache.crop, n_tokens - self.length)
         call_model(cache.batch_repeat_interleave, len(batch))
         rest = {name: batch.inputs[name][:, n_tokens:] for name in BY_TOKEN if name in batch.inputs}
-        return batch.with_inputs({**rest, self.argument: cache, "use_cache": True})
+        return batch.with_inputs(dict([*rest.items(), (self.argument, cache), ("use_cache", True)]))
