@@ -65,7 +65,7 @@ def fit(options: Namespace) -> None:
     model, modality = hub.load(options.device, options.dtype, options.max_length)
     layer = None if options.layer is None else nc.Site(hub.layer_name(model, options.layer), **site)
     concepts = nc.LayerConceptGraph(model, layer, modality=modality, discovery=discovery)
-    concepts.fit(examples, labels, batch_size=options.batch_size)
+    concepts.fit(examples, labels, batch_size=options.batch_size, show_progress=True)
     _save(concepts, options)
     if options.report is not None:
         say(f"wrote {nc.write_report(concepts, options.report)}")
@@ -145,7 +145,7 @@ def diagnose(options: Namespace) -> None:
         )
     dtype, hub = _saved_dtype(options), _find_model(options, options.data)
     settings = {name: getattr(options, name) for name in ("class_names", "tolerance", "batch_size")}
-    diagnosis = nc.diagnose(_load_fit(options, hub, dtype), examples, labels, **settings)
+    diagnosis = nc.diagnose(_load_fit(options, hub, dtype), examples, labels, show_progress=True, **settings)
     if options.json:
         return output.print_json(output.diagnosis_record(diagnosis))
     print(diagnosis)

@@ -102,7 +102,8 @@ def test_prototypes_are_the_examples_with_the_largest_codes(concepts):
 def test_a_search_gives_no_latent_that_has_nothing_to_show(concepts):
     table, soup = concepts.units.latent_examples, latent_of(concepts, "soup").index
     units = replace(
-        concepts.units, latent_examples=replace(table, hits=table.hits[table.hits["latent"] != soup])
+        concepts.units,
+        latent_examples=replace(table, hits=table.hits[table.hits["latent"] != soup], names={}),
     )
     found = search_latents(replace(concepts.fitted, units=units), "soup", 20)
     assert all(latent.prototypes for latent in found)
