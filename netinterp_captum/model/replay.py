@@ -30,7 +30,7 @@ def _skippable(lineage: list[nn.Module], parent: nn.Module) -> Iterator[tuple[nn
             yield child, parent
 
 
-def with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.Module:
+def _with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.Module:
     """A shallow copy with the same weights and hooks, in which these modules only give back their ``outputs``."""
     if not any(inner in outputs for inner in module.modules()):
         return module
@@ -41,8 +41,14 @@ def with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.
         return twin
     for name, child in module._modules.items():
         if child is not None:
-            twin._modules[name] = with_cached_outputs(child, outputs)
+            twin._modules[name] = _with_cached_outputs(child, outputs)
     return twin
+
+
+def point_on_outputs(point: HookPoint, outputs: dict[nn.Module, Any]) -> HookPoint:
+    """The same layer, in a model in which these modules only give back their ``outputs``."""
+    model = replace(point.model, stand_in=_with_cached_outputs(point.layer.lineage()[0], outputs))
+    return replace(point, layer=replace(point.layer, model=model))
 
 
 def read_and_cache(
@@ -166,10 +172,8 @@ class Replay:
         return tensor[rows] if tensor.shape[:1] == (len(self.batch),) else tensor
 
     def _shortcut(self, rows: Tensor | None) -> HookPoint:
-        point = self.point
         outputs = self.outputs if rows is None else _combined_outputs(partial(self._take, rows), self.outputs)
-        model = replace(point.model, stand_in=with_cached_outputs(point.layer.lineage()[0], outputs))
-        return replace(point, layer=replace(point.layer, model=model))
+        return point_on_outputs(self.point, outputs)
 
     @torch.no_grad()
     def _is_faithful(self, rows: Tensor | None) -> bool:

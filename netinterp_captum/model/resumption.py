@@ -18,7 +18,7 @@ from .hook_point import Edit, HookPoint
 from .outputs import output_tensor, outputs_agree
 from .reader import Reader
 from .recording import Recording
-from .replay import Replayer, read_and_cache, with_cached_outputs
+from .replay import Replayer, point_on_outputs, read_and_cache
 
 MIN_WEIGHTS = 2**18  # A smaller model runs in less time than it takes to look its rows up.
 N_TRIED = 3
@@ -48,8 +48,7 @@ class _Shortcut:
         outputs = {
             module: native if rest is None else (native, *rest) for module, rest in self.skipped.items()
         }
-        model = replace(point.model, stand_in=with_cached_outputs(point.layer.lineage()[0], outputs))
-        return replace(point, layer=replace(point.layer, model=model))
+        return point_on_outputs(point, outputs)
 
 
 def _excess_length(batch: Batch, values: Tensor) -> int | None:
