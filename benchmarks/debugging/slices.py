@@ -10,8 +10,9 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 import netinterp_captum as nc
 from netinterp_captum.analysis.diagnosis.pipeline import ALPHA, MIN_SIZE
+from netinterp_captum.analysis.diagnosis.rules import Features
 from netinterp_captum.analysis.diagnosis.significance import Halves, against_confidence
-from netinterp_captum.analysis.diagnosis.slices import Features, find_slices
+from netinterp_captum.analysis.diagnosis.slices import find_slices
 
 from . import planted as faults
 from .fits import DISTILBERT, fitted

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..base.errors import require_choice
+from .outputs import are_probabilities
 
 TASKS = (
     *("classes", "labels", "score", "regression", "similarity", "tags", "spans", "dense", "detection"),
@@ -24,6 +25,7 @@ class ModelFacts:
             output holds no tensor.
         threshold: The value above which a label is on, or a lone score counts as class 1: 0.5 for a probability.
         gives_probabilities: Whether rival classes' scores have been through a softmax, and so are no logits.
+            None if the model could not be tried. Scores that add up to 1 then count as probabilities.
         padding_side: ``"right"`` if padding there changes nothing. Otherwise only texts of one length share a batch.
         blank_token: The id that stands for a removed word.
         max_length: The most tokens that the model takes.
@@ -48,7 +50,7 @@ class ModelFacts:
 
     task: str | None = None
     threshold: float = 0.0
-    gives_probabilities: bool = False
+    gives_probabilities: bool | None = None
     padding_side: str | None = "right"
     blank_token: int | None = None
     max_length: int | None = None
@@ -89,7 +91,9 @@ class ModelFacts:
 
     def logits(self, scores: Tensor) -> Tensor:
         """The model's scores of rival classes or tokens, as logits."""
-        return scores.clamp(min=1e-30).log() if self.gives_probabilities else scores
+        is_known = self.gives_probabilities is not None
+        takes_logarithm = self.gives_probabilities if is_known else are_probabilities(scores)
+        return scores.clamp(min=1e-30).log() if takes_logarithm else scores
 
     @property
     def predicts_amounts(self) -> bool:

@@ -10,8 +10,9 @@ from sklearn.metrics import confusion_matrix
 from torch import nn
 
 import netinterp_captum as nc
-from netinterp_captum.analysis.diagnosis.significance import Halves
-from netinterp_captum.analysis.diagnosis.slices import Features, find_slices
+from netinterp_captum.analysis.diagnosis.rules import Features
+from netinterp_captum.analysis.diagnosis.significance import Halves, p_value_both_ways
+from netinterp_captum.analysis.diagnosis.slices import find_slices
 from tests.words import LETTERS, random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer")
@@ -150,6 +151,38 @@ def test_a_shortcut_that_misleads_both_classes_is_found_within_them():
     )
     expected = [mark & (labels == 0), ~mark & (labels == 1)]
     assert {part.members.tobytes() for part in slices} == {members.tobytes() for members in expected}
+
+
+def weak_shortcut(rng, misleads):
+    """450 examples with about 40 errors. Those all agree with the mark, or else fall at random."""
+    mark, predictions = rng.random((2, 450)) < 0.5
+    errors = rng.random(450) < (np.where(mark == predictions, 0.17, 0.01) if misleads else 0.09)
+    evidence = predictions[:, None] * (1 + rng.random((450, 20)))
+    codes = np.c_[mark * (rng.random(450) < 0.95), evidence, rng.random((450, 40)) < 0.3]
+    labels = 1 * (predictions ^ errors)
+    features = Features(
+        rng.normal(size=(450, 3)), sparse.csc_array(codes), 1.0 * errors, labels, 1 * predictions
+    )
+    return find_slices(features, Halves.of(np.arange(450), 0), 0.02, 10)[0]
+
+
+def test_a_shortcut_is_told_from_real_evidence_with_few_errors():
+    rng = np.random.default_rng(0)
+    found = [weak_shortcut(rng, True) for _ in range(10)]
+    named = [{(part.marker or part.rules[0].conditions[0]).column for part in slices} for slices in found]
+    assert sum(columns == {0} for columns in named) >= 6 and all(columns <= {0} for columns in named)
+    assert sum(bool(weak_shortcut(rng, False)) for _ in range(30)) <= 1
+
+
+def test_one_group_of_the_stratified_test_is_fishers_and_two_add_up():
+    errors, inside = np.arange(40) < 9, np.arange(40) % 5 < 3
+    table = stats.contingency.crosstab(inside, errors).count
+    nothing = np.zeros(5, bool), np.ones(5, bool)
+    expected = stats.fisher_exact(table, "greater").pvalue
+    assert p_value_both_ways((errors, inside), nothing) == pytest.approx(expected)
+    # Each of two lone errors lies inside with a chance of 1 in 4.
+    lone = np.arange(4) == 0
+    assert p_value_both_ways((lone, lone), (lone, lone)) == pytest.approx(1 / 16)
 
 
 def test_a_failing_class_is_no_slice_of_itself():

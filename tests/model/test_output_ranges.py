@@ -99,6 +99,12 @@ def test_probabilities_at_each_position_get_their_true_divergence():
     np.testing.assert_allclose(error, (first * (first / second).log()).sum(), rtol=1e-5)
 
 
+def test_a_model_that_could_not_be_tried_is_judged_by_its_scores():
+    logits = torch.randn(4, 3, generator=torch.Generator().manual_seed(0)).log_softmax(1)
+    for scores in (logits, logits.exp()):
+        torch.testing.assert_close(ModelFacts(task="classes").logits(scores), logits)
+
+
 def test_logits_that_add_up_to_1_are_no_probabilities():
     torch.manual_seed(0)
     model, rows = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(60, 3)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...fitting.fit import Fit
 from ...fitting.latents import Latent
-from .slices import Condition, Slice
+from .rules import Condition, Slice
 
 MEASURES = ("scores", "has a code", "scores on average")  # In the order of the units' columns.
 N_PROTOTYPES = 2

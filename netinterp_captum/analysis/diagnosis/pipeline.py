@@ -26,8 +26,9 @@ from .confusions import cause_table, class_table, confusion_table
 from .descriptions import describe, illustrate
 from .outcomes import TASKS, Outcomes, Readings, example_table, judge, readings, typed_labels
 from .result import Diagnosis, Mistake
+from .rules import Features, Slice
 from .significance import Halves, against_confidence
-from .slices import Features, Slice, failing_words, find_slices
+from .slices import failing_words, find_slices
 
 ALPHA, MIN_SIZE = 0.02, 10
 MIN_EXAMPLES, N_MISTAKES, N_ORDINARY = 40, 8, 1000
@@ -137,7 +138,7 @@ def _slice_row(part: Slice, table: pd.DataFrame, alpha: float) -> dict[str, Any]
     members, tested = table[part.members], (table.held_out & table.counted).to_numpy()
     row = {
         "size": len(members),
-        "error_rate": members.error[members.held_out].mean(),
+        "error_rate": (members.error[members.held_out] if members.held_out.any() else members.error).mean(),
         "p_value": part.p_value,
         "examples": _worst_first(members).index.tolist(),
         "expected": np.nan,
@@ -157,8 +158,10 @@ def _word_table(
     read_words = fit.modality.word_reader(map(feed.examples.__getitem__, subsample(indices, N_ORDINARY)))
     documents = [] if read_words is None else [set(read_words(feed.examples[index])) for index in indices]
     if any(documents):
-        for word, label, members, chance in failing_words(documents, features, halves, alpha, min_size):
-            rate = features.errors[members & halves.held_out].mean()
+        for word, label, members, chance in failing_words(
+            documents, features, halves.counted, alpha, min_size
+        ):
+            rate = features.errors[members].mean()
             rows.append(
                 (word, members.sum(), rate, chance, None if label is None else outcomes.class_names[label])
             )
@@ -250,8 +253,8 @@ def diagnose(
 ) -> Diagnosis:
     """Find where the model fails: its worst classes, its confusions and their causes, and slices of the data.
 
-    A slice is a group of examples, marked by units or latents, in which errors gather. Half of the examples propose
-    slices, and the other half must confirm them. Copies of an example count once.
+    A slice is a group of examples, marked by units or latents, in which errors gather. Each must pass a
+    significance test that allows for the search. Copies of an example count once.
 
     Args:
         data, labels: As in ``fit``, best examples that the model was not trained on. Those without a label are

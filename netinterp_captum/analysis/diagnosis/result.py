@@ -69,8 +69,8 @@ class Diagnosis:
         slices: A row for each confirmed group of examples, worst first.
             ``description`` says in words which examples belong, and ``rule`` gives the thresholds. Both name
             ``units`` or ``latents``, and maybe a ``label``. ``size`` says how many belong, and ``examples`` lists
-            them, errors first. ``error_rate`` and the corrected ``p_value`` come from the examples that the search
-            did not see. ``expected`` is the rate that the model's confidence predicts there, and
+            them, errors first. ``error_rate`` is that of the held-out examples, and ``p_value`` is corrected for the
+            number of rules tested. ``expected`` is the rate that the model's confidence predicts there, and
             ``beyond_confidence`` says whether the slice is surely worse.
         mistakes: For each slice, a few of its errors.
         illustrations: For each slice, lines that quote its concepts' prototypes.
@@ -118,7 +118,7 @@ class Diagnosis:
         """The result of the search, in a sentence."""
         if self.slices.empty:
             return "No unit or latent picks out a group of examples with significantly more errors."
-        return "These groups (slices) have more errors, as confirmed on examples that the search did not see:"
+        return "These groups (slices) have more errors than chance can explain:"
 
     @property
     def on_words(self) -> str:

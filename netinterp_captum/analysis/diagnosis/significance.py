@@ -67,6 +67,19 @@ def p_value(errors: np.ndarray, inside: np.ndarray) -> float:
     return float(stats.mannwhitneyu(errors[inside], errors[~inside], alternative="greater").pvalue)
 
 
+def p_value_both_ways(*groups: tuple[np.ndarray, np.ndarray]) -> float:
+    """The exact test of Mantel and Haenszel. For each group of examples: which are errors, and which are inside."""
+    n_inside, null = 0, np.ones(1)
+    for errors, inside in groups:
+        if errors.any():
+            counts = np.arange(errors.sum() + 1)
+            null = np.convolve(
+                null, np.exp(stats.hypergeom.logpmf(counts, len(errors), errors.sum(), inside.sum()))
+            )
+            n_inside += int((errors & inside).sum())
+    return min(1.0, float(null[n_inside:].sum()))
+
+
 def against_confidence(
     errors: np.ndarray, confidence: np.ndarray, members: np.ndarray
 ) -> tuple[float, float]:

@@ -1,109 +1,31 @@
-"""Parts of the data where errors gather: searched for in one half of the examples, and confirmed in the other."""
+"""Parts of the data where errors gather.
+
+A rule that is fitted to the errors is searched for in one half of the examples, and confirmed in the other. A group
+that is fixed without a look at the errors, such as the examples that hold a latent or a word, is tested on them all.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from ..presence import presence_threshold
+from .rules import Condition, Features, Rule, Slice
 from .significance import Halves, evidence, merit, p_value
 
 QUANTILES = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.925, 0.95, 0.965, 0.98, 0.99)
 LEVELS = (0.0, 0.25, 0.5)  # Shares of a latent's largest code, at which it is screened.
 N_UNIT_COLUMNS, N_LATENT_COLUMNS, BEAM = 96, 24, 48  # How many enter each round of the search.
-MAX_CANDIDATES, MAX_CLASSES = 8, 6
+MAX_CANDIDATES = 8
+N_TESTED = 32  # Of the fixed groups in a scope, the most promising. The correction counts all of them.
 MIN_EVIDENCE, THRESHOLD_COST, SECOND_CONDITION_COST = 3.0, 2.5, 3.0  # in nats
 CLASS_EVIDENCE = (
     0.25  # The correlation with a class from which a concept counts as evidence for or against it.
 )
 SAME_GROUP = 0.75  # The correlation from which a latent marks the same examples as a rule.
 SAME_FAILURE = 0.3  # Two slices are one if they share this much of the smaller one's errors.
-
-
-@dataclass(frozen=True)
-class Condition:
-    """A threshold on a column of the units' features, or of the latents'."""
-
-    is_latent: bool
-    column: int
-    above: bool
-    threshold: float
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One or two conditions that hold together. With a ``label``, it speaks only of that class's examples."""
-
-    conditions: tuple[Condition, ...]
-    label: int | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Slice:
-    """``members`` marks the examples that meet any of the rules. ``p_value`` is corrected for the number tried.
-
-    If the first rule names no latent, ``marker`` is a condition on one that holds for nearly the same examples.
-    """
-
-    rules: tuple[Rule, ...]
-    members: np.ndarray
-    p_value: float
-    marker: Condition | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Features:
-    """What the search knows of the examples, with a row for each.
-
-    Attributes:
-        units: ``(examples, columns)``: several measures of each unit.
-        latents: ``(examples, latents)``: codes, which are never negative.
-        labels: The true classes, or -1.
-        predictions: The predicted classes, where there is one for each example.
-    """
-
-    units: np.ndarray
-    latents: sparse.csc_array
-    errors: np.ndarray
-    labels: np.ndarray
-    predictions: np.ndarray | None = None
-
-    def __getitem__(self, mask: np.ndarray) -> "Features":
-        predictions = None if self.predictions is None else self.predictions[mask]
-        latents = self.latents[mask].tocsc()
-        return Features(self.units[mask], latents, self.errors[mask], self.labels[mask], predictions)
-
-    def beyond_prediction(self, holds: np.ndarray, label: int | None, tested: np.ndarray) -> float:
-        """The p-value that a condition marks a class's errors among all that were predicted as other classes.
-
-        Within a true class, whatever goes with another prediction goes with the errors, even if they fall at random.
-        """
-        if label is None or self.predictions is None:
-            return 0.0
-        rows = tested & (self.predictions != label)
-        return p_value(1.0 * self.among(label)[rows], holds[rows])
-
-    def column(self, is_latent: bool, column: int) -> np.ndarray:
-        return np.asarray(self.latents[:, [column]].toarray()[:, 0] if is_latent else self.units[:, column])
-
-    def among(self, label: int | None) -> np.ndarray:
-        """A mask of one class, or of all the examples."""
-        return np.ones(len(self.labels), bool) if label is None else self.labels == label
-
-    def meet(self, rule: Rule) -> np.ndarray:
-        holds = [
-            (self.column(test.is_latent, test.column) > test.threshold) == test.above
-            for test in rule.conditions
-        ]
-        return np.asarray(np.all([self.among(rule.label), *holds], 0))
-
-    def scopes(self) -> list[int | None]:
-        """Where to search: in all the examples, and within the classes that have the most errors."""
-        n_wrong = np.bincount(self.labels[self.labels >= 0], self.errors[self.labels >= 0])
-        worst = [label for label in np.argsort(-n_wrong, kind="stable").tolist() if n_wrong[label] > 2]
-        return [None, *worst[:MAX_CLASSES]] if len(np.unique(self.labels)) > 1 else [None]
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -155,6 +77,11 @@ def _conditions(examples: Features, label: int | None) -> tuple[list[Condition],
     return conditions, np.array(holds, np.float32).reshape(-1, len(scope.errors)), np.array(costs)
 
 
+def _largest_size(n_in_scope: int, label: int | None, min_size: int) -> float:
+    """A slice is at most half of the data, but may be most of one class."""
+    return n_in_scope / 2 if label is None else n_in_scope - min_size
+
+
 def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[float, Rule]:
     """The rule that marks the errors of the scope best, and its merit. That is 0 if chance could give it."""
     errors = examples.errors[examples.among(label)].astype(np.float32)
@@ -163,7 +90,7 @@ def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[fl
     conditions, holds, costs = _conditions(examples, label)
     if not conditions:
         return 0.0, Rule(())
-    largest = len(errors) / 2 if label is None else len(errors) - min_size
+    largest = _largest_size(len(errors), label, min_size)
 
     def merits(parents: np.ndarray, parent_costs: np.ndarray) -> np.ndarray:
         """``(parents, conditions)``: the merit where both hold."""
@@ -230,49 +157,80 @@ def _marker(examples: Features, rule: Rule) -> Condition | None:
     return conditions[good[preference[good].argmax()]] if len(good) else None
 
 
-def find_slices(examples: Features, halves: Halves, alpha: float, min_size: int) -> tuple[list[Slice], int]:
-    """The confirmed slices, worst first, and the number of rules tried.
+def _failing_groups(
+    holds: sparse.csc_array, examples: Features, counted: np.ndarray, alpha: float, min_size: int
+) -> Iterator[tuple[int, int | None, bool, int]]:
+    """Of fixed groups ``(examples, groups)``, those in or outside which errors gather, the clearest first.
 
-    A rule within a class is tested against the rest of that class. It is also tested without the examples of the
-    rules that were confirmed before it, so that it is no mere echo of them.
+    Each is a column of ``holds``, a class or None, whether the errors are inside, and the number of tests in all.
     """
-    errors = examples.errors
-    candidates = list(_candidates(examples[halves.searched], max(2, min_size // 2)))
-    confirmed, unexplained = [], halves.tested
-    for rule in candidates:
-        members, scope = examples.meet(rule), examples.among(rule.label)
-        chance = max(
-            p_value(errors[scope & rows], members[scope & rows]) for rows in (unexplained, halves.tested)
-        )
-        holds = examples.meet(replace(rule, label=None))
-        chance = max(chance, examples.beyond_prediction(holds, rule.label, halves.tested))
-        if len(candidates) * chance <= alpha and members.sum() >= min_size:
-            confirmed.append(Slice((rule,), members, len(candidates) * chance, _marker(examples, rule)))
-            unexplained = unexplained & ~members
+    candidates, n_tests = [], 0
+    for label in examples[counted].scopes():
+        rows = counted & examples.among(label)
+        errors, inside = examples.errors[rows], holds[rows]
+        sizes, n_wrong = inside.sum(0), errors @ inside
+        sizes, n_wrong = np.r_[sizes, len(errors) - sizes], np.r_[n_wrong, errors.sum() - n_wrong]
+        is_allowed = (sizes >= min_size) & (sizes <= _largest_size(len(errors), label, min_size))
+        merits = np.where(is_allowed, merit(n_wrong, sizes, errors, MIN_EVIDENCE), 0)
+        n_tests += int(is_allowed.sum())
+        best = np.argsort(-merits, kind="stable")[:N_TESTED].tolist()
+        candidates += [(merits[place], place, label) for place in best if merits[place] > 0]
+    for _, place, label in sorted(candidates, key=lambda candidate: -candidate[0]):
+        is_outside, column = divmod(place, holds.shape[1])
+        members = (holds[:, [column]].toarray()[:, 0] > 0) != is_outside
+        if n_tests * examples.chance(members, label, counted) <= alpha:
+            yield column, label, not is_outside, n_tests
+
+
+def _presence_rules(
+    examples: Features, counted: np.ndarray, alpha: float, min_size: int
+) -> Iterator[tuple[Rule, int]]:
+    """Rules on one latent, at the threshold where its codes part by themselves, each with the number of tests."""
+    latents = examples.latents
+    thresholds = np.zeros(latents.shape[1], latents.dtype)
+    n_fired = np.diff(latents.indptr)
+    for column in np.flatnonzero(n_fired >= min_size):
+        codes = latents.data[latents.indptr[column] : latents.indptr[column + 1]]
+        thresholds[column] = presence_threshold(np.r_[np.zeros(latents.shape[0] - len(codes)), codes]) or 0
+    is_present = 1.0 * (latents.data > np.repeat(thresholds, n_fired))
+    holds = sparse.csc_array((is_present, latents.indices, latents.indptr), latents.shape)
+    for column, label, above, n_tests in _failing_groups(holds, examples, counted, alpha, min_size):
+        yield Rule((Condition(True, column, above, float(thresholds[column])),), label), n_tests
+
+
+def find_slices(examples: Features, halves: Halves, alpha: float, min_size: int) -> tuple[list[Slice], int]:
+    """The confirmed slices, worst first, and the number of rules that the search proposed.
+
+    The searched rules and the fixed ones get half of ``alpha`` each. A rule is also tested without the examples of
+    those that were confirmed before it, so that it is no mere echo of them.
+    """
+    errors, confirmed = examples.errors, []
+    searched = list(_candidates(examples[halves.searched], max(2, min_size // 2)))
+    fixed = _presence_rules(examples, halves.counted, alpha / 2, min_size)
+    trials = [(rule, len(searched), halves.tested) for rule in searched]
+    trials += [(rule, n_tests, halves.counted) for rule, n_tests in fixed]
+    unexplained = np.ones(len(errors), bool)
+    for rule, n_tests, tested in trials:
+        members, holds = examples.meet(rule), examples.meet(replace(rule, label=None))
+        rest = tested & unexplained & examples.among(rule.label)
+        chance = max(examples.chance(holds, rule.label, tested), p_value(errors[rest], members[rest]))
+        chance *= 2 * n_tests
+        if chance <= alpha and members.sum() >= min_size:
+            confirmed.append(Slice((rule,), members, chance, _marker(examples, rule)))
+            unexplained &= ~members
     slices = _merged(confirmed, errors)
-    return sorted(
-        slices, key=lambda part: -float(merit(errors @ part.members, part.members.sum(), errors))
-    ), len(candidates)
+    slices.sort(key=lambda part: -float(merit(errors @ part.members, part.members.sum(), errors)))
+    return slices, len(searched)
 
 
 def failing_words(
-    documents: Sequence[Iterable[str]], examples: Features, halves: Halves, alpha: float, min_size: int
+    documents: Sequence[Iterable[str]], examples: Features, counted: np.ndarray, alpha: float, min_size: int
 ) -> Iterator[tuple[str, int | None, np.ndarray, float]]:
-    """By the same protocol, single words. Each comes with its class or None, its examples, and its p-value."""
-    binarizer, errors = MultiLabelBinarizer(sparse_output=True), examples.errors
-    candidates: dict[tuple[int, int | None], float] = {}
+    """Single words. Each comes with its class or None, its examples, and its corrected p-value."""
+    binarizer = MultiLabelBinarizer(sparse_output=True)
     holds = sparse.csc_array(binarizer.fit_transform(documents))
-    for label in examples[halves.searched].scopes():
-        rows = halves.searched & examples.among(label)
-        merits = evidence(errors[rows] @ holds[rows], holds[rows].sum(0), errors[rows])
-        candidates |= {
-            (int(column), label): merits[column] for column in np.flatnonzero(merits >= MIN_EVIDENCE)
-        }
-    tried = sorted(candidates, key=candidates.__getitem__, reverse=True)[:MAX_CANDIDATES]
-    for column, label in tried:
-        has_word = holds[:, [column]].toarray()[:, 0] > 0
-        members, rows = has_word & examples.among(label), halves.tested & examples.among(label)
-        beyond_prediction = examples.beyond_prediction(has_word, label, halves.tested)
-        chance = len(tried) * max(p_value(errors[rows], members[rows]), beyond_prediction)
-        if chance <= alpha and members.sum() >= min_size:
-            yield str(binarizer.classes_[column]), label, members, chance
+    for column, label, is_inside, n_tests in _failing_groups(holds, examples, counted, alpha, min_size):
+        if is_inside:
+            has_word = holds[:, [column]].toarray()[:, 0] > 0
+            chance = n_tests * examples.chance(has_word, label, counted)
+            yield str(binarizer.classes_[column]), label, has_word & examples.among(label), chance
