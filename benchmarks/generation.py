@@ -1,14 +1,15 @@
-"""The table of a ``Continuation``: ``python -m benchmarks.generation {known,chats,deletion,time} [MODEL ...]``.
+"""The table of a ``Continuation``: ``python -m benchmarks.generation MEASURE [MODEL ...]``.
 
-``known`` and ``chats`` ask whether it finds the one word on which an answer depends. ``deletion`` and ``time`` set
-it beside Captum's ``LLMAttribution``. Fits and results are kept under ``~/.cache/netinterp/explanations``, so a
-run resumes. Delete the results after changing the method. docs/benchmarks.md gives the method.
+``known``, ``held_out`` and ``chats`` ask whether it finds the one word on which an answer depends. ``deletion`` and
+``time`` set it beside Captum's ``LLMAttribution``. Fits and results are kept under
+``~/.cache/netinterp/explanations``, so a run resumes. Delete the results after changing the method.
+docs/benchmarks.md gives the method.
 """
 
 import argparse
 import time
 from functools import cache, partial
-from itertools import pairwise, product
+from itertools import cycle, pairwise, product
 
 import numpy as np
 import pandas as pd
@@ -17,42 +18,12 @@ import transformers
 from captum.attr import FeatureAblation, LLMAttribution, TextTemplateInput
 
 from benchmarks.explanations_cache import CACHE, kept
+from benchmarks.generation_prompts import CAPITALS, DESIGN, HELD_OUT, NAMES
 from netinterp_captum import Continuation, LayerConceptGraph, Text
 from tutorials.corpora import load_table, load_wikitext
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-N_PROMPTS, N_WORDS, N_TOKENS, N_DELETED = 5, 50, 10, (1, 2, 5, 10, 15, 20, 25)
-
-CAPITALS = {
-    "France": "Paris", "Germany": "Berlin", "Italy": "Rome", "Spain": "Madrid", "Russia": "Moscow",
-    "China": "Beijing", "Egypt": "Cairo", "Greece": "Athens", "Poland": "Warsaw", "Ireland": "Dublin",
-    "Austria": "Vienna", "Norway": "Oslo", "Iran": "Tehran", "Thailand": "Bangkok",
-}  # fmt: skip
-CAPITAL_PROMPTS = (
-    "The capital of {} is the city of",
-    "The capital of England is London. The capital of {} is",
-)
-NAMES = "Alice Peter Maria David Sarah Thomas Emma Robert Anna Daniel Helen George Susan".split()  # noqa: SIM905
-NAME_PROMPTS = (
-    "Hello, my name is {}. I live in a small town. As I said, my name is",
-    "When {} and John went to the store, John gave a drink to",
-    "The letter was signed by {}. Everyone agreed that it had been written by",
-)
-SUBJECTS = (
-    ("The {} to the cabinet", "keys", "are", "is"),
-    ("The {} of the books", "author", "is", "are"),
-    ("The {} near the station", "houses", "are", "is"),
-    ("The {} behind the trees", "farm", "is", "are"),
-    ("The {} in the classroom", "students", "were", "was"),
-    ("The {} of the experiments", "result", "was", "were"),
-    ("The {} on the top shelf", "bottles", "are", "is"),
-    ("The {} with the red shoes", "girl", "was", "were"),
-    ("The {} from the local hospital", "doctors", "were", "was"),
-    ("The {} of these changes", "cost", "is", "are"),
-    ("The {} that the teacher praised", "boys", "were", "was"),
-    ("The {} under the bridges", "river", "is", "are"),
-    ("The {} of the committee", "members", "are", "is"),
-)
+N_PROMPTS, N_WORDS, N_TOKENS, N_DELETED = 16, 50, 10, (1, 2, 5, 10, 15, 20, 25)
 
 
 def fitted(name):
@@ -69,13 +40,13 @@ def fitted(name):
     return LayerConceptGraph.load(path, model, modality=text)
 
 
-def questions():
+def questions(capitals, capital_prompts, names, name_prompts, subjects):
     """The kind, the prompt, the word on which the answer depends, the answer, and for a verb its wrong form."""
-    for number, (country, capital) in enumerate(CAPITALS.items()):
-        yield "capital", CAPITAL_PROMPTS[number % 2].format(country), country, capital, None
-    for number, name in enumerate(NAMES):
-        yield "name", NAME_PROMPTS[number % 3].format(name), name, name, None
-    for prompt, subject, right, wrong in SUBJECTS:
+    for (country, capital), prompt in zip(capitals.items(), cycle(capital_prompts)):
+        yield "capital", prompt.format(country), country, capital, None
+    for name, prompt in zip(names, cycle(name_prompts)):
+        yield "name", prompt.format(name), name, name, None
+    for prompt, subject, right, wrong in subjects:
         yield "subject", prompt.format(subject), subject, right, wrong
 
 
@@ -92,10 +63,10 @@ def rank_summary(rows):
     return counts.assign(share=counts.first_or_second / counts.right)
 
 
-def known(concepts, _):
+def known(prompts, concepts, _):
     """An answer is right if its first token is the likeliest or, for a verb, likelier than the wrong form."""
     model, tokenizer, rows = concepts.forward_func, concepts.modality.tokenizer, []
-    for kind, prompt, word, answer, wrong in questions():
+    for kind, prompt, word, answer, wrong in questions(*prompts):
         (why,) = concepts.explain([prompt], Continuation(f" {answer}"))
         with torch.no_grad():
             logits = model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1]
@@ -134,14 +105,15 @@ def long_prompts(concepts, count):
         yield tuple(text[start:end] for start, end in pairwise([0, *ends]))
 
 
-def by_captum(concepts, words, tokens):
+def by_captum(concepts, words, tokens, forward_in_tokens=False):
     """``(words, tokens)``. Captum removes each word from the text, which is also how deletion is measured.
 
-    It scores all the tokens in one pass. Its default, a pass for each token, is slower.
+    Its default is ``forward_in_tokens``, a pass for each token. Without that it gives the same scores sooner.
     """
     method = LLMAttribution(FeatureAblation(concepts.forward_func), concepts.modality.tokenizer)
     prompt = TextTemplateInput("{}" * len(words), list(words))
-    return method.attribute(prompt, target=torch.tensor(tokens), forward_in_tokens=False).token_attr.T.numpy()
+    result = method.attribute(prompt, target=torch.tensor(tokens), forward_in_tokens=forward_in_tokens)
+    return result.token_attr.T.numpy()
 
 
 def deletion(concepts, name, count=N_PROMPTS):
@@ -185,7 +157,8 @@ def timed(concepts, _):
     (why,) = concepts.explain(["".join(words)], Continuation(max_new_tokens=N_TOKENS))
     runs = {
         "table": lambda: concepts.explain([why.example], Continuation(why.text))[0].to_dataframe(),
-        "Captum": partial(by_captum, concepts, words, why.token_ids),
+        "Captum, by default": partial(by_captum, concepts, words, why.token_ids, True),
+        "Captum, in one pass": partial(by_captum, concepts, words, why.token_ids),
     }
     seconds = {}
     for method, run in runs.items():
@@ -196,7 +169,13 @@ def timed(concepts, _):
 
 
 if __name__ == "__main__":
-    measures = {"known": known, "chats": chats, "deletion": deletion, "time": timed}
+    measures = {
+        "known": partial(known, DESIGN),
+        "held_out": partial(known, HELD_OUT),
+        "chats": chats,
+        "deletion": deletion,
+        "time": timed,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("models", nargs="*", default=MODELS)

@@ -69,9 +69,8 @@ def _across_starts(fits: list[LayerConceptGraph], inputs: Tensor) -> dict[str, f
 
 def _fit(model: nn.Module, inputs: Tensor) -> LayerConceptGraph:
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "The graph has no edges"
-        )  # Among four neurons that is a result too.
+        # Among four neurons that is a result too.
+        warnings.filterwarnings("ignore", "The graph has no edges")
         return LayerConceptGraph(model, "1", discovery=GraphCommunities.paper()).fit(inputs, batch_size=1000)
 
 

@@ -30,12 +30,12 @@ from .targets import ValueFunction
 
 def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> dict[int, tuple[str, ...]]:
     """For each unit or latent, the names of the positions where it added most."""
-    sizes = pushes_by_position(firings, by)
-    sizes = sizes[sizes >= WORTH_NAMING * sizes.groupby(level=by).transform("max")]
-    places: dict[int, dict[str, None]] = defaultdict(dict)
-    for owner, position in sizes.groupby(level=by).head(N_PLACES).index:
-        places[owner][name_of(position)] = None
-    return defaultdict(tuple, {owner: tuple(names) for owner, names in places.items()})
+    places: dict[int, tuple[str, ...]] = defaultdict(tuple)
+    for owner, sizes in pushes_by_position(firings, by).items():
+        least = WORTH_NAMING * max(sizes.values())
+        best = [position for position, size in islice(sizes.items(), N_PLACES) if size >= least]
+        places[owner] = tuple(dict.fromkeys(map(name_of, best)))
+    return places
 
 
 def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
@@ -151,9 +151,8 @@ class _LaterSources(Mapping[int, tuple[str, ...]]):
 
 
 def _ledgers_by_case(
-    cases: list[Case], n_steps: int, latents: Latents, shown: set[Case]
+    cases: list[Case], n_steps: int, latents: Latents, traces_now: bool
 ) -> dict[Case, Ledger]:
-    """The ``shown`` cases get their sources at once."""
     by_case: dict[Case, Ledger] = {}
     for group, batch, value in batches_of_cases(cases):
         fit, replays = group[0].fit, [case.replay for case in group if case.replay]
@@ -169,16 +168,13 @@ def _ledgers_by_case(
             replay=replay,
         )
         together = [ledger_of(case, shares, row, latents) for row, case in enumerate(group)]
-        now = [row for row, case in enumerate(group) if case in shown]
-        if now:  # They are the group's first.
-            together[: len(now)] = with_sources(
-                together[: len(now)], group[: len(now)], batch.take(torch.tensor(now))
-            )
+        if traces_now:
+            together = with_sources(together, group, batch)
         for case, ledger, activations in zip(group, together, replay.activations, strict=True):
             if len(group) > 1 and not math.isclose(ledger.output, case.output, rel_tol=1e-2, abs_tol=1e-5):
                 # The model's output depends on the rest of the batch.
-                by_case |= _ledgers_by_case([case], n_steps, latents, shown)
-            elif case not in shown and _has_sources(case):
+                by_case |= _ledgers_by_case([case], n_steps, latents, traces_now)
+            elif not traces_now and _has_sources(case):
                 by_case[case] = replace(ledger, latent_sources=_LaterSources(ledger, case, activations))
             else:
                 by_case[case] = ledger
@@ -186,11 +182,11 @@ def _ledgers_by_case(
 
 
 def ledgers(cases: Iterator[Case], n_steps: int, batch_size: int, latents: Latents) -> Ledgers:
-    """A ledger for each case, in their order."""
+    """A ledger for each case, in their order. Among many, each traces its words when they are first read."""
     results = Ledgers()
     while chunk := list(islice(cases, batch_size)):
-        shown = set(chunk[: max(0, N_LEDGERS_SHOWN - len(results))])
-        by_case = _ledgers_by_case(chunk, n_steps, latents, shown)
+        are_few = len(results) + len(chunk) <= N_LEDGERS_SHOWN
+        by_case = _ledgers_by_case(chunk, n_steps, latents, traces_now=are_few)
         together = [by_case[case] for case in chunk]
         writes = chunk[0].hook_point.model.facts.generates_tokens
         results += with_captions(together, latents) if writes else together

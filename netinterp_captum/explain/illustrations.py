@@ -28,11 +28,18 @@ class Latents(Protocol):
     def illustration(self, kind: str, index: int) -> Illustration: ...
 
 
-def pushes_by_position(firings: pd.DataFrame, by: str) -> pd.Series:
+def pushes_by_position(firings: pd.DataFrame, by: str) -> dict[int, dict[int, float]]:
     """What each unit or latent adds at each position, counted in the direction of its total. Largest first."""
-    shares = firings.groupby([by, "position"]).share.sum()
-    is_against = shares.groupby(level=by).transform("sum") < 0
-    return shares.mask(is_against, -shares).sort_values(ascending=False, kind="stable")
+    owners, positions, shares = (firings[column].to_numpy() for column in (by, "position", "share"))
+    n_positions = positions.max(initial=0) + 1
+    cells, slots = np.unique(owners * n_positions + positions, return_inverse=True)
+    sums = np.bincount(slots, shares)
+    sizes = np.where(np.bincount(owners, shares)[cells // n_positions] < 0, -sums, sums)
+    order, pushes = np.argsort(-sizes, kind="stable"), dict[int, dict[int, float]]()
+    for cell, size in zip(cells[order].tolist(), sizes[order].tolist(), strict=True):
+        owner, position = divmod(cell, int(n_positions))
+        pushes.setdefault(owner, {})[position] = size
+    return pushes
 
 
 def leading(firings: pd.DataFrame, by: str) -> dict[int, int]:
@@ -92,8 +99,8 @@ class Illustrations:
         if self.boxes is None:
             return table
         by, boxes = table.index.name, {}
-        for index, position in pushes_by_position(self._firings, by).groupby(level=by).head(1).index:
-            cell = self.boxes[position]
+        for index, sizes in pushes_by_position(self._firings, by).items():
+            cell = self.boxes[next(iter(sizes))]
             boxes[index] = None if np.isnan(cell).any() else tuple(cell.round(1).tolist())
         return table.assign(box=[boxes.get(index) for index in table.index])
 

@@ -202,9 +202,7 @@ def shares_of_targets(
     if path == "point":
         return list(shares_at([(example, 1.0) for example in examples], [list(targets)] * len(batch)))
 
-    root = reader.hook_point.model.root
-    is_small = root is not None and sum(weight.numel() for weight in root.parameters()) < FEW_WEIGHTS
-    n_panels = 2 * FIRST_PANELS if is_small else FIRST_PANELS
+    n_panels = 2 * FIRST_PANELS if reader.hook_point.model.n_weights < FEW_WEIGHTS else FIRST_PANELS
     edges = np.linspace(0, 1, 1 + min(n_panels, (n_steps - 1) // 2)).tolist()
     paths = {key: _Simpson(edges) for key in product(examples, targets)}
     while any(rule.missing() for rule in paths.values()):

@@ -33,7 +33,7 @@ def discover(
     reader, processes = recording.reader, activations.processes
     rows_per_example = resumer.rows_per_example
     examples = activations.hold_out(n_affordable(reader.hook_point.model.facts, rows_per_example))
-    held_out = HeldOut(reader, recording.feed, examples, rows_per_example, processes, resumer)
+    held_out = HeldOut(resumer, recording.feed, examples, processes)
     measured: MutableMapping[Coder, Recovery | None] = WeakKeyDictionary()
 
     def recovered(dictionary: Dictionary) -> float:

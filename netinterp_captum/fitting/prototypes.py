@@ -197,9 +197,8 @@ def _locator(
     for rows in processes.paced(in_blocks(recording.replay(held))):
         scores = replace(rows, values=score(rows)).padded(torch.nan).cpu().numpy()
         for example, mask, profile in zip(rows.examples.tolist(), rows.mask, scores, strict=True):
-            end = (
-                np.flatnonzero(mask)[-1] + 1 if mask.ndim == 1 else None
-            )  # The padding depends on the batch.
+            # The padding depends on the batch.
+            end = np.flatnonzero(mask)[-1] + 1 if mask.ndim == 1 else None
             profiles.update({(unit, example): profile[:end, ..., unit].copy() for unit in units_of[example]})
     profiles = processes.union(profiles)
 

@@ -20,7 +20,6 @@ from ..data.feed import Feed
 from ..dictionary import Dictionary
 from ..explain.embeddings import unit_embedding
 from ..model.facts import ModelFacts
-from ..model.reader import Reader
 from ..model.resumption import Resumer, Run
 from .reference_output import ReferenceOutput
 
@@ -113,18 +112,16 @@ class _HeldOutBatch:
 class HeldOut:
     """Examples on which dictionaries are measured. The modules below the layer run on them at most once."""
 
-    reader: Reader
+    resumer: Resumer
     feed: Feed
     examples: np.ndarray
-    rows_per_example: float
     processes: Processes = ALONE
-    resumer: Resumer | None = None
     _errors_at_mean: list[float] | None = None
 
     @cached_property
     def _batches(self) -> list[_HeldOutBatch]:
-        facts, batches = self.reader.hook_point.model.facts, []
-        resumer = self.resumer or Resumer(self.reader, None, self.rows_per_example)
+        facts, batches = self.resumer.reader.hook_point.model.facts, []
+        resumer = self.resumer
         in_shard = self.examples[np.isin(self.examples, self.feed.examples.indices)]
         for indices, batch in self.processes.paced(resumer.batches(self.feed, in_shard)):
             output, values, live, run = resumer.start(indices, batch)
@@ -143,7 +140,7 @@ class HeldOut:
 
     def _cosines(self, change: Callable[[Tensor], Tensor]) -> Tensor:
         """Of every two examples, with the layer's rows changed in both."""
-        model, shard = self.reader.hook_point.model, []
+        model, shard = self.resumer.reader.hook_point.model, []
         for held in self.processes.paced(self._batches):
             output = held.output(change(held.values[held.live]))
             shard.append(unit_embedding(model, output, held.batch).cpu().double())
@@ -172,7 +169,7 @@ class HeldOut:
             n_active, n_rows = np.sum(self.processes.exchange(counts), axis=0)
             return float(n_active / max(1, n_rows))
 
-        if self.reader.hook_point.model.facts.task == "embedding":
+        if self.resumer.reader.hook_point.model.facts.task == "embedding":
             # With the layer at its mean all cosines are about 1, and any dictionary would do far better than that.
             intact = self._intact_cosines
             error, spread = (

@@ -204,9 +204,8 @@ class Moments:
             return
         rows = self._buffer[: self._buffered]
         if _float32_is_reduced(rows.device):
-            rows = self._precise(
-                rows
-            )  # the setting is global and the user's, so it is avoided and not changed
+            # The setting is global and the user's, so it is avoided and not changed.
+            rows = self._precise(rows)
         offset = rows.mean(0)
         rows -= offset
         # Scaled to at most 1, so that squares neither overflow nor vanish in float32.

@@ -84,9 +84,8 @@ def load_fit(
         units = _units(record, saved.examples, encoder)
         discovery = _discovery(settings, units.dictionary.coder)
         real_batch = _batch(settings["probe"])
-        batch = real_batch or _batch(
-            record["evidence"]["batch"]
-        )  # A file without examples has a made-up one.
+        # A file without examples has a made-up one.
+        batch = real_batch or _batch(record["evidence"]["batch"])
     model = Model(forward_func, {**settings["facts"], **checked_overrides(facts)})
     modality = (modality or Modality()).restored(settings["remembered"])
     modality = readapted(modality, model, settings["remembered"], batch)

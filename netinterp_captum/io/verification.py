@@ -101,9 +101,8 @@ def verify(fit: Fit, record: Record, batch: Batch | None) -> bool:
         response.get("rounding", 0),
         saved_response.get("rounding", 0),
     )
-    slack = (
-        5 if is_model_known else 1
-    )  # Only gross differences are left, such as another activation function.
+    # Only gross differences are left, such as another activation function.
+    slack = 5 if is_model_known else 1
     _check_response(saved_response, response, slack * max(2e-3, 8 * rounding), not is_model_known)
     _check_signature(reference["signature"], fit.modality)
 

@@ -26,12 +26,11 @@ from ..units.excerpts import Excerpt
 from . import text_facts
 from .base import SEPARATOR, Features, Modality
 from .text_examples import Chat, Texts, read_example
-from .tokens import Tokens, tokenize
+from .tokens import TokenCache, Tokens, tokenize
 from .words import Words
 
 VIRTUAL = 2**40  # The role of positions that no token stands behind.
 PLAIN_BLANKS = ("_", "...", ".")  # For a model to which every special token means something.
-MAX_CACHED_TOKENS = 200_000
 # What a model takes only to compute its loss.
 LOSS_FIELDS = ("labels", "start_positions", "end_positions", "next_sentence_label", "sentence_order_label")
 
@@ -116,9 +115,21 @@ class Text(Modality):
         return read_example(example, self.tokenizer, self.split_into_words)
 
     def _tokenize(self, texts: Texts, as_target: bool = False) -> Tokens:
-        # What a model continues or answers stands at the end of a prompt or a chat.
-        keep_end = self._intake.is_causal or self._facts.task == "next_token" or isinstance(texts[0], Chat)
-        return tokenize(self.tokenizer, texts, self.limit, keep_end, as_target)
+        """A fit asks for a text's length, its inputs and its words, so the tokens are cached."""
+        key = texts, type(texts[0]), as_target
+        tokens = self._cached_tokens.get(key)
+        if tokens is None:
+            # What a model continues or answers stands at the end of a prompt or a chat.
+            keep_end = (
+                self._intake.is_causal or self._facts.task == "next_token" or isinstance(texts[0], Chat)
+            )
+            tokens = tokenize(self.tokenizer, texts, self.limit, keep_end, as_target)
+            self._cached_tokens.keep(key, tokens, len(tokens.ids))
+        return tokens
+
+    @cached_property
+    def _cached_tokens(self) -> TokenCache[Tokens]:
+        return TokenCache()
 
     def _tokens(self, content: Texts | Mapping[str, Any]) -> tuple[Tokens, Tokens | None]:
         """What the model reads of an example's content, and what its decoder reads if it has one."""
@@ -283,23 +294,21 @@ class Text(Modality):
     # From an example to its words.
 
     @cached_property
-    def _cache(self) -> dict[Any, tuple[Tokens, Words]]:
-        return {}
+    def _cached_words(self) -> TokenCache[tuple[Tokens, Words]]:
+        return TokenCache()
 
     def _tokens_and_words(self, example: Any, decoder: bool = False) -> tuple[Tokens, Words]:
         """Many units ask about the same texts, so these are cached."""
         content = self._read(example)
         key = None if isinstance(content, Mapping) else (content, type(content[0]), decoder)
-        cached = self._cache.get(key)
+        cached = self._cached_words.get(key)
         if cached is not None:
             return cached
         source, decoder_tokens = self._tokens(content)
         tokens = decoder_tokens if decoder and decoder_tokens is not None else source
         words = tokens.words(self.tokenizer, self._special_ids, self.split_into_words)
-        if len(self._cache) * len(tokens.ids) > MAX_CACHED_TOKENS:
-            self._cache.clear()
         if key is not None:
-            self._cache[key] = tokens, words
+            self._cached_words.keep(key, (tokens, words), len(tokens.ids))
         return tokens, words
 
     def words(self, example: Any, decoder: bool = False) -> Words:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .base import SEPARATOR
 from .text_examples import Chat, Texts
@@ -14,7 +14,10 @@ from .words import Span, Words, decoded_words, merge_pieces
 _tokenizing = threading.Lock()  # A fast tokenizer keeps its limit as state, which each call sets.
 SPARE_TOKENS = 64  # Tokens so far from where a text was cut are those that the whole text gives.
 CHARACTERS_PER_TOKEN = 6
+MAX_CACHED_TOKENS = 200_000
 WORD_END = re.compile(r"(?<=\S)\s")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,18 @@ class Tokens:
         ]
         groups = [None if split_into_words else group for _, group in self.pieces]
         return merge_pieces(self.text, spans, groups, whole=split_into_words)
+
+
+class TokenCache(dict[Any, T]):
+    """What is known about some texts. It is emptied once they have too many tokens in all."""
+
+    n_tokens = 0
+
+    def keep(self, key: Any, value: T, n_tokens: int) -> None:
+        if self.n_tokens > MAX_CACHED_TOKENS:
+            self.clear()
+            self.n_tokens = 0
+        self[key], self.n_tokens = value, self.n_tokens + n_tokens
 
 
 def _window(text: str, n_tokens: int, at_end: bool, count: Callable[[str], int]) -> Span:

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ from .threads import patched, shared_change, thread_local
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 CPU_PIXELS = 650_000  # The values in one call's pictures, for each two threads: four of 3 x 224 x 224.
+TINY_MODEL = 2**18  # weights
 DECODER_INPUTS = frozenset({"decoder_input_ids", "decoder_inputs_embeds", "labels"})
 
 
@@ -204,6 +206,16 @@ class Model:
     def is_on_cpu(self) -> bool:
         """False too for a function, which does not show where it runs."""
         return self._weight is not None and self._weight.is_cpu
+
+    @cached_property
+    def n_weights(self) -> float:
+        """Infinite for a function, which does not show them."""
+        return math.inf if self.root is None else sum(weight.numel() for weight in self.root.parameters())
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether it runs in less time than it takes to arrange a shortcut."""
+        return self.n_weights < TINY_MODEL
 
     @property
     def dtype(self) -> str | None:

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from ..base.failures import Attempt
 from ..data.batch import Batch
+from .first_position import FirstPosition
 from .hook_point import Edit, HookPoint
 from .outputs import children_of, float_tensors, output_tensor, outputs_agree, replace_tensor
+from .stand_in import point_on_outputs
 from .threads import thread_local
 
 N_COMPARED = 10_007
@@ -28,27 +30,6 @@ def _skippable(lineage: list[nn.Module], parent: nn.Module) -> Iterator[tuple[nn
             yield from _skippable(lineage, child)
         elif not isinstance(child, torch.jit.ScriptModule) and getattr(child, "inplace", False) is not True:
             yield child, parent
-
-
-def _with_cached_outputs(module: nn.Module, outputs: dict[nn.Module, Any]) -> nn.Module:
-    """A shallow copy with the same weights and hooks, in which these modules only give back their ``outputs``."""
-    if not any(inner in outputs for inner in module.modules()):
-        return module
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=dict(module._modules), training=False)
-    if module in outputs:
-        vars(twin)["forward"] = lambda *_, **__: copy.deepcopy(outputs[module])  # The model may overwrite it.
-        return twin
-    for name, child in module._modules.items():
-        if child is not None:
-            twin._modules[name] = _with_cached_outputs(child, outputs)
-    return twin
-
-
-def point_on_outputs(point: HookPoint, outputs: dict[nn.Module, Any]) -> HookPoint:
-    """The same layer, in a model in which these modules only give back their ``outputs``."""
-    model = replace(point.model, stand_in=_with_cached_outputs(point.layer.lineage()[0], outputs))
-    return replace(point, layer=replace(point.layer, model=model))
 
 
 def read_and_cache(
@@ -134,12 +115,15 @@ class Replay:
     outputs: dict[nn.Module, Any]
     intact: Tensor | None
     verdicts: dict[Hashable, bool]
+    first_position: FirstPosition
 
     def __call__(self, edit: Edit, rows: Tensor | None = None) -> Any:
         """The output for the batch, or for ``batch.take(rows)``."""
-        if rows is None:
-            return self._for_the_whole_batch.run(self.batch, edit)
-        return self.point_for(rows).run(self.batch.take(rows), edit)
+        point = self._for_the_whole_batch if rows is None else self.point_for(rows)
+        batch = self.batch if rows is None else self.batch.take(rows)
+        if torch.is_grad_enabled() and self._reads_only_the_first:
+            point = self.first_position.narrowed(point, batch)
+        return self.first_position.run(point, batch, edit)
 
     def point_for(self, rows: Tensor) -> HookPoint:
         """The layer, in a model that runs ``batch.take(rows)`` and no other batch."""
@@ -162,7 +146,9 @@ class Replay:
 
         activations, mask, intact = map(join, *((one.activations, one.mask, one.intact) for one in replays))
         outputs = _combined_outputs(join, *(replay.outputs for replay in replays))
-        return Replay(first.point, batch, activations, mask, outputs, intact, first.verdicts)
+        return Replay(
+            first.point, batch, activations, mask, outputs, intact, first.verdicts, first.first_position
+        )
 
     def _shapes(self) -> tuple[tuple[nn.Module | None, torch.Size], ...]:
         kept = [*self.outputs.items(), (None, self.intact)]
@@ -194,6 +180,13 @@ class Replay:
         return self._shortcut(None) if self.verdicts[WHOLE_BATCH] and self.outputs else self.point
 
     @cached_property
+    def _reads_only_the_first(self) -> bool:
+        if not self.first_position.leaves_out_any(self.batch):
+            return False
+        point = self.point_for(torch.arange(len(self.batch)))
+        return self.first_position.tried(point, self.batch, lambda values: values) is not None
+
+    @cached_property
     def _may_take_rows(self) -> bool:
         # In this order, rows that were taken along another axis than the examples' change the output.
         rows = torch.arange(len(self.batch) - 1, -2, -1).clamp(min=0)
@@ -210,7 +203,7 @@ class Replayer:
     """Starts a :class:`Replay` for each of several batches. The user's model is never changed."""
 
     def __init__(self, point: HookPoint) -> None:
-        self.hook_point = point
+        self.hook_point, self.first_position = point, FirstPosition(point)
         is_plain_module = point.model.function is point.model.root and bool(point.layer.name)
         self._verdicts: dict[Hashable, bool] = {} if is_plain_module else {WHOLE_BATCH: False}
 
@@ -228,5 +221,5 @@ class Replayer:
             output,
             activations,
             mask,
-            Replay(point, batch, activations, mask, outputs, intact, self._verdicts),
+            Replay(point, batch, activations, mask, outputs, intact, self._verdicts, self.first_position),
         )

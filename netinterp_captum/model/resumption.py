@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,9 @@ from .hook_point import Edit, HookPoint
 from .outputs import output_tensor, outputs_agree
 from .reader import Reader
 from .recording import Recording
-from .replay import Replayer, point_on_outputs, read_and_cache
+from .replay import Replayer, read_and_cache
+from .stand_in import point_on_outputs
 
-MIN_WEIGHTS = 2**18  # A smaller model runs in less time than it takes to look its rows up.
 N_TRIED = 3
 BATCH_ROWS = 512  # Enough to fill a matrix product. Few examples of mixed lengths waste much on padding.
 
@@ -107,7 +107,8 @@ class Resumer:
         ):
             return None
         point = shortcut.point(self.reader.hook_point, values)
-        return values, live, lambda edit: point.run(batch, lambda _: edit(values.clone()))
+        run = partial(self._replayer.first_position.run, point, batch)
+        return values, live, lambda edit: run(lambda _: edit(values.clone()))
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray]:
@@ -146,7 +147,6 @@ class Resumer:
     @torch.no_grad()
     def _shortcut(self) -> _Shortcut | None:
         point, recording = self.reader.hook_point, self._recording
-        root = point.model.root
         if (
             recording is None
             or not recording.kept
@@ -154,9 +154,7 @@ class Resumer:
             or self.reader.mask is not None
         ):
             return None
-        if root is None or point.model.function is not root or not point.layer.name:
-            return None
-        if sum(weight.numel() for weight in root.parameters()) < MIN_WEIGHTS:
+        if point.model.function is not point.model.root or not point.layer.name or point.model.is_tiny:
             return None
         indices, batch, _ = next(recording.feed.batches(self._places[0][:N_TRIED], title=None))
         batch, recorded = batch.map(Tensor.detach), self._recorded(indices)

@@ -103,9 +103,8 @@ def test_a_sparse_row_has_the_codes_that_it_has_among_dense_ones():
 def test_twin_directions_change_no_reconstruction():
     directions, _, rows = problem(24, 40)
     twins = np.concatenate([directions, directions[:5]])
-    padded = np.concatenate(
-        [directions, 0 * directions[:5]]
-    )  # The least gain depends on the number of latents.
+    # The least gain depends on the number of latents.
+    padded = np.concatenate([directions, 0 * directions[:5]])
     rebuilt = [dense_codes(coder_of(some, 6), rows).numpy() @ some for some in (padded, twins)]
     np.testing.assert_allclose(*rebuilt, atol=1e-4)
 

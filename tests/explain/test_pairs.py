@@ -14,6 +14,7 @@ from torch.nn import functional
 from netinterp_captum import LayerConceptGraph, Text, compare, minimal_flip, trace, write_report
 from netinterp_captum.cli import main
 from netinterp_captum.fitting.recovery import HeldOut
+from netinterp_captum.model.resumption import Resumer
 from tests.words import random_texts, word_tokenizer
 
 TOKENIZER, TEXTS = word_tokenizer(), random_texts(160, shortest=3)
@@ -178,7 +179,7 @@ def test_recovered_is_the_explained_variance_of_the_cosines(concepts):
     intact, dictionary = cosines(), fit.units.dictionary.select(range(len(fit.units) // 2))
     with concepts.layer.register_forward_hook(lambda *call: dictionary.reconstruction(call[-1])):
         expected = r2_score(intact, cosines())
-    recovery = HeldOut(fit.reader, fit.feed(texts), np.arange(len(texts)), 4).measure(dictionary)
+    recovery = HeldOut(Resumer(fit.reader), fit.feed(texts), np.arange(len(texts))).measure(dictionary)
     assert recovery.recovered == pytest.approx(expected, abs=1e-3) and expected < 0.99
 
 

@@ -168,9 +168,8 @@ def test_unknown_vector_path(monkeypatch):
 
 @pytest.mark.parametrize("n_threads", [1, 2])
 def test_releases_the_gil_and_answers_ctrl_c(n_threads, request):
-    before = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A background job starts with it ignored.
+    # A background job starts with it ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     matrix = gram(activations(7, 1000, 2000))  # many minutes of work
     timer = threading.Timer(0.2, _thread.interrupt_main)

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Text
-from netinterp_captum.model import resumption
 from netinterp_captum.model.outputs import output_tensor
 from netinterp_captum.model.resumption import Resumer
 
@@ -26,7 +25,7 @@ class Pictures(nn.Module):
 
 @pytest.fixture(autouse=True)
 def _small_models_resume_too(monkeypatch):
-    monkeypatch.setattr(resumption, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr("netinterp_captum.model.model.TINY_MODEL", 0)
     torch.manual_seed(0)
 
 

@@ -65,9 +65,8 @@ def with_estimates(case: Case, layers: Sequence[TracedLayer], nodes: pd.DataFram
             layer, units = layers[depth], nodes[nodes.depth == depth][:-1]
             slopes = gradient.reshape(layer.rows.shape).to(layer.rows).where(layer.live, 0)
             shares = Shares.at(layer.dictionary, layer.rows, slopes, layer.latent_codes)
-            by_cell = (
-                torch.cat([shares.units, shares.units.sum(0)[None]]).cpu().numpy()
-            )  # The last is for ALL.
+            # The last is for ALL.
+            by_cell = torch.cat([shares.units, shares.units.sum(0)[None]]).cpu().numpy()
             remainder = float(shares.remainder.sum())
             nodes.loc[nodes.depth == depth, column] = np.append(by_cell[units.cell, units.unit], remainder)
     return nodes

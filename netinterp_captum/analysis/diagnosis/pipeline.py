@@ -217,9 +217,8 @@ def diagnosed(
         for part in slices
     ]
     slice_table = pd.DataFrame(rows, columns=SLICE_COLUMNS).rename_axis("slice")
-    slice_table["label"] = pd.Series(
-        [row["label"] for row in rows], dtype=object
-    )  # Numbers stay whole beside None.
+    # Numbers stay whole beside None.
+    slice_table["label"] = pd.Series([row["label"] for row in rows], dtype=object)
     return Diagnosis(
         error_rate=float(errors.mean()),
         meaning=outcomes.meaning,

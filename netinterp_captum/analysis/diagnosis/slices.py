@@ -189,7 +189,7 @@ def _presence_rules(
     latents = examples.latents
     thresholds = np.zeros(latents.shape[1], latents.dtype)
     n_fired = np.diff(latents.indptr)
-    for column in np.flatnonzero(n_fired >= min_size):
+    for column in np.flatnonzero(n_fired >= min_size).tolist():
         codes = latents.data[latents.indptr[column] : latents.indptr[column + 1]]
         thresholds[column] = presence_threshold(np.r_[np.zeros(latents.shape[0] - len(codes)), codes]) or 0
     is_present = 1.0 * (latents.data > np.repeat(thresholds, n_fired))

@@ -21,6 +21,7 @@ from ...evaluation.coherence import unit_coherence, unit_distinctness
 from ...evaluation.stability import membership_agreement, unit_redundancy, unit_stability
 from ...fitting.fit import Fit
 from ...fitting.recovery import HeldOut, Recovery
+from ...model.resumption import Resumer
 from ...units.concept_units import ConceptUnits
 from .activations import LabelledActivations, record_activations
 
@@ -36,7 +37,7 @@ def _recovery(fit: Fit, activations: LabelledActivations, n_examples: int, seed:
         examples = fit.kept()[1].held_out_examples
     else:
         return fit.recovery
-    held_out = HeldOut(fit.reader, feed, examples[:n_examples], fit.n_rows / fit.n_examples)
+    held_out = HeldOut(Resumer(fit.reader, None, fit.n_rows / fit.n_examples), feed, examples[:n_examples])
     return held_out.measure(fit.units.dictionary)
 
 

@@ -117,9 +117,8 @@ def explain_examples(concepts: LayerConceptGraph, examples: Any, target: Any, **
     if isinstance(target, Continuation):
         continuations = concepts.explain(examples, target, **options)
         for continuation in continuations:
-            list(
-                continuation.ledgers
-            )  # They are computed when they are first read, and a page runs no model.
+            # They are computed when they are first read, and a page runs no model.
+            list(continuation.ledgers)
         return Explained(continuations=continuations)
     if not concepts.facts.layer_gradient:
         return Explained(comparisons=compare(concepts, examples, target, methods="concepts", **options))

@@ -70,13 +70,13 @@ def _prototype_feed(fit: Fit) -> Feed:
     examples = {prototype.index: prototype.example for tier in tiers for prototype in tier if prototype}
     if fit.recording is None:
         return fit.feed([example for example in examples.values() if example is not None])
+    # It knows the collate_fn and the extra arguments.
     feed, indices = (
         fit.recording.feed,
         np.array(list(examples)),
-    )  # It knows the collate_fn and the extra arguments.
-    return feed.only(
-        indices[np.isin(indices, feed.examples.indices)]
-    )  # A defined unit's examples may be its own.
+    )
+    # A defined unit's examples may be its own.
+    return feed.only(indices[np.isin(indices, feed.examples.indices)])
 
 
 @torch.no_grad()
