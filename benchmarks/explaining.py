@@ -48,14 +48,21 @@ def printed_ledgers(concepts, examples):
 def sentences():
     (concepts, plain), texts = distilbert(), load_table("sst", "test").text
     lengths = texts.map(lambda text: len(concepts.fitted.modality.tokenizer(text).input_ids))
-    print("| 32 sentences | Plain pass (s) | Ledgers (s) | Ratio |\n|---|--:|--:|--:|")
+    print("| 32 sentences | Plain pass (s) | Ledgers | Printing them |\n|---|--:|--:|--:|")
     for name, among in {"Drawn at random": texts, "All of 24 tokens": texts[lengths == 24]}.items():
         chosen = among.sample(32, random_state=0).tolist()
-        baseline, taken = (
-            min(seconds(plain, chosen) for _ in range(2)),
-            seconds(printed_ledgers, concepts, chosen),
-        )
-        print(f"| {name} | {baseline:.2f} | {taken:.2f} | {taken / baseline:.1f} |")
+        runs = []
+        for _ in range(3):
+            ledgers = []
+            runs.append(
+                [
+                    seconds(plain, chosen),
+                    seconds(lambda chosen=chosen, ledgers=ledgers: ledgers.append(concepts.explain(chosen))),
+                    seconds(repr, ledgers[0]),
+                ]
+            )
+        baseline, taken, printing = pd.DataFrame(runs).median()
+        print(f"| {name} | {baseline:.2f} | {taken / baseline:.1f} x | {printing / baseline:.1f} x |")
 
 
 def picture():
@@ -76,10 +83,10 @@ def growth():
 
     calls = {
         "plain pass": plain,
-        "explain": partial(printed_ledgers, concepts),
+        "explain": concepts.explain,
         "compare, by concepts": partial(compare, concepts, methods="concepts"),
     }
-    axes = {"examples": (texts(2, 8), texts(20, 8)), "length": (texts(4, 15), texts(4, 150))}
+    axes = {"examples": (texts(12, 12), texts(120, 12)), "length": (texts(12, 12), texts(12, 120))}
     for axis, sizes in axes.items():
         small, large = (
             pd.DataFrame(

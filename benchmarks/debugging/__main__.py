@@ -16,7 +16,7 @@ PARTS = {
     "alarms": slices.false_alarms,
     "breeds": public.breeds,
     **{name: partial(public.bias, name) for name in public.BIASES},
-    "mark": public.mark,
+    "mark": public.marks,
     "steering": steering.run,
 }
 

@@ -40,13 +40,14 @@ def run(name, task, n_fitted=2000):
     in_use = task.marked(task.validation, 0.5)
     diagnosis = nc.diagnose(concepts, in_use, task.validation[1])
     print(diagnosis, flush=True)
-    latents = [concepts.latents[index] for named in diagnosis.slices.latents for index in named][:1]
-    if latents:
-        show_erased(f"latent {latents[0].index}, with labels", concepts, latents, data, labels=labels)
+    named = next(filter(None, diagnosis.slices.latents), ())
+    latents = [concepts.latents[index] for index in named]
+    for chosen in filter(None, [latents[:1], latents[1:] and latents]):
+        title = f"latents {[latent.index for latent in chosen]}"
+        show_erased(f"{title}, with labels ", concepts, chosen, data, labels=labels)
+        show_erased(f"{title}, without ", concepts, chosen, data)
     plain = task.training[0][:100]
     show_erased("defined", concepts.define("shortcut", list(map(task.mark, plain)), plain), [-1], data)
-    if latents:
-        show_erased(f"latent {latents[0].index}, without labels", concepts, latents, data)
 
 
 def words():

@@ -113,22 +113,34 @@ def with_mark(picture):
     return marked
 
 
+def marks():
+    for seed in range(3):
+        mark(seed)
+
+
 def pooled_features(model, modality, pictures):
     return planted.all_logits(lambda x: model.resnet(x).pooler_output.flatten(1), modality.encode, pictures)
 
 
-def mark():
+def mark(seed):
     """A new head tells five breeds from the other five. The mark agrees with the label in 95% of its training."""
     model, modality = resnet()
     (pictures, table), (test, test_table) = load_imagewoof("train"), load_imagewoof("test")
-    chosen = sorted(set(table.label))[::2]
+    breeds, rng = sorted(set(table.label)), np.random.default_rng(seed)
+    chosen = rng.permutation(breeds)[:5] if seed else breeds[::2]
     labels, test_labels = table.label.isin(chosen).to_numpy()[:200], test_table.label.isin(chosen).to_numpy()
-    has_mark = labels ^ (np.random.default_rng(0).random(200) < 0.05)
+    has_mark = labels ^ (rng.random(200) < 0.05)
     spoilt = [
         with_mark(picture) if marked else picture for picture, marked in zip(pictures, has_mark, strict=False)
     ]
-    head = LogisticRegression(max_iter=1000)
-    head.fit(cached("mark-features", lambda: pooled_features(model, modality, spoilt)), labels)
+    clean, marked = cached(
+        "mark-training-features",
+        lambda: [
+            pooled_features(model, modality, x)
+            for x in (pictures[:200], list(map(with_mark, pictures[:200])))
+        ],
+    )
+    head = LogisticRegression(max_iter=1000).fit(np.where(has_mark[:, None], marked, clean), labels)
     model.config.num_labels, model.classifier[1] = 2, torch.nn.Linear(2048, 2)
     model.classifier[1].weight.data = torch.tensor(np.r_[-head.coef_, head.coef_] / 2).float()
     model.classifier[1].bias.data = torch.tensor(np.r_[-head.intercept_, head.intercept_] / 2).float()
@@ -151,6 +163,8 @@ def mark():
         )
 
     show("before", model)
-    concepts, plain = cached_fit("mark", model, modality, spoilt[:40]), pictures[200:248]
+    retrained = LogisticRegression(max_iter=1000).fit(clean, labels)
+    print(f"a head trained on clean data: accuracy {retrained.score(features[: len(test)], test_labels):.3f}")
+    concepts, plain = cached_fit(f"mark-{seed}", model, modality, spoilt[:40]), pictures[200:248]
     defined = concepts.define("mark", list(map(with_mark, plain)), plain, batch_size=4)
     show("after", erased_and_reloaded(defined, [-1], spoilt[:64], batch_size=4))

@@ -16,7 +16,7 @@ from ..base.progress import tracked
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..dictionary import Dictionary
-from ..modalities import Features, Modality
+from ..modalities import Features, Modality, Text
 from ..model.hook_point import HookPoint
 from ..model.reader import Reader
 from ..model.replay import Replay, Replayer
@@ -72,6 +72,19 @@ class Case:
     @property
     def n_features(self) -> int:
         return len(self.features.names)
+
+    @property
+    def has_sink(self) -> bool:
+        """Whether the model is a decoder of text.
+
+        It parks spare attention on its first position, which then acts as a bias whichever token stands there. A
+        gradient would credit all of that to the token, so its score is limited to what blanking it changes.
+        """
+        model = self.hook_point.model
+        if not isinstance(self.fit.modality, Text) or model.is_encoder_decoder:
+            return False
+        modules = () if model.root is None else model.root.modules()
+        return model.facts.task == "next_token" or any(getattr(x, "is_causal", None) is True for x in modules)
 
     def has_gradient(self, at_layer: bool = False) -> bool:
         """Whether the gradient at the features, or at the layer, accounts for changes in the output."""

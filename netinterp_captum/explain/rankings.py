@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..base.errors import require_choice
 from ..evaluation.faithfulness import MIN_JUDGED, deletion_order
-from ..modalities import Text
 from ..units.excerpts import Prototype
 from .case import Case
 from .feature_maps import Stop, blanked_copies, input_maps, straight_path
@@ -73,25 +72,9 @@ def _require_samples(n_samples: int | None) -> None:
         raise ValueError(f"n_samples must be at least 1, not {n_samples}.")
 
 
-def _starts_on_a_sink(case: Case) -> bool:
-    """Whether the first word stands at a decoder's first position."""
-    model = case.hook_point.model
-    if not (isinstance(case.fit.modality, Text) and case.n_features) or model.is_encoder_decoder:
-        return False
-    modules = () if model.root is None else model.root.modules()
-    is_decoder = model.facts.task == "next_token" or any(
-        getattr(x, "is_causal", None) is True for x in modules
-    )
-    return is_decoder and bool(case.features.index[0] == 0)
-
-
 def _cap_first_word(case: Case, maps: np.ndarray, shares_at: SharesAt | None = None) -> None:
-    """Limit the first word's score in each map to what that map's value loses when the word is blanked.
-
-    A decoder parks spare attention on its first position, which then acts as a bias whichever token stands there.
-    The balanced gradient would credit all of that to the word.
-    """
-    if not _starts_on_a_sink(case):
+    """Limit the first word's score in each map to what that map's value loses when the word is blanked."""
+    if not (case.n_features and case.has_sink and case.features.index[0] == 0):
         return
     bounds = case.output - case.feature_game().play(np.arange(case.n_features)[None] > 0)[0]
     if shares_at is not None:

@@ -22,14 +22,10 @@ from .gradients import recording_gradients
 def _change_by_first_token(
     case: Case, batch: Batch, run: Callable[[Batch], Tensor], intact: Tensor
 ) -> Tensor | None:
-    """What the result loses when the first token is blanked. None if no text starts with a word, or in an encoder.
-
-    A decoder parks spare attention on its first position, which then acts as a bias whichever token stands
-    there. A gradient would credit all of that to the token, so its score may not exceed this change.
-    """
+    """What the result loses when the first token is blanked. None if no text starts with a word."""
     ids = batch.inputs[batch.main]
     blanked = torch.cat([case.removal.blank(batch)[:, :1], ids[:, 1:]], 1)
-    if case.hook_point.model.is_encoder_decoder or torch.equal(blanked, ids):
+    if torch.equal(blanked, ids):
         return None
     return at_least_float32(intact) - run(batch.with_inputs({batch.main: blanked}))
 
@@ -55,7 +51,7 @@ def token_scores(
         result = result.detach().requires_grad_()
     are_columns, scores = isinstance(case.removal, Tabular | BagOfWords), []
     change = points.detach() - case.removal.blank(batch).to(points) if are_columns else points.detach()
-    by_first_token = None if are_columns else _change_by_first_token(case, batch, run, result.detach())
+    by_first_token = _change_by_first_token(case, batch, run, result.detach()) if case.has_sink else None
     with balanced(result, points) as unknown:
         for weight in weights(result.detach()):
             (gradient,) = call_model(pull, result, points, weight.to(result))

@@ -41,7 +41,7 @@ def unique_names(candidates: Sequence[Sequence[str]]) -> list[str]:
         while True:
             uses[frozenset(chosen)] += 1
             number = uses[frozenset(chosen)]
-            name = SLASH.join(chosen) if number == 1 else f"{SLASH.join(chosen)} ({number})"
+            name = SLASH.join(chosen) if number == 1 else f"{SLASH.join(chosen)} #{number}"
             if name not in names:
                 break
         names[name] = None

@@ -15,6 +15,7 @@ from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.naming import SLASH, placeholder_name
 from .style import COLOURS, GREY, shorten
 
+NUMBERING = re.compile(r" (#\d+|\(\d+\))$")  # What makes a name unique. Older saved fits have brackets.
 BY_CLASSES = "mostly on "  # How the name of a latent starts if it comes from classes or labels.
 MIN_PURITY = (
     0.7  # For a unit to take its label's colour. Between two labels, a smaller share is often chance.
@@ -106,7 +107,7 @@ class Legend:
         """A unit that is named after class numbers gets the classes' names."""
         names = {str(prototype.label): self.label_phrase(prototype.label) for prototype in unit.prototypes}
         names |= self._renamed
-        stem = re.sub(r" \(\d+\)$", "", unit.name)
+        stem = NUMBERING.sub("", unit.name)
         parts = stem.split(SLASH)
         if unit.top_words or not all(part in names for part in parts):
             return unit.name
@@ -123,7 +124,7 @@ class Legend:
 
     def concept_name(self, name: str) -> str:
         """A unit's or latent's name without the number that only makes it unique, and with the classes' names."""
-        parts = re.sub(r" \(\d+\)$", "", self.latent_name(name)).split(SLASH)
+        parts = NUMBERING.sub("", self.latent_name(name)).split(SLASH)
         are_classes = all(part in self._renamed for part in parts)
         return SLASH.join(self._renamed[part] if are_classes else part for part in parts)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -196,7 +197,9 @@ def write_report(
         candidates += [best.example for best in typical_prototypes(redacted.fitted, leaders)]
         shown = [redacted if one is concepts else redacted_fit(one, page_redactor(one)) for one in fits]
         if candidates:
-            circuit = circuit_context(trace(shown, candidates[0], output_target, **options))
+            traced = trace(shown, candidates[0], output_target, **options)
+            named = replace(traced.context, class_names=legend.class_names)
+            circuit = circuit_context(replace(traced, context=named))
 
     of_tokens = [ledger for result in explained.continuations for ledger in result.ledgers]
     mentioned = _mentioned_latents([*explained.ledgers, *compared_ledgers, *of_tokens], diagnosis)

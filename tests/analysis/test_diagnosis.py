@@ -174,6 +174,16 @@ def test_a_shortcut_is_told_from_real_evidence_with_few_errors():
     assert sum(bool(weak_shortcut(rng, False)) for _ in range(30)) <= 1
 
 
+def test_a_slice_names_every_latent_of_its_mark_and_no_evidence_for_a_class():
+    rng = np.random.default_rng(0)
+    labels, mark = rng.integers(2, size=1000), rng.random(1000) < 0.3
+    parts = mark[:, None] * (1 + rng.random((1000, 3)))
+    codes = np.c_[parts, labels[:, None] * (1 + rng.random((1000, 3))), rng.random((1000, 5))]
+    errors = rng.random(1000) < np.where(mark & (labels == 0), 0.7, 0.03)
+    (top, *_), _ = search(rng.normal(size=(1000, 2)), errors, 0, codes, labels)
+    assert sorted([top.rules[0].conditions[0].column, *top.companions]) == [0, 1, 2]
+
+
 def test_one_group_of_the_stratified_test_is_fishers_and_two_add_up():
     errors, inside = np.arange(40) < 9, np.arange(40) % 5 < 3
     table = stats.contingency.crosstab(inside, errors).count

@@ -79,7 +79,7 @@ def test_picture_units_are_named_by_their_classes_and_found_by_a_picture():
 @pytest.mark.parametrize("seed", range(20))
 def test_names_are_unique(seed):
     draw = random.Random(seed)
-    terms = ["a", "b", "c", "a (2)", "unit 3", "x" * 60]
+    terms = ["a", "b", "c", "a #2", "unit 3", "x" * 60]
     names = unique_names([draw.sample(terms, draw.randrange(5)) for _ in range(40)])
     assert len(set(names)) == 40 and not any("…" in name for name in names)
 

@@ -73,17 +73,23 @@ def describe(fit: Fit, part: Slice, class_names: Sequence[Any]) -> dict[str, Any
     labels = {rule.label for rule in rules}
     return texts | {
         "units": tuple(dict.fromkeys(unit for unit in units if unit is not None)),
-        "latents": tuple(dict.fromkeys(latents)),
+        "latents": tuple(dict.fromkeys([*latents, *part.companions])),
         "label": None if len(labels) > 1 or rules[0].label is None else class_names[rules[0].label],
     }
 
 
 def illustrate(fit: Fit, part: Slice) -> tuple[str, ...]:
-    """For each concept of its first rule whose prototypes can be quoted, a line that does so."""
+    """For each concept of its first rule whose prototypes can be quoted, a line that does so. Then its companions."""
     lines: dict[str, None] = {}
     for condition in [part.marker] if part.marker else part.rules[0].conditions:
         prototypes = concept_of(fit, condition).prototypes
         quotes = [repr(str(prototype.excerpt)) for prototype in prototypes if prototype.excerpt.text]
         if quotes:
             lines[f"{_subject(fit, condition)} is strongest in {' and '.join(quotes[:N_PROTOTYPES])}"] = None
+    if part.companions:
+        numbers = ", ".join(map(str, sorted(part.companions)))
+        others = f"Latents {numbers} fire" if len(part.companions) > 1 else f"Latent {numbers} fires"
+        lines[f"{others} in nearly the same examples. If you erase this concept, erase all its latents."] = (
+            None
+        )
     return tuple(lines)

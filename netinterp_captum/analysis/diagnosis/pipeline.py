@@ -30,7 +30,8 @@ from .rules import Features, Slice
 from .significance import Halves, against_confidence
 from .slices import failing_words, find_slices
 
-ALPHA, MIN_SIZE = 0.02, 10
+ALPHA = 0.02
+MIN_SIZE = 10
 MIN_EXAMPLES, N_MISTAKES, N_ORDINARY = 40, 8, 1000
 SLICE_COLUMNS = (
     *("units", "description", "size", "error_rate", "p_value", "expected", "beyond_confidence", "examples"),

@@ -68,7 +68,8 @@ class Diagnosis:
         surest: The errors of which the model is surest.
         slices: A row for each confirmed group of examples, worst first.
             ``description`` says in words which examples belong, and ``rule`` gives the thresholds. Both name
-            ``units`` or ``latents``, and maybe a ``label``. ``size`` says how many belong, and ``examples`` lists
+            ``units`` or ``latents``, and maybe a ``label``. ``latents`` also has those that fire together with
+            the first, which are best erased together. ``size`` says how many belong, and ``examples`` lists
             them, errors first. ``error_rate`` is that of the held-out examples, and ``p_value`` is corrected for the
             number of rules tested. ``expected`` is the rate that the model's confidence predicts there, and
             ``beyond_confidence`` says whether the slice is surely worse.

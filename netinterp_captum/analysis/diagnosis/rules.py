@@ -8,6 +8,7 @@ from scipy import sparse
 from .significance import p_value, p_value_both_ways
 
 MAX_CLASSES = 6
+PLAINLY_MORE = 0.05  # The p-value, without any correction, that a slice must reach on its own errors.
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,14 @@ class Slice:
     """``members`` marks the examples that meet any of the rules. ``p_value`` is corrected for the number tried.
 
     If the first rule names no latent, ``marker`` is a condition on one that holds for nearly the same examples.
+    ``companions`` are the other latents that fire together with the leading one, as the parts of one watermark do.
     """
 
     rules: tuple[Rule, ...]
     members: np.ndarray
     p_value: float
     marker: Condition | None = None
+    companions: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,19 +69,32 @@ class Features:
     def chance(self, holds: np.ndarray, label: int | None, tested: np.ndarray) -> float:
         """The p-value that errors gather where a condition ``holds``, within a class or among all the examples.
 
-        Within a true class, whatever goes with another prediction goes with the errors, even if they fall at random.
-        So the condition must also tell the errors from the other examples that have their prediction: it is common
-        where the class is missed, or rare where it is predicted wrongly.
+        What misleads the model about a class is common where the class is missed, and rare where it is predicted
+        wrongly, so both kinds of error count. They must differ from the right answers with their label. They must
+        also differ from those with their prediction, since whatever goes with a prediction goes with its errors,
+        even if those fall at random.
         """
         in_class = self.among(label)
         within = p_value(self.errors[tested & in_class], holds[tested & in_class])
-        if label is None or self.predictions is None:
+        if label is None or self.predictions is None or within > PLAINLY_MORE:
             return within
-        missed, predicted = tested & (self.predictions != label), tested & (self.predictions == label)
+        is_predicted = self.predictions == label
+        missed, invented = in_class & ~is_predicted, ~in_class & is_predicted
         return max(
-            within,
-            p_value_both_ways((in_class[missed], holds[missed]), (~in_class[predicted], ~holds[predicted])),
+            p_value_both_ways(
+                (missed[tested & first], holds[tested & first]),
+                (invented[tested & ~first], ~holds[tested & ~first]),
+            )
+            for first in (in_class, ~is_predicted)
         )
+
+    def by_class(self, condition: Condition) -> float:
+        """The share of a condition's variance that lies between the predicted classes."""
+        holds = self.meet(Rule((condition,)))
+        if self.predictions is None or not holds.std():
+            return 0.0
+        classes = np.unique(self.predictions, return_inverse=True)[1]
+        return float((np.bincount(classes, holds) / np.bincount(classes))[classes].var() / holds.var())
 
     def column(self, is_latent: bool, column: int) -> np.ndarray:
         return np.asarray(self.latents[:, [column]].toarray()[:, 0] if is_latent else self.units[:, column])

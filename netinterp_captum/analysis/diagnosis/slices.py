@@ -13,12 +13,12 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from ..presence import presence_threshold
 from .rules import Condition, Features, Rule, Slice
-from .significance import Halves, evidence, merit, p_value
+from .significance import Halves, evidence, merit
 
 QUANTILES = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.925, 0.95, 0.965, 0.98, 0.99)
 LEVELS = (0.0, 0.25, 0.5)  # Shares of a latent's largest code, at which it is screened.
 N_UNIT_COLUMNS, N_LATENT_COLUMNS, BEAM = 96, 24, 48  # How many enter each round of the search.
-MAX_CANDIDATES = 8
+MAX_CANDIDATES, MAX_COMPANIONS = 8, 12
 N_TESTED = 32  # Of the fixed groups in a scope, the most promising. The correction counts all of them.
 MIN_EVIDENCE, THRESHOLD_COST, SECOND_CONDITION_COST = 3.0, 2.5, 3.0  # in nats
 CLASS_EVIDENCE = (
@@ -112,7 +112,10 @@ def _best_rule(examples: Features, label: int | None, min_size: int) -> tuple[fl
             if together.max() > best:
                 best, chosen = together.max(), [beam[first], second]
             beam = np.unique(together.argmax(1))  # Each partner now looks for a better one of its own.
-    return float(best), Rule(tuple(conditions[number] for number in chosen), label)
+    # The first is the one to act on, so it should not be the model's evidence for a class.
+    return float(best), Rule(
+        tuple(sorted((conditions[number] for number in chosen), key=examples.by_class)), label
+    )
 
 
 def _candidates(examples: Features, min_size: int) -> Iterator[Rule]:
@@ -155,6 +158,19 @@ def _marker(examples: Features, rule: Rule) -> Condition | None:
     preference = matches + 0.1 * np.array([condition.above for condition in conditions])
     good = np.flatnonzero(matches >= SAME_GROUP)
     return conditions[good[preference[good].argmax()]] if len(good) else None
+
+
+def _companions(examples: Features, rule: Rule, marker: Condition | None) -> tuple[int, ...]:
+    """Within the rule's class, since all the evidence for one class fires together across classes."""
+    lead = marker or next((condition for condition in rule.conditions if condition.is_latent), None)
+    if lead is None:
+        return ()
+    codes = examples.latents[examples.among(rule.label)].tocsc().astype(float)
+    is_on = codes[:, [lead.column]].toarray()[:, 0] > lead.threshold
+    spreads = np.sqrt((codes.power(2).mean(0) - codes.mean(0) ** 2).clip(min=1e-30))
+    correlations = (is_on - is_on.mean()) @ codes / (len(is_on) * spreads * max(is_on.std(), 1e-30))
+    best = np.argsort(-correlations, kind="stable")[:MAX_COMPANIONS].tolist()
+    return tuple(latent for latent in best if correlations[latent] >= SAME_GROUP and latent != lead.column)
 
 
 def _failing_groups(
@@ -212,11 +228,14 @@ def find_slices(examples: Features, halves: Halves, alpha: float, min_size: int)
     unexplained = np.ones(len(errors), bool)
     for rule, n_tests, tested in trials:
         members, holds = examples.meet(rule), examples.meet(replace(rule, label=None))
-        rest = tested & unexplained & examples.among(rule.label)
-        chance = max(examples.chance(holds, rule.label, tested), p_value(errors[rest], members[rest]))
-        chance *= 2 * n_tests
+        chance = (
+            2
+            * n_tests
+            * max(examples.chance(holds, rule.label, rows) for rows in (tested, tested & unexplained))
+        )
         if chance <= alpha and members.sum() >= min_size:
-            confirmed.append(Slice((rule,), members, chance, _marker(examples, rule)))
+            marker = _marker(examples, rule)
+            confirmed.append(Slice((rule,), members, chance, marker, _companions(examples, rule, marker)))
             unexplained &= ~members
     slices = _merged(confirmed, errors)
     slices.sort(key=lambda part: -float(merit(errors @ part.members, part.members.sum(), errors)))
