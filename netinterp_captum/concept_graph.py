@@ -322,6 +322,7 @@ class LayerConceptGraph(LayerAttribution):
         """For each example, a ledger: ``output`` as ``base``, the units' ``shares`` and a ``remainder``.
 
         For an embedding model, a pair's ledger is of its two texts' cosine, and has an ``alignment`` of their words.
+        With more than ten examples, the words that made a ledger's latents fire are traced when it is first shown.
 
         Args:
             target: As in :func:`compare`. The default is the prediction's margin over the runner-up. With a
