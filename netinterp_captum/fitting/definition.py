@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.hashing import size_in_bytes
 from ..base.sampling import subsample
 from ..data.columns import detached
 from ..data.feed import Feed
@@ -23,7 +24,9 @@ from .fit import Fit
 from .promotion import with_promotions
 from .prototypes import with_prototypes
 
-MIN_EXAMPLES, N_TRIALS = 3, 128
+MIN_EXAMPLES = 3
+# A fit keeps so many examples of each side for erase: the larger number if they take no more than these bytes.
+FEW_TRIALS, MANY_TRIALS, TRIAL_BYTES = 128, 1024, 2**22
 MAX_BYTES = 2**30
 
 
@@ -73,10 +76,17 @@ def _described(
     return with_prototypes(alone, recording, fit.modality, among=among)[0]
 
 
-def _trials(feed: Feed) -> list[Any]:
+def _trials(*feeds: Feed) -> list[list[Any]]:
     """The sample goes by the places in the list, so two lists of one length stay paired."""
-    indices = feed.examples.indices
-    return [detached(feed.examples[index]) for index in indices[subsample(range(len(indices)), N_TRIALS)]]
+
+    def sample(feed: Feed, count: int) -> list[Any]:
+        indices = feed.examples.indices
+        return [detached(feed.examples[index]) for index in indices[subsample(range(len(indices)), count)]]
+
+    size = max(size_in_bytes(example) for feed in feeds for example in sample(feed, MIN_EXAMPLES))
+    return [
+        sample(feed, int(np.clip(TRIAL_BYTES // max(size, 1), FEW_TRIALS, MANY_TRIALS))) for feed in feeds
+    ]
 
 
 def with_defined_unit(fit: Fit, name: str, examples: Feed, counterexamples: Feed) -> Fit:
@@ -90,7 +100,8 @@ def with_defined_unit(fit: Fit, name: str, examples: Feed, counterexamples: Feed
     with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
         definition, accuracy = learn_definition(positives, negatives)
     if examples.extra is None:
-        definition = replace(definition, trials=(_trials(examples), _trials(counterexamples)))
+        with_concept, without = _trials(examples, counterexamples)
+        definition = replace(definition, trials=(with_concept, without))
     if accuracy < 0.5 + max(0.1, math.sqrt(1 / len(positives) + 1 / len(negatives)) / 2):
         warnings.warn(
             f"The concept {name!r} has a held-out accuracy of {accuracy:.2f}, where chance gives 0.50. The layer may "

@@ -132,8 +132,11 @@ class ExplanationView:
         rivals, output = self._rivals, self.ledger.output
         if len(rivals) != 2:
             return f"Its value is {self.amount(output)}."
-        opening, winner = ("In fact the", rivals[1]) if output < 0 else ("The", rivals[0])
-        return f"{opening} model puts {winner} ahead by {self.amount(abs(output))[1:]}."
+        opening, winner, loser = ("In fact the", *rivals[::-1]) if output < 0 else ("The", *rivals)
+        sentence = f"{opening} model puts {winner} ahead by {self.amount(abs(output))[1:]}."
+        if output * (output - self.ledger.base) < 0:
+            sentence += f" That is due to the base: this example moves it towards {loser}."
+        return sentence
 
     @property
     def key(self) -> str:

@@ -14,6 +14,8 @@ from torch import nn
 import netinterp_captum as nc
 from benchmarks.debugging import planted
 from netinterp_captum.analysis.erasure import checks, pipeline, tuning
+from netinterp_captum.analysis.erasure.outputs import OutputSpace
+from netinterp_captum.analysis.erasure.pairs import Pairs
 from tests.words import random_texts, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The units of layer", "ignore:Accuracy on this data")
@@ -266,6 +268,37 @@ def test_half_an_erasure_is_not_returned(monkeypatch, n_rows):
     monkeypatch.setattr(pipeline, "_edits", halved)
     with pytest.raises(ValueError, match="no model is returned"):
         nc.erase(concepts, [0], rows)
+
+
+@pytest.mark.parametrize(
+    ("shift", "scatter", "deviation", "passes"),
+    [
+        (0, 0.35, 10, True),
+        (0.35, 0, 10, False),
+        (-0.35, 0, 10, False),
+        (0, 0.35, 2, False),
+        (0, 0.6, 100, False),
+    ],
+)
+def test_only_small_moves_without_a_common_shift_may_stay(shift, scatter, deviation, passes):
+    """The concept added 1 to a score. After the edit it adds ``shift``, and ``scatter`` up or down."""
+    space = OutputSpace.__new__(OutputSpace)
+    space.has_logits, space.n_together = False, 100
+
+    def outputs(values):
+        return lambda chunk: list(torch.tensor(values).float()[chunk].view(-1, 1, 1))
+
+    without, after = outputs(np.zeros(100)), outputs(shift + scatter * (-1) ** np.arange(100))
+    pairs = Pairs(space, None, None, (outputs(np.ones(100)), without), None, np.arange(100), None)
+    effect = checks._effect_on_pairs("unit 0", pairs, (after, without), 1e-12, deviation)
+    assert checks.Check([effect], damage=0).passes == passes
+    assert effect.scatter == pytest.approx(scatter * passes)
+
+
+def test_hundreds_of_small_pairs_are_all_used():
+    concepts, rows = wide_network(400)
+    defined = concepts.define("first column", rows + 3 * torch.eye(8)[0], rows)
+    assert nc.erase(defined, [-1], rows).erasure["n_held_out"] == 100
 
 
 def test_an_effect_counts_as_gone_only_within_its_confidence_bound():

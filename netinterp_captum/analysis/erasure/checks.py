@@ -1,6 +1,6 @@
 """How near an edited model comes to the goal, on examples that the edit was not made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,9 @@ MAX_CHECKED = 128
 LOOKS = (48, 128, 512)  # After so many examples, an effect that is known well enough is measured no further.
 MAX_LEFT, MAX_DAMAGE, SMALL_ERROR = 0.25, 0.35, 0.05
 CONFIDENCE = 0.95
+# Any change to an input moves the output a little, either way. Once no common shift is left, such moves may stay at
+# this share of the output's standard deviation, if they are also under that share of the concept's effect.
+SMALL_SCATTER, MAX_SCATTER = 0.05, 0.5
 
 Comparison = tuple[Tensor, Tensor]  # An output with a concept, and without it.
 Sides = tuple[FixedOutputs, FixedOutputs]  # A model's outputs on the examples and on the counterexamples.
@@ -29,6 +32,7 @@ class Effect:
     Attributes:
         left: ``after`` as a share of ``before``. It is negative if the effect was reversed.
         error: By how much chance may have made ``left`` too small, by Student's t.
+        scatter: The mean size of the moves after the edit, where ``after`` is only their common shift. Else 0.
     """
 
     concept: str
@@ -37,6 +41,7 @@ class Effect:
     left: float
     error: float
     n_examples: int
+    scatter: float = 0.0
 
     @classmethod
     def of(cls, concept: str, before: np.ndarray, after: np.ndarray, rounding: float) -> "Effect":
@@ -47,6 +52,10 @@ class Effect:
             spread = (after - left * before).std(ddof=1)
             error = float(stats.t.ppf(CONFIDENCE, count - 1) * spread / count**0.5 / size)
         return cls(concept, float(before.mean()), float(after.mean()), left, error, count)
+
+    @property
+    def size_left(self) -> float:
+        return max(abs(self.left), self.scatter / max(self.before, 1e-30))
 
     @property
     def most_left(self) -> float:
@@ -74,7 +83,7 @@ class Check:
     def shortfall(self) -> float:
         """0 if the edit is perfect."""
         return float(
-            np.nan_to_num(self.damage + sum(abs(effect.left) for effect in self.effects), nan=np.inf)
+            np.nan_to_num(self.damage + sum(effect.size_left for effect in self.effects), nan=np.inf)
         )
 
 
@@ -83,7 +92,7 @@ def _moves(space: OutputSpace, before: Comparison, after: Comparison) -> list[fl
     return [float((margin * (with_concept - without)).sum()) for with_concept, without in (before, after)]
 
 
-def _effect_on_pairs(name: str, pairs: Pairs, edited: Sides, rounding: float) -> Effect:
+def _effect_on_pairs(name: str, pairs: Pairs, edited: Sides, rounding: float, deviation: float) -> Effect:
     moves: list[list[float]] = []
     for chunk in pairs.space.chunks(pairs.held_out):
         old, new = (
@@ -94,7 +103,14 @@ def _effect_on_pairs(name: str, pairs: Pairs, edited: Sides, rounding: float) ->
     before, after = np.array(moves).T
     is_reversed = after.mean() < -abs(after).mean() / 2
     # The gaps count by their sizes, so that those of both signs do not cancel.
-    return Effect.of(name, before, -abs(after) if is_reversed else abs(after), rounding)
+    by_size = Effect.of(name, before, -abs(after) if is_reversed else abs(after), rounding)
+    scatter = float(abs(after).mean())
+    if by_size.most_left > MAX_LEFT and scatter <= min(
+        SMALL_SCATTER * deviation, MAX_SCATTER * by_size.before
+    ):
+        shift = replace(Effect.of(name, before, after, rounding), scatter=scatter)
+        return shift if shift.most_left <= MAX_LEFT else by_size
+    return by_size
 
 
 @torch.no_grad()
@@ -159,7 +175,7 @@ def check_edit(goal: Goal, teacher: Teacher, model: Runner) -> Check:
     error, deviation = _error_and_deviation(goal, teacher.targets, model, _offset(goal, edited))
     rounding = (1e-4 + 4 * goal.fit.hook_point.model.rounding) * deviation
     effects = [
-        _effect_on_pairs(goal.name(concept), pairs, edited[concept], rounding)
+        _effect_on_pairs(goal.name(concept), pairs, edited[concept], rounding, deviation)
         for concept, pairs in goal.pairs.items()
     ]
     if goal.ablated:

@@ -13,7 +13,7 @@ from ...fitting.fit import Fit
 from .outputs import FixedOutputs, OutputSpace, Runner
 from .survey import HELD_OUT_EVERY
 
-MIN_PAIRS, N_BUCKETS = 8, 4099
+MIN_PAIRS, MAX_HELD_OUT, N_BUCKETS = 8, 128, 4099
 NEAR = 0.1  # A twin is among this share of the counterexamples that lie nearest to its example.
 
 
@@ -91,6 +91,8 @@ def find_pairs(fit: Fit, space: OutputSpace, trials: Sequence[Sequence[object]],
     # A strong concept may drown the rest of an example at the layer, but not at the input.
     if not (_are_twins(rows, plain_rows) or _are_twins(inputs, plain_inputs)):
         return None
-    held_out, training = np.split(shuffled(range(len(rows))), [len(rows) // HELD_OUT_EVERY])
+    held_out, training = np.split(
+        shuffled(range(len(rows))), [min(len(rows) // HELD_OUT_EVERY, MAX_HELD_OUT)]
+    )
     direction = torch.stack([rows[index] - plain_rows[index] for index in training]).mean(0)
     return Pairs(space, examples, counterexamples, outputs, training, held_out, direction)

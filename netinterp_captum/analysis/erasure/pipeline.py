@@ -113,12 +113,14 @@ def _rescaled(goal: Goal, teacher: Teacher, student: ModelCopy, weights: Weights
 
 def _rank(check: Check) -> tuple[bool, float, float]:
     """Among the edits that pass, removing the concept comes before sparing the other outputs."""
-    return check.passes, -max(abs(check.worst.left), AIM), -check.shortfall
+    return check.passes, -max(check.worst.size_left, AIM), -check.shortfall
 
 
 def _is_good_enough(goal: Goal, edit: Edit, check: Check) -> bool:
     left, damage = GOOD_ENOUGH[edit.n_rounds]
     is_small = all(abs(effect.left) <= left + (0 if goal.pairs else effect.error) for effect in check.effects)
+    if edit.n_rounds < len(GOOD_ENOUGH) - 1 and any(effect.scatter for effect in check.effects):
+        return False
     return check.passes and is_small and (check.damage <= damage or edit.is_at_input)
 
 
@@ -160,6 +162,10 @@ def _effect_in_words(goal: Goal, check: Check) -> str:
             f"On {effect.n_examples} held-out examples, {effect.concept} moved {output} by {effect.before:.3g} "
             f"before the edit, and by {round(effect.after, digits) + 0:.2g} after it{bound}."
         )
+        if effect.scatter:
+            sentences.append(
+                f"That is the shift that they share. Each still moves by about {effect.scatter:.2g}, up or down."
+            )
     return " ".join(sentences)
 
 
@@ -170,7 +176,7 @@ def _require_fixed(goal: Goal, check: Check) -> None:
     if worst.left < -MAX_LEFT:
         fault = "The best edit reversed the concept's effect."
     elif not worst.left <= MAX_LEFT:
-        fault = "No edit of the weights removed the concept."
+        fault = "At most a quarter of the effect may be left. No edit of the weights removed the concept."
     elif worst.most_left > MAX_LEFT:
         fault = "The held-out examples are too few or too varied to show that the concept's effect is gone."
     else:
@@ -178,7 +184,7 @@ def _require_fixed(goal: Goal, check: Check) -> None:
     advice = "Pass more pairs, and more varied ones" if goal.pairs else HOW_TO_PAIR
     raise ValueError(
         f"{fault} {_effect_in_words(goal, check)} So no model is returned. {advice}; pass more data; or fit "
-        "another layer."
+        "a later layer, below which more weights can change."
     )
 
 
@@ -286,8 +292,9 @@ def erase(
     Returns:
         The model. Its dictionary ``erasure`` says ``where`` the edit went. ``effect_before`` and ``effect_after``
         say how far the concept moves the margin, or any other output, on the held-out examples. ``most_left`` is the
-        largest share of it that may be left. ``changed`` is the share of the predictions on ``data`` that differ,
-        and ``kl`` their mean divergence.
+        largest share of it that may be left. If ``scatter`` is not 0, those two are about the examples' common shift,
+        and each example still moves by so much, up or down. ``changed`` is the share of the predictions on ``data``
+        that differ, and ``kl`` their mean divergence.
 
     Raises:
         ValueError: Unless the held-out examples show, with 95% confidence, that at most a quarter of the
@@ -336,6 +343,7 @@ def erase(
         "effect_after": check.worst.after,
         "effect_left": abs(check.worst.left),
         "most_left": check.worst.most_left,
+        "scatter": check.worst.scatter,
         "left": _codes_left(goal, student, edit),
         **_cost(goal, student, typed, class_names),
     }
