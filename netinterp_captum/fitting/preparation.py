@@ -58,7 +58,8 @@ def prepare(model: Model, data: Any, labels: Any, settings: FitSettings, process
     model, short_example = examine(model, modality, _first_examples(feed, processes))
     feed = replace(feed, modality=modality.bind(model))
     feed = _with_pairs_apart(feed, modality.bind(model), processes)
-    _require_repeatable_encoding(feed, modality, model)
+    _require_repeatable_encoding(feed)
+    feed = replace(feed, modality=modality.bind(model).for_fitted_data())
     model = with_task_of_labels(model, feed, processes)
     device = "cpu" if processes.size > 1 else None
     trial_batch = (
@@ -148,11 +149,10 @@ def _first_examples(feed: Feed, processes: Processes) -> Samples:
     ]
 
 
-def _require_repeatable_encoding(feed: Feed, modality: Modality, model: Model) -> None:
+def _require_repeatable_encoding(feed: Feed) -> None:
     for index in feed.examples.indices[:N_EXAMINED]:
         example = feed.examples[index]
-        copies = (modality.bind(model) for _ in range(N_ENCODINGS))  # Each starts with an empty cache.
-        if len({content_hash(fresh.encode([example])) for fresh in copies}) > 1:
+        if len({content_hash(feed.modality.encode([example])) for _ in range(N_ENCODINGS)}) > 1:
             raise ValueError(
                 f"{type(feed.modality).__name__} encodes example {index} differently each time, so no prototype or "
                 "explanation would belong to the input that was scored. Take the random steps out of its "

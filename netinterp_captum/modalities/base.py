@@ -70,6 +70,10 @@ class _ModelBinding:
         intake = model.intake
         return self._with(_intake=replace(intake, dtype=intake.dtype or self._intake.dtype), **attributes)
 
+    def for_fitted_data(self: B) -> B:
+        """This modality for the examples of one fit, whose encodings it may remember."""
+        return self
+
     def in_float64(self: B) -> B:
         """This modality for a function that takes float64, which a function's signature cannot show."""
         return self._with(_intake=replace(self._intake, dtype=torch.float64))

@@ -75,6 +75,7 @@ class Text(Modality):
     _generation_start = 0
     _model_pad_id: ClassVar[int | None] = None
     _last_position: ClassVar[int | None] = None
+    _cached_tokens: ClassVar[TokenCache[Tokens] | None] = None
 
     def __post_init__(self) -> None:
         if not all(hasattr(self.tokenizer, name) for name in ("all_special_ids", "decode", "__call__")):
@@ -115,21 +116,21 @@ class Text(Modality):
         return read_example(example, self.tokenizer, self.split_into_words)
 
     def _tokenize(self, texts: Texts, as_target: bool = False) -> Tokens:
-        """A fit asks for a text's length, its inputs and its words, so the tokens are cached."""
-        key = texts, type(texts[0]), as_target
-        tokens = self._cached_tokens.get(key)
+        cache, key = self._cached_tokens, (texts, type(texts[0]), as_target)
+        tokens = None if cache is None else cache.get(key)
         if tokens is None:
             # What a model continues or answers stands at the end of a prompt or a chat.
             keep_end = (
                 self._intake.is_causal or self._facts.task == "next_token" or isinstance(texts[0], Chat)
             )
             tokens = tokenize(self.tokenizer, texts, self.limit, keep_end, as_target)
-            self._cached_tokens.keep(key, tokens, len(tokens.ids))
+            if cache is not None:
+                cache.keep(key, tokens, len(tokens.ids))
         return tokens
 
-    @cached_property
-    def _cached_tokens(self) -> TokenCache[Tokens]:
-        return TokenCache()
+    def for_fitted_data(self) -> "Text":
+        """A fit asks for each text's length, and then for its inputs. Later calls must see a changed tokenizer."""
+        return self._with(_cached_tokens=TokenCache())
 
     def _tokens(self, content: Texts | Mapping[str, Any]) -> tuple[Tokens, Tokens | None]:
         """What the model reads of an example's content, and what its decoder reads if it has one."""
@@ -383,7 +384,7 @@ class Text(Modality):
     def _lowercase_words(self, example: Any) -> list[str]:
         """Words past the truncation never reached the model, so they neither name a unit nor tell examples apart."""
         content = self._read(example)
-        if self.fields(example)[1]:
+        if self._tokens_and_words(example)[0].is_cut or (self._has_targets and self.fields(example)[1]):
             text = " ".join(self.words(example).names)
         else:
             text = self.words(example).text if isinstance(content, Mapping) else " ".join(content)
