@@ -100,9 +100,9 @@ def growth():
         ratios = (large / small)[["seconds", "MiB"]]
         table = [small[ratios.columns], large[ratios.columns], ratios / ratios.loc["plain pass"]]
         print(
-            pd.concat(
-                table, axis=1, keys=["small", f"ten times the {axis}", "growth over the model's"]
-            ).round(2)
+            pd.concat(table, axis=1, keys=["small", f"ten times the {axis}", "growth over the model's"])
+            .round(2)
+            .to_string()
         )
 
 
