@@ -134,7 +134,8 @@ class ExplanationView:
             return f"Its value is {self.amount(output)}."
         opening, winner, loser = ("In fact the", *rivals[::-1]) if output < 0 else ("The", *rivals)
         sentence = f"{opening} model puts {winner} ahead by {self.amount(abs(output))[1:]}."
-        if output * (output - self.ledger.base) < 0:
+        base = self.ledger.base
+        if output * (output - base) < 0 and abs(base) > abs(self.ledger.shares).max(initial=0):
             sentence += f" That is due to the base: this example moves it towards {loser}."
         return sentence
 

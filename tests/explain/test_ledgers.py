@@ -157,6 +157,16 @@ def test_a_ledger_that_is_mostly_remainder_says_so_first():
     assert "mostly remainder" not in repr(usual) + usual._repr_html_()
 
 
+def test_a_drawn_ledger_says_when_the_base_decides_the_margin():
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(5, 24), nn.Linear(24, 2)), torch.randn(400, 5)
+    model[1].bias.data = torch.tensor([50.0, 0])
+    order = model(inputs).diff()[:, 0].argsort()
+    usual, contrary = LayerConceptGraph(model, "0").fit(inputs).explain(inputs[order[[0, -1]]])
+    assert "due to the base: this example moves it towards class 1" in contrary._repr_html_()
+    assert "due to the base" not in usual._repr_html_()
+
+
 def test_on_distilbert_the_deciding_word_leads_the_ledger(pretrained, data_dir):
     from tutorials.corpora import load_table
 
