@@ -51,18 +51,22 @@ def batches_of_cases(cases: Sequence[Case]) -> Iterator[tuple[list[Case], Batch,
         yield group, Batch(inputs, extra, torch.arange(len(group))), _value_by_origin(targets)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def _shared_value(fit: Fitted, batch: Batch, target: Any, n_examples: int) -> ValueFunction | None:
-    """None if the target must be resolved example by example, which takes a pass of the model for each."""
-    model, targets = fit.reader.hook_point.model, per_example(target, n_examples)
-    task = model.facts.task
+def _fixed_value(fit: Fitted, target: Any, targets: Sequence[Any]) -> ValueFunction | None:
+    """For a function or for indices, which mean the same in every batch. ``targets`` has each example's."""
     if callable(target):
         return one_value_a_row(target, target)
-    if task not in ("dense", "detection", "embedding") and all(
-        isinstance(item, Integral | tuple) for item in targets
-    ):
-        return output_at(target, n_examples)
+    has_indices = fit.reader.hook_point.model.facts.task not in ("dense", "detection", "embedding")
+    if has_indices and all(isinstance(item, Integral | tuple) for item in targets):
+        return output_at(target, len(targets))
+    return None
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _shared_value(fit: Fitted, batch: Batch, target: Any) -> ValueFunction | None:
+    """None if the target must be resolved example by example, which takes a pass of the model for each."""
+    model = fit.reader.hook_point.model
+    task = model.facts.task
     if target is None or isinstance(target, Structured):
         local = replace(batch, origin=torch.arange(len(batch)))
         together = ForwardPass(model, fit.modality, None, local, model(local))
@@ -84,12 +88,14 @@ def batch_targets(
     A batch's ``origin`` has its examples' places in ``feed``. With ``pad_together``, all batches have one length.
     """
     whole, n_examples = feed.whole() if pad_together else None, len(feed.examples)
+    targets = per_example(target, n_examples)
+    with torch.inference_mode(False):
+        fixed = _fixed_value(fit, target, targets)
     for places, part, alone in feed.encoded_parts():
         origin = torch.from_numpy(places).long()
         batch = replace(alone, origin=origin) if whole is None else whole.take(origin)
-        value = _shared_value(fit, batch, target, n_examples)
+        value = fixed or _shared_value(fit, batch, target)
         if value is None:
-            targets = per_example(target, n_examples)
             resolved = list(cases(fit, part, [targets[place] for place in places]))
             value = _value_by_origin(
                 dict(zip(places.tolist(), (case.target for case in resolved), strict=True))
