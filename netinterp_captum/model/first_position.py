@@ -54,9 +54,8 @@ def _without_gradient_past_the_first(point: HookPoint, batch: Batch) -> list[nn.
     }
     if not (candidates and results):
         return []
-    total = sum(
-        result.float().sin().sum().cpu() for result in results
-    )  # A plain sum of probabilities is constant.
+    # A plain sum of probabilities is constant.
+    total = sum(result.float().sin().sum().cpu() for result in results)
     gradients = call_model(torch.autograd.grad, total, list(candidates.values()), allow_unused=True)
     return [
         module
@@ -77,7 +76,7 @@ class FirstPosition:
 
     def __init__(self, point: HookPoint) -> None:
         self._point, model = point, point.model
-        is_large_module = model.function is model.root and bool(point.layer.name) and not model.is_tiny
+        is_large_module = point.allows_stand_in and not model.is_tiny
         self._applies = is_large_module and point.ndim == 3 and model.facts.has_one_prediction
 
     def _linears(self, batch: Batch) -> list[nn.Module]:

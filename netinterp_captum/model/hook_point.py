@@ -75,6 +75,11 @@ class HookPoint:
     def model(self) -> Model:
         return self.layer.model
 
+    @property
+    def allows_stand_in(self) -> bool:
+        """Whether the model is called as a module that holds the layer, so that a copy can run in its place."""
+        return self.model.function is self.model.root and bool(self.layer.name)
+
     def read(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The activations, and the mask of real positions if the model has one. Later layers do not run."""
         return read_all([self], batch)[0]

@@ -204,8 +204,7 @@ class Replayer:
 
     def __init__(self, point: HookPoint) -> None:
         self.hook_point, self.first_position = point, FirstPosition(point)
-        is_plain_module = point.model.function is point.model.root and bool(point.layer.name)
-        self._verdicts: dict[Hashable, bool] = {} if is_plain_module else {WHOLE_BATCH: False}
+        self._verdicts: dict[Hashable, bool] = {} if point.allows_stand_in else {WHOLE_BATCH: False}
 
     @torch.no_grad()
     def start(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None, Replay]:

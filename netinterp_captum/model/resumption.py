@@ -154,7 +154,7 @@ class Resumer:
             or self.reader.mask is not None
         ):
             return None
-        if point.model.function is not point.model.root or not point.layer.name or point.model.is_tiny:
+        if not point.allows_stand_in or point.model.is_tiny:
             return None
         indices, batch, _ = next(recording.feed.batches(self._places[0][:N_TRIED], title=None))
         batch, recorded = batch.map(Tensor.detach), self._recorded(indices)

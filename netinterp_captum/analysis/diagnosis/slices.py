@@ -175,10 +175,11 @@ def _companions(examples: Features, rule: Rule, marker: Condition | None) -> tup
 
 def _failing_groups(
     holds: sparse.csc_array, examples: Features, counted: np.ndarray, alpha: float, min_size: int
-) -> Iterator[tuple[int, int | None, bool, int]]:
+) -> Iterator[tuple[int, int | None, bool, float, int]]:
     """Of fixed groups ``(examples, groups)``, those in or outside which errors gather, the clearest first.
 
-    Each is a column of ``holds``, a class or None, whether the errors are inside, and the number of tests in all.
+    Each is a column of ``holds``, a class or None, whether the errors are inside, its corrected p-value, and the
+    number of tests in all.
     """
     candidates, n_tests = [], 0
     for label in examples[counted].scopes():
@@ -194,8 +195,9 @@ def _failing_groups(
     for _, place, label in sorted(candidates, key=lambda candidate: -candidate[0]):
         is_outside, column = divmod(place, holds.shape[1])
         members = (holds[:, [column]].toarray()[:, 0] > 0) != is_outside
-        if n_tests * examples.chance(members, label, counted) <= alpha:
-            yield column, label, not is_outside, n_tests
+        chance = n_tests * examples.chance(members, label, counted)
+        if chance <= alpha:
+            yield column, label, not is_outside, chance, n_tests
 
 
 def _presence_rules(
@@ -210,7 +212,7 @@ def _presence_rules(
         thresholds[column] = presence_threshold(np.r_[np.zeros(latents.shape[0] - len(codes)), codes]) or 0
     is_present = 1.0 * (latents.data > np.repeat(thresholds, n_fired))
     holds = sparse.csc_array((is_present, latents.indices, latents.indptr), latents.shape)
-    for column, label, above, n_tests in _failing_groups(holds, examples, counted, alpha, min_size):
+    for column, label, above, _, n_tests in _failing_groups(holds, examples, counted, alpha, min_size):
         yield Rule((Condition(True, column, above, float(thresholds[column])),), label), n_tests
 
 
@@ -248,8 +250,7 @@ def failing_words(
     """Single words. Each comes with its class or None, its examples, and its corrected p-value."""
     binarizer = MultiLabelBinarizer(sparse_output=True)
     holds = sparse.csc_array(binarizer.fit_transform(documents))
-    for column, label, is_inside, n_tests in _failing_groups(holds, examples, counted, alpha, min_size):
+    for column, label, is_inside, chance, _ in _failing_groups(holds, examples, counted, alpha, min_size):
         if is_inside:
             has_word = holds[:, [column]].toarray()[:, 0] > 0
-            chance = n_tests * examples.chance(has_word, label, counted)
             yield str(binarizer.classes_[column]), label, has_word & examples.among(label), chance
