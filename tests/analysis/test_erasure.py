@@ -13,7 +13,7 @@ from torch import nn
 
 import netinterp_captum as nc
 from benchmarks.debugging import planted
-from netinterp_captum.analysis.erasure import checks, pipeline, tuning
+from netinterp_captum.analysis.erasure import checks, search, tuning
 from netinterp_captum.analysis.erasure.outputs import OutputSpace
 from netinterp_captum.analysis.erasure.pairs import Pairs
 from tests.words import random_texts, word_tokenizer
@@ -261,11 +261,11 @@ def test_half_an_erasure_is_not_returned(monkeypatch, n_rows):
 
     def halved(goal, teacher, student, affine):
         weights = student.find_fold().weights(affine)
-        yield pipeline.Edit(
+        yield search.Edit(
             "", {name: (new + student.original_weights[name]) / 2 for name, new in weights.items()}
         )
 
-    monkeypatch.setattr(pipeline, "_edits", halved)
+    monkeypatch.setattr(search, "_edits", halved)
     with pytest.raises(ValueError, match="no model is returned"):
         nc.erase(concepts, [0], rows)
 
