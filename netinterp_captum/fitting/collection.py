@@ -1,6 +1,7 @@
 """The third stage: one pass of the model over the data, for all the layers."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import cast
 
@@ -12,13 +13,18 @@ from ..discovery.activations import Activations
 from ..modalities import Modality
 from ..model.reader import stream
 from ..model.recording import Recording
+from ..model.shortcut import Shortcut
 from .checkpoint import Checkpoint, open_checkpoint
 from .placement import Placement
 from .settings import MEMORY_BUDGET, FitSettings
 
 
 def collect(
-    placements: Sequence[Placement], feed: Feed, settings: FitSettings, processes: Processes
+    placements: Sequence[Placement],
+    shortcuts: Sequence[Shortcut | None],
+    feed: Feed,
+    settings: FitSettings,
+    processes: Processes,
 ) -> tuple[list[tuple[Recording, Activations]], Checkpoint | None]:
     """For each layer, this rank's rows as far as they fit in memory, and a summary of all the ranks' rows."""
     readers = [placement.reader for placement in placements]
@@ -36,12 +42,19 @@ def collect(
     if checkpoint is not None:
         remaining = np.setdiff1d(remaining, checkpoint.resume(summaries))
     batches = feed.batches(feed.by_content(remaining))
-    for layers, labels in processes.paced(stream(readers, batches, recorded=True)):
-        for rows, recording, summary in zip(layers, recordings, summaries, strict=True):
-            recording.add(rows, labels)
-            summary.add(rows)
-        if checkpoint is not None:
-            checkpoint.note(layers[0].examples, summaries)
+    with ExitStack() as hooks:
+        for shortcut in filter(None, shortcuts):
+            hooks.enter_context(shortcut.watching())
+        for layers, labels in processes.paced(stream(readers, batches, recorded=True)):
+            for rows, recording, summary, shortcut in zip(
+                layers, recordings, summaries, shortcuts, strict=True
+            ):
+                recording.add(rows, labels)
+                summary.add(rows)
+                if shortcut is not None:
+                    shortcut.keep(rows.examples, rows.grid, room=recording.budget)
+            if checkpoint is not None:
+                checkpoint.note(layers[0].examples, summaries)
     if checkpoint is not None:
         checkpoint.save(summaries)
     for summary in summaries:

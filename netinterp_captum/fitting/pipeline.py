@@ -9,6 +9,7 @@ from ..base.progress import stages
 from ..model.layer import Layer
 from ..model.model import Model
 from ..model.resumption import Resumer
+from ..model.shortcut import find_shortcut
 from .collection import collect
 from .discovery import discover
 from .fit import Fit
@@ -32,10 +33,15 @@ def fit_model(
         with stages("Examining the model", settings.show_progress):
             prepared = prepare(model, data, labels, settings, processes)
             placements = place(layers, prepared, settings, processes)
-        collected, checkpoint = collect(placements, prepared.feed, settings, processes)
+            shortcuts = [find_shortcut(placement.reader, prepared.trial_batch) for placement in placements]
+        collected, checkpoint = collect(placements, shortcuts, prepared.feed, settings, processes)
         fits = []
-        for placement, (recording, activations) in zip(placements, collected, strict=True):
-            resumer = Resumer(placement.reader, recording, activations.n_rows / len(activations.examples))
+        for placement, shortcut, (recording, activations) in zip(
+            placements, shortcuts, collected, strict=True
+        ):
+            resumer = Resumer(
+                placement.reader, recording, activations.n_rows / len(activations.examples), shortcut
+            )
             units, recovery = discover(activations, recording, resumer)
             units = with_prototypes(units, recording, placement.modality, activations)
             units = with_promotions(units, resumer, placement.modality, prepared.feed, processes)

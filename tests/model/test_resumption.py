@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Text
+from netinterp_captum.fitting import pipeline
 from netinterp_captum.model.outputs import output_tensor
 from netinterp_captum.model.resumption import Resumer
 
@@ -29,45 +30,75 @@ def _small_models_resume_too(monkeypatch):
     torch.manual_seed(0)
 
 
-def edited_output(concepts, indices, lowest):
-    """The output with the layer halved, the same by a plain hook, and whether the ``lowest`` module computed."""
-    fit, model = concepts.fitted, concepts.forward_func
-    resumer, feed = Resumer(fit.reader, fit.recording), fit.recording.feed
-    indices, batch, _ = next(feed.batches(np.array(indices)))
-    resumer.start(indices, batch)  # The first call tries the model out.
-    calls, forward = [], lowest.forward
-    lowest.forward = lambda *args: calls.append(1) or forward(*args)
-    with torch.no_grad():
-        ours = output_tensor(resumer.start(indices, batch)[3](lambda values: values / 2))
+@pytest.fixture
+def edited_output(monkeypatch):
+    """After a fit: the output with the layer halved, the same by a plain hook, and whether ``lowest`` computed."""
+    resumers = []
+    monkeypatch.setattr(pipeline, "Resumer", lambda *args: resumers.append(Resumer(*args)) or resumers[-1])
+
+    @torch.no_grad()
+    def measure(concepts, indices, lowest):
+        indices, batch, _ = next(concepts.fitted.recording.feed.batches(np.array(indices)))
+        calls, forward = [], lowest.forward
+        lowest.forward = lambda *args: calls.append(1) or forward(*args)
+        ours = output_tensor(resumers[-1].start(indices, batch)[3](lambda values: values / 2))
         has_run = bool(calls)
         with concepts.layer.register_forward_hook(lambda _, __, output: output / 2):
-            theirs = output_tensor(model(*batch.args, **batch.kwargs))
-    return ours, theirs, has_run
+            theirs = output_tensor(concepts.forward_func(*batch.args, **batch.kwargs))
+        return ours, theirs, has_run
+
+    return measure
 
 
+# The layer's rows take 30,720 bytes, and so do the stem's.
 @pytest.mark.parametrize(
-    ("leak", "budget", "has_to_run"), [(0, 1e9, False), (1e-5, 1e9, True), (0, 3e4, True)]
+    ("leak", "budget", "has_to_run"),
+    [(0, 1e9, False), (0, 3e4, True), (1e-5, 1e9, False), (1, 7e4, False), (1, 5e4, True)],
 )
-def test_the_lower_modules_run_only_if_they_matter_or_their_rows_were_dropped(leak, budget, has_to_run):
+def test_the_lower_modules_run_only_if_what_they_hand_up_was_dropped(edited_output, leak, budget, has_to_run):
     model = Pictures(leak).eval()
     concepts = LayerConceptGraph(model, "stage", discovery=GraphCommunities(n_latents=0))
     concepts.fit(torch.randn(40, 3, 6, 6), memory_budget=budget)
     ours, theirs, has_run = edited_output(concepts, range(8, 40), model.stem)
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-7)
     assert has_run == has_to_run
+    assert not model.stem._forward_hooks
 
 
-def test_texts_resume_from_rows_that_were_recorded_with_other_padding():
-    from transformers import BertConfig, BertForSequenceClassification, BertTokenizer
+def test_a_hook_of_the_users_on_a_bypassing_module_applies_once(edited_output):
+    model = Pictures(leak=1).eval()
+    model.stem.register_forward_hook(lambda _, __, output: output + 1)
+    concepts = LayerConceptGraph(model, "stage", discovery=GraphCommunities(n_latents=0))
+    ours, theirs, has_run = edited_output(concepts.fit(torch.randn(40, 3, 6, 6)), range(8, 40), model.stem)
+    torch.testing.assert_close(ours, theirs)
+    assert not has_run
+
+
+@pytest.mark.parametrize(
+    ("family", "layer", "lowest"),
+    [
+        ("Bert", None, "bert.encoder.layer.0.output.dense"),
+        ("Bert", "bert.encoder.layer.1.intermediate", "bert.encoder.layer.1.attention.self.query"),
+        ("GPT2", "transformer.h.1.mlp.act", "transformer.h.1.attn.c_attn"),
+        ("Llama", "model.layers.1.mlp.act_fn", "model.layers.1.self_attn.q_proj"),
+    ],
+)
+def test_texts_resume_from_rows_that_were_recorded_with_other_padding(edited_output, family, layer, lowest):
+    import transformers
 
     words, rng = [f"w{number}" for number in range(20)], np.random.default_rng(0)
     vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 1}
-    model = BertForSequenceClassification(BertConfig(vocab_size=25, initializer_range=0.3, **sizes)).eval()
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 1}
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=25, initializer_range=0.3, pad_token_id=0, **sizes
+    )
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     texts = [" ".join(rng.choice(words, 2 + number % 9)) for number in range(60)]
-    options = {"modality": Text(BertTokenizer(vocab=vocabulary)), "discovery": GraphCommunities(n_latents=0)}
-    concepts = LayerConceptGraph(model, **options).fit(texts)
-    ours, theirs, has_run = edited_output(concepts, [9, 13, 21], model.bert.encoder.layer[0].output.dense)
+    modality = Text(transformers.BertTokenizer(vocab=vocabulary))
+    concepts = LayerConceptGraph(
+        model, layer, modality=modality, discovery=GraphCommunities(n_latents=0)
+    ).fit(texts)
+    ours, theirs, has_run = edited_output(concepts, [9, 13, 21], model.get_submodule(lowest))
     torch.testing.assert_close(ours, theirs)
     assert not has_run
 
