@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 WITHOUT_FLOAT64 = {"mps"}  # Apple's GPUs.
+SAFE_LENGTH = 1e12  # Up to here, and down to its inverse, float32 holds the squares that make up a length.
 
 
 def on_device_of(tensor: Tensor, array: np.ndarray) -> Tensor:
@@ -45,6 +46,10 @@ def in_full_precision(like: Tensor) -> AbstractContextManager[Any]:
 
 def unit_length(rows: Tensor) -> Tensor:
     """Rows scaled to length 1, without overflow. A row of zeros stays zero, with a finite gradient."""
+    if rows.is_cpu and not rows.requires_grad and rows.dtype == torch.float32:
+        length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        if ((length > 1 / SAFE_LENGTH) & (length < SAFE_LENGTH)).all():
+            return rows / length  # Two passes over the rows, where the general case takes five.
     peak = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).detach()
     scaled = rows / torch.where(peak > 0, peak, 1.0)
     length = torch.linalg.vector_norm(scaled, dim=-1, keepdim=True).clamp(min=1)

@@ -22,6 +22,7 @@ from .batches import batch_targets, batches_of_cases, measure_batches
 from .case import Case, Fitted
 from .illustrations import Illustrations, Latents, pushes_by_position
 from .ledgers import N_LEDGERS_SHOWN, N_PLACES, WORTH_NAMING, Ledger, Ledgers, top_words
+from .raised_classes import with_raised_classes
 from .shares import Shares, estimate_shares
 from .sources import latent_sources
 from .targets import ValueFunction
@@ -166,7 +167,10 @@ def _ledgers_by_case(
             max_rows=group[0].batch_size,
             replay=replay,
         )
-        together = [ledger_of(case, shares, row, latents) for row, case in enumerate(group)]
+        together = [
+            with_raised_classes(ledger_of(case, shares, row, latents), shares, replay, row, case.batch_size)
+            for row, case in enumerate(group)
+        ]
         if traces_now:
             together = with_sources(together, group, batch)
         for case, ledger, activations in zip(group, together, replay.activations, strict=True):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ..base.processes import sharing_processes
 from ..base.progress import stages
+from ..modalities import Modality
 from ..model.layer import Layer
 from ..model.model import Model
 from ..model.resumption import Resumer
@@ -43,7 +44,9 @@ def fit_model(
                 placement.reader, recording, activations.n_rows / len(activations.examples), shortcut
             )
             units, recovery = discover(activations, recording, resumer)
-            units = with_prototypes(units, recording, placement.modality, activations)
+            # The feed's modality remembers the examples' encodings.
+            modality = cast(Modality, prepared.feed.modality).bind(placement.reader.hook_point.model)
+            units = with_prototypes(units, recording, modality, activations)
             units = with_promotions(units, resumer, placement.modality, prepared.feed, processes)
             fit = Fit(
                 reader=placement.reader,

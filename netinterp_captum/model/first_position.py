@@ -5,9 +5,10 @@ five sixths of that block. A gradient suggests which layers those are, and NaN a
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,6 +20,8 @@ from .hook_point import Edit, HookPoint
 from .outputs import float_tensors
 from .stand_in import point_with_forwards
 from .threads import thread_local
+
+T = TypeVar("T")
 
 _suggested: WeakKeyDictionary[HookPoint, list[nn.Module]] = WeakKeyDictionary()
 
@@ -90,9 +93,6 @@ class FirstPosition:
                 _suggested[self._point] = _without_gradient_past_the_first(self._point, batch.split(1)[0])
         return _suggested[self._point]
 
-    def leaves_out_any(self, batch: Batch) -> bool:
-        return bool(self._linears(batch))
-
     def narrowed(self, point: HookPoint, batch: Batch, spoils: bool = False) -> HookPoint:
         """Unless it ``spoils`` the other positions, it is right only for a batch on which :meth:`tried` succeeds."""
         linears = self._linears(batch)
@@ -100,21 +100,25 @@ class FirstPosition:
         return point_with_forwards(point, forwards) if linears else point
 
     @torch.no_grad()
-    def tried(self, point: HookPoint, batch: Batch, edit: Edit) -> Any:
-        """The output, or None if nothing can be left out for this batch."""
+    def tried(
+        self, point: HookPoint, batch: Batch, run: Callable[[HookPoint], tuple[Any, T]]
+    ) -> tuple[Any, T] | None:
+        """What ``run`` gives, with the model's output first. None if nothing can be left out for this batch."""
         narrowed = self.narrowed(point, batch, spoils=True)
         if narrowed is not point:
             with Attempt():
-                output = narrowed.run(batch, edit)
-                if not any(tensor.isnan().any() for tensor in float_tensors(output)):
-                    return output
+                result = run(narrowed)
+                if not any(tensor.isnan().any() for tensor in float_tensors(result[0])):
+                    return result
             self._applies = False
         return None
 
     def run(self, point: HookPoint, batch: Batch, edit: Edit) -> Any:
         """``point.run(batch, edit)``. Only a run without gradients is shortened, since NaN would spread in those."""
-        output = None if torch.is_grad_enabled() else self.tried(point, batch, edit)
-        return point.run(batch, edit) if output is None else output
+        result = None
+        if not torch.is_grad_enabled():
+            result = self.tried(point, batch, lambda narrowed: (narrowed.run(batch, edit), None))
+        return point.run(batch, edit) if result is None else result[0]
 
 
 def _has_hooks(module: nn.Module) -> bool:

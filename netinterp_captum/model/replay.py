@@ -45,7 +45,7 @@ def read_and_cache(
     outputs: dict[nn.Module, Any] = {}
     cached_under: dict[nn.Module, nn.Module] = {}
 
-    def keep(module: nn.Module, _: Any, output: Any) -> None:
+    def keep(module: nn.Module, _: nn.Module, __: Any, output: Any) -> None:
         is_below_the_layer = not n_calls[layer]
         n_calls[module] += 1
         if is_below_the_layer and not any(tensor.requires_grad for tensor in float_tensors(output)):
@@ -56,7 +56,10 @@ def read_and_cache(
 
     with ExitStack() as hooks:
         for module in parents:
-            hooks.enter_context(module.register_forward_hook(thread_local(keep), prepend=True))
+            hook = thread_local(
+                partial(keep, module)
+            )  # In a stand-in, the hook is given a copy of its module.
+            hooks.enter_context(module.register_forward_hook(hook, prepend=True))
         if (
             use_input or layer not in parents
         ):  # The layer itself must run again, so caching ends at its start.
@@ -106,6 +109,7 @@ class Replay:
         outputs: What the modules below the layer gave.
         intact: A sample of the model's output. None if the modules cannot be left out.
         verdicts: Whether leaving them out has been right, shared among the batches of a :class:`Replayer`.
+        reads_only_the_first: Whether the batch has run with the positions left out that ``first_position`` suggests.
     """
 
     point: HookPoint
@@ -116,12 +120,13 @@ class Replay:
     intact: Tensor | None
     verdicts: dict[Hashable, bool]
     first_position: FirstPosition
+    reads_only_the_first: bool
 
     def __call__(self, edit: Edit, rows: Tensor | None = None) -> Any:
         """The output for the batch, or for ``batch.take(rows)``."""
         point = self._for_the_whole_batch if rows is None else self.point_for(rows)
         batch = self.batch if rows is None else self.batch.take(rows)
-        if torch.is_grad_enabled() and self._reads_only_the_first:
+        if torch.is_grad_enabled() and self.reads_only_the_first:
             point = self.first_position.narrowed(point, batch)
         return self.first_position.run(point, batch, edit)
 
@@ -146,8 +151,14 @@ class Replay:
 
         activations, mask, intact = map(join, *((one.activations, one.mask, one.intact) for one in replays))
         outputs = _combined_outputs(join, *(replay.outputs for replay in replays))
-        return Replay(
-            first.point, batch, activations, mask, outputs, intact, first.verdicts, first.first_position
+        return replace(
+            first,
+            batch=batch,
+            activations=activations,
+            mask=mask,
+            outputs=outputs,
+            intact=intact,
+            reads_only_the_first=all(replay.reads_only_the_first for replay in replays),
         )
 
     def _shapes(self) -> tuple[tuple[nn.Module | None, torch.Size], ...]:
@@ -167,7 +178,7 @@ class Replay:
             return False
         with Attempt():
             batch = self.batch if rows is None else self.batch.take(rows)
-            again = _sample_of(self._shortcut(rows).run(batch, lambda values: values))
+            again = _sample_of(self.first_position.run(self._shortcut(rows), batch, lambda values: values))
             if rows is None:
                 return torch.equal(again, self.intact)
             return outputs_agree(again, self._take(rows, self.intact), self.point.model.rounding)
@@ -178,13 +189,6 @@ class Replay:
         if WHOLE_BATCH not in self.verdicts:
             self.verdicts[WHOLE_BATCH] = self._is_faithful(None)
         return self._shortcut(None) if self.verdicts[WHOLE_BATCH] and self.outputs else self.point
-
-    @cached_property
-    def _reads_only_the_first(self) -> bool:
-        if not self.first_position.leaves_out_any(self.batch):
-            return False
-        point = self.point_for(torch.arange(len(self.batch)))
-        return self.first_position.tried(point, self.batch, lambda values: values) is not None
 
     @cached_property
     def _may_take_rows(self) -> bool:
@@ -209,16 +213,23 @@ class Replayer:
     @torch.no_grad()
     def start(self, batch: Batch) -> tuple[Any, Tensor, Tensor | None, Replay]:
         """What :meth:`HookPoint.read_with_output` gives, and the batch's replay."""
-        point, intact = self.hook_point, None
-        if self._verdicts.get(WHOLE_BATCH, True):
-            (output, activations, mask), outputs = read_and_cache(point, batch)
+        point, caches, intact = self.hook_point, self._verdicts.get(WHOLE_BATCH, True), None
+
+        def read(point: HookPoint) -> tuple[Any, tuple[Tensor, Tensor | None, dict[nn.Module, Any]]]:
+            (output, activations, mask), outputs = (
+                read_and_cache(point, batch) if caches else (point.read_with_output(batch), {})
+            )
+            return output, (activations, mask, outputs)
+
+        narrowed = self.first_position.tried(point, batch, read)
+        output, (activations, mask, outputs) = narrowed or read(point)
+        if caches:
             with Attempt():  # Only a sample is kept, since a language model's whole output is large.
                 intact = _sample_of(output)
-        else:
-            (output, activations, mask), outputs = point.read_with_output(batch), {}
+        shared = self._verdicts, self.first_position
         return (
             output,
             activations,
             mask,
-            Replay(point, batch, activations, mask, outputs, intact, self._verdicts, self.first_position),
+            Replay(point, batch, activations, mask, outputs, intact, *shared, bool(narrowed)),
         )

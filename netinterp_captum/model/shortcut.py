@@ -23,8 +23,6 @@ from .replay import read_and_cache
 from .stand_in import point_on_outputs
 from .threads import thread_local
 
-N_TRIED = 3
-
 
 @dataclass(frozen=True)
 class _Skipped:
@@ -147,25 +145,28 @@ def find_shortcut(reader: Reader, trial_batch: Batch) -> Shortcut | None:
     point = reader.hook_point
     if reader.pool is not None or reader.mask is not None or not point.allows_stand_in or point.model.is_tiny:
         return None
-    batch = trial_batch.split(N_TRIED)[0]
+    batch = trial_batch.take(
+        torch.tensor([0, len(trial_batch) - 1])
+    )  # Of texts, the shortest and the longest.
     with Attempt():
         (output, real, model_mask), outputs = read_and_cache(point, batch)
         live = reader.not_padding(batch, real, model_mask)[..., None]
         values, skipped = real.where(live, 0), _like_the_layer(outputs, point, real)
         shortcut = Shortcut(point, skipped, real.dtype, _excess_length(batch, real), not live.all())
 
-        def suffice(given: Mapping[nn.Module, Tensor]) -> bool:
-            """What the other skipped modules give must make no difference at all."""
+        def output_on(given: Mapping[nn.Module, Tensor], fill: int) -> Tensor | None:
+            """None unless it is the model's own."""
             with Attempt():
-                on_zeros, on_ones = (
-                    output_tensor(shortcut._point(values, given, fill).run(batch, lambda _: values))
-                    for fill in (0, 1)
-                )
-                is_right = outputs_agree(on_zeros, output_tensor(output), point.model.rounding)
-                return is_right and torch.equal(on_zeros, on_ones)
-            return False
+                again = output_tensor(shortcut._point(values, given, fill).run(batch, lambda _: values))
+                return again if outputs_agree(again, output_tensor(output), point.model.rounding) else None
+            return None
 
-        if suffice({}):
+        def suffice(given: Mapping[nn.Module, Tensor], on_zeros: Tensor | None) -> bool:
+            """What the other skipped modules give must make no difference at all."""
+            on_ones = None if on_zeros is None else output_on(given, 1)
+            return on_zeros is not None and on_ones is not None and torch.equal(on_zeros, on_ones)
+
+        if suffice({}, output_on({}, 0)):
             return shortcut
         # The blocks of a stack share the last one's output. An encoder's positions are not the decoder's.
         last_ones = {id(outputs[module]): module for module in skipped}.values()
@@ -175,10 +176,11 @@ def find_shortcut(reader: Reader, trial_batch: Batch) -> Shortcut | None:
             if skipped[module].width and not point.model.is_encoder_decoder
         }
         given = {module: tensor.where(live.to(tensor.device), 0) for module, tensor in given.items()}
-        if not suffice(given):
-            return None
+        reference = output_on(given, 0)
         for module in list(given):
             others = {other: tensor for other, tensor in given.items() if other is not module}
-            given = others if suffice(others) else given
+            given = others if suffice(others, reference) else given
+        if not suffice(given, reference):
+            return None
         return replace(shortcut, bypassing=tuple(given))
     return None

@@ -1,5 +1,6 @@
 """Plots of a comparison of explanation methods, and the styles and curves that pages share with them."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -121,7 +122,13 @@ def _plot_heat_maps(ax: Axes | None, result: ExampleComparison, view: InputView,
 
     def write(lines: Sequence[str], x: float, y: float, length: int = 20) -> None:
         ax.text(x, y, shorten(lines[0], length), **style)
-        ax.text(x, y + 0.13, "\n".join(shorten(line, length + 2) for line in lines[1:]), color=MUTED, **style)
+        ax.text(
+            x,
+            y + 0.13,
+            "\n".join(textwrap.fill(line, length, max_lines=2, placeholder="…") for line in lines[1:]),
+            color=MUTED,
+            **style,
+        )
 
     draw_pictures(ax, pictures)
     for x, lines in enumerate(captions):

@@ -130,6 +130,8 @@ class ExplanationView:
     @property
     def subtitle(self) -> str:
         rivals, output = self._rivals, self.ledger.output
+        if len(rivals) != 2 and re.fullmatch(r"token (\d+|'.*'|\".*\")", self.target):
+            return f"Its log-probability is {self.amount(output)}, which is a probability of {math.exp(output):.2g}."
         if len(rivals) != 2:
             return f"Its value is {self.amount(output)}."
         opening, winner, loser = ("In fact the", *rivals[::-1]) if output < 0 else ("The", *rivals)

@@ -11,6 +11,7 @@ from ..analysis.comparison import ExampleComparison
 from ..base.classes import configured_names
 from ..base.labels import as_text
 from ..concept_graph import LayerConceptGraph
+from ..units.class_names import RAISES, SHARED
 from ..units.concept_units import ConceptUnit, ConceptUnits
 from ..units.naming import SLASH, placeholder_name
 from .style import COLOURS, GREY, shorten
@@ -115,6 +116,9 @@ class Legend:
 
     def latent_name(self, name: str) -> str:
         """A latent that is named after class numbers gets the classes' names."""
+        if name.startswith(SHARED + RAISES):
+            raised = name.removeprefix(SHARED + RAISES)
+            return SHARED + RAISES + self._renamed.get(raised, raised)
         if not name.startswith(BY_CLASSES):
             return name
         names = {str(index): text for index, text in self.class_names.items()} | self._renamed

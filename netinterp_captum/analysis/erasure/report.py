@@ -28,7 +28,8 @@ def _effect_in_words(goal: Goal, check: Check) -> str:
     output, sentences = "the margin" if goal.space.has_logits else "the output", []
     for effect in check.effects:
         digits = int(np.clip(2 - np.floor(np.log10(max(1e-9, effect.before))), 0, 9))
-        bound = f", so at most {np.ceil(100 * effect.most_left):.0f}% is left" if effect.most_left < 1 else ""
+        percent = np.ceil(100 * effect.most_left)
+        bound = f", so at most {percent:.0f}% is left" if 0 < effect.most_left < 1 else ""
         sentences.append(
             f"On {effect.n_examples} held-out examples, {effect.concept} moved {output} by {effect.before:.3g} "
             f"before the edit, and by {round(effect.after, digits) + 0:.2g} after it{bound}."

@@ -1,0 +1,46 @@
+"""Captions for a picture's latents that no class names: the class that each of them raises most in this picture."""
+
+from dataclasses import replace
+
+import torch
+
+from ..base.classes import class_name
+from ..base.tensors import at_least_float32
+from ..model.outputs import output_tensor
+from ..model.replay import Replay
+from ..units.class_names import RAISES, SHARED
+from .illustrations import leading
+from .ledgers import Ledger
+from .shares import Shares
+
+NEGLIGIBLE = 1e-3  # of the range of the logits
+
+
+@torch.no_grad()
+def with_raised_classes(ledger: Ledger, shares: Shares, replay: Replay, row: int, max_rows: int) -> Ledger:
+    """Each leading latent is removed in turn from the example in this ``row``. Only the layers above run for that."""
+    model, codes = replay.point.model, shares.codes[row]
+    shown = dict.fromkeys([*ledger.named_latents(), *leading(ledger.firings, "latent")])
+    latents = [latent for latent in shown if ledger.latent_names[latent] == SHARED]
+    is_picture = ledger.illustrations.excerpt.kind in ("picture", "bare picture")
+    if not (latents and is_picture and model.facts.task in ("classes", "labels")):
+        return ledger
+
+    def logits_without(removed: torch.Tensor) -> torch.Tensor:
+        values = codes.values * (
+            codes.indices == removed.view(-1, *[1] * codes.indices.ndim).to(codes.indices)
+        )
+        parts = shares.dictionary.decode(replace(codes, values=values)) - codes.offset
+        output = replay(lambda rows: (rows - parts).to(rows), torch.full_like(removed, row))
+        return model.facts.logits(at_least_float32(output_tensor(output))).cpu()
+
+    logits = torch.cat([logits_without(removed) for removed in torch.tensor([-1, *latents]).split(max_rows)])
+    if logits.shape[1] <= 2:  # The sign of its share says as much.
+        return ledger
+    drops, captions = logits[0] - logits[1:], {}
+    if model.facts.task == "classes":
+        drops -= drops.mean(1, keepdim=True)
+    for latent, amount, raised in zip(latents, *drops.max(1), strict=True):
+        if amount > NEGLIGIBLE * (logits[0].max() - logits[0].min()):
+            captions[latent] = SHARED + RAISES + class_name(model.config, int(raised))
+    return replace(ledger, latent_captions=captions)
