@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.roles import FIRST, ORDINARY
-from ..base.tensors import WITHOUT_FLOAT64, unit_length
+from ..base.tensors import precise_device, unit_length
 from ..dictionary.offsets import Offsets
 
 MAX_ROLES = 8
@@ -21,8 +21,8 @@ SINK_DISTANCE = 4
 
 def _mean(rows: Tensor, chosen: Tensor) -> Tensor:
     blocks = zip(rows.split(1024), chosen.split(1024), strict=True)
-    dtype = torch.float32 if rows.device.type in WITHOUT_FLOAT64 else torch.float64
-    return (sum(block[wanted].to(dtype).sum(0) for block, wanted in blocks) / chosen.sum()).float()
+    total = sum(block[wanted].to(precise_device(rows)).double().sum(0) for block, wanted in blocks)
+    return torch.as_tensor(total / int(chosen.sum())).float().to(rows.device)
 
 
 def _first(rows: Tensor, chosen: Tensor, count: int) -> Tensor:
