@@ -2,6 +2,7 @@
 
 import re
 
+SEPARATOR = " ‖ "  # Between the two texts of a pair.
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..base.text import SEPARATOR
 from ..data.batch import Batch
 from ..data.feed import Feed
 from ..modalities import BagOfWords, Tabular, Text
@@ -38,6 +39,17 @@ def _places(firings: pd.DataFrame, by: str, name_of: Callable[[int], str]) -> di
     return places
 
 
+def _place(case: Case, example: Any, grid: tuple[int, ...], position: int) -> str:
+    """A word that stands in both texts of a pair is given with its text's number."""
+    modality = case.fit.modality
+    name = modality.place(example, position, grid)
+    if case.features.border is not None and isinstance(modality, Text):
+        excerpt = modality.show(example, position, grid)
+        if excerpt.span is not None and excerpt.word == name and excerpt.is_in_both_texts:
+            return f"{name} (text {1 + excerpt.text.count(SEPARATOR, 0, excerpt.span[0])})"
+    return name
+
+
 def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
     """The ledger of the example in this ``row`` of the shares."""
 
@@ -57,7 +69,7 @@ def ledger_of(case: Case, shares: Shares, row: int, latents: Latents) -> Ledger:
         }
     )
     read, shown = case.as_read().example, case.example if case.continued is None else case.continued.prompt
-    name_of = cache(lambda position: modality.place(read, position, grid))
+    name_of = cache(partial(_place, case, read, grid))
     placed = firings if grid else firings[:0]
     unit_places = _places(placed, "unit", name_of)
     defined = firings[firings.latent >= shares.dictionary.coder.n_latents]

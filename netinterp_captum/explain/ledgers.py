@@ -1,5 +1,6 @@
 """What ``explain`` returns: one output, accounted for by the units."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -153,13 +154,17 @@ class Ledger:
         largest = self.latent_shares.abs().nlargest(N_LATENTS_DRAWN).index.tolist()
         return list(dict.fromkeys([*self.leading_latents().values(), *largest]))
 
+    def differs_from_its_unit(self, latent: int, unit: int) -> bool:
+        """False for a unit's only latent, unless that has a name of its own."""
+        return self.n_latents[unit] > 1 or self.latent_names[latent] != self.names[unit]
+
     def latent_caption(self, latent: int) -> str:
         return self.latent_captions.get(latent, self.latent_names[latent])
 
     def _where(self, latent: int) -> str:
         """Where the latent fired and, if other words made it fire, which."""
         places, sources = self.latent_places[latent], self.latent_sources.get(latent, ())
-        if set(sources) <= set(places):
+        if set(sources) <= {re.sub(r" \(text \d\)$", "", place) for place in places}:
             return _joined(places)
         return f"{_joined(places)} (because of {_joined(sources)})".lstrip()
 
@@ -180,7 +185,7 @@ class Ledger:
         entries = []
         for unit, latent in latents.items():
             line = entry(table.share[unit], self.names[unit], self._where(latent), unit)
-            if self.n_latents[unit] > 1:
+            if self.differs_from_its_unit(latent, unit):
                 line = line._replace(latent=latent, latent_name=self.latent_caption(latent))
             entries.append(line)
         if len(others):

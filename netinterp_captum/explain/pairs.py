@@ -13,9 +13,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..base.text import SEPARATOR
 from ..data.feed import Feed
 from ..modalities import Text
-from ..modalities.base import SEPARATOR
 from ..units.excerpts import Excerpt
 from .accounting import ledger_shares, ledgers
 from .case import Case, Fitted, cases

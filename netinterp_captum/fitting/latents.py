@@ -15,7 +15,7 @@ from torch import Tensor
 from ..base.failures import Attempt
 from ..base.sampling import subsample
 from ..explain.illustrations import Illustration
-from ..modalities import Images, Modality
+from ..modalities import Images, Modality, Tabular
 from ..modalities.excerpt_kinds import with_kind
 from ..model.reader import Reader
 from ..units.class_names import SINK, SINK_RATIO, class_terms
@@ -185,10 +185,22 @@ class LatentSequence(Sequence[Latent]):
             words = shared_words([read(other) for other in best if other is not None], self._share_of)
         return prototypes, tuple(words)
 
+    def _name_of_sole_latent(self, latent: int, unit_name: str) -> str:
+        """A table's unit is named after the rows on which it scores high, and its one latent may fire on others."""
+        terms, names = unit_name.split(SLASH), self._table.names
+        if not (
+            isinstance(self._modality, Tabular) and all(term.startswith(("high ", "low ")) for term in terms)
+        ):
+            return unit_name
+        if latent not in names:
+            words = self.illustration("latent", latent)[1]
+            names[latent] = SLASH.join(words[:2]) if set(terms).isdisjoint(words) else ""
+        return names[latent] or unit_name
+
     def name(self, latent: int) -> str:
         table, unit = self._table, self._sole_unit(latent)
         if unit is not None:
-            return self.units[unit].name
+            return self._name_of_sole_latent(latent, self.units[unit].name)
         if self._is_sink[latent]:
             return SINK
         if latent not in table.names:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.text import SEPARATOR
 from ..data.batch import Batch
 from ..data.columns import collate, is_array
 from ..data.intake import Intake
@@ -18,8 +19,6 @@ from ..model.hook_point import HookPoint
 from ..model.model import Model
 from ..units.excerpts import Excerpt
 from .excerpt_kinds import can_be_pictured
-
-SEPARATOR = " ‖ "  # Between the two texts of a pair.
 
 B = TypeVar("B", bound="_ModelBinding")
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ..base.failures import Attempt
+from ..base.text import SEPARATOR
 from ..data.batch import Batch
 from ..model.hook_point import HookPoint
 from ..model.model import Model
 from ..model.outputs import outputs_agree
 from ..units.excerpts import Excerpt
 from . import text_facts
-from .base import SEPARATOR, Features, Modality
+from .base import Features, Modality
 from .text_encoding import TextEncoding
 from .tokens import TokenCache, Tokens
 from .words import Words

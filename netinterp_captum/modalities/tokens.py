@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from .base import SEPARATOR
+from ..base.text import SEPARATOR
 from .text_examples import Chat, Texts
 from .words import Span, Words, decoded_words, merge_pieces
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import require_choice
+from ..base.text import SEPARATOR, words_in
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class Excerpt:
 
     def __post_init__(self) -> None:
         require_choice("kind", self.kind, (None, "text", "picture", "bare picture", "record", "token ids"))
+
+    @property
+    def is_in_both_texts(self) -> bool:
+        """Whether the example is a pair, and its other text has the word too."""
+        texts = self.text.split(SEPARATOR)
+        return len(texts) == 2 and all((self.word or "").lower() in words_in(text) for text in texts)
 
     def __str__(self) -> str:
         if self.span is None:

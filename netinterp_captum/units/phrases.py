@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from sklearn.preprocessing import MultiLabelBinarizer
 
+from ..base.text import SEPARATOR
 from .excerpts import Excerpt
 
 WORD = re.compile(r"\w+(?:['\u2019]\w+)*|[^\w\s]")
@@ -21,6 +22,7 @@ MIN_SEEN, MOST_PEAKS = 3, 0.6  # A phrase must stand at so many of the peaks, an
 # A phrase's words, as places from the peak. A pattern is of its neighbours alone, and says that any word will do.
 PHRASES = ((-1, 0), (0, 1), (-2, -1, 0))
 PATTERNS = {(-1,): "{} …", (1,): "… {}", (-2, -1): "{} …"}
+NEARLY_ALL, N_VARIOUS = 0.9, 20  # Of the peaks, and the different words among them.
 MINOR = 0.1  # Of the commonest word's count. A word with fewer peaks than that is an accident.
 RARER = 6  # Among a dozen texts, a word stands out by chance unless it is so many times rarer elsewhere.
 # A mark alone is hard to see in a name, and is taken for the name's own punctuation.
@@ -34,8 +36,10 @@ Context = dict[int, str]  # The words around a peak, by their place from it.
 
 def _context(peak: Excerpt) -> Context:
     start, end = peak.span or (0, 0)
-    before = WORD.findall(peak.text[max(0, start - CONTEXT_CHARACTERS) : start].lower())[-2:]
-    after = WORD.findall(peak.text[end : end + CONTEXT_CHARACTERS].lower())[:1] if peak.span else []
+    # A phrase does not run from one text of a pair into the other.
+    left = peak.text[max(0, start - CONTEXT_CHARACTERS) : start].rpartition(SEPARATOR.strip())[2]
+    right = peak.text[end : end + CONTEXT_CHARACTERS].partition(SEPARATOR.strip())[0]
+    before, after = WORD.findall(left.lower())[-2:], WORD.findall(right.lower())[:1] if peak.span else []
     return dict(enumerate([*before, (peak.word or "").lower(), *after], -len(before)))
 
 
@@ -102,6 +106,16 @@ def _shared_opening(peaks: Sequence[Excerpt]) -> str | None:
     return f"words that start with {opening}" if is_shared else None
 
 
+def _shared_by_the_pair(peaks: Sequence[Excerpt]) -> str | None:
+    """A term for peaks on various words, each of which the other text of its pair has too."""
+    words = [peak.word.lower() for peak in peaks if peak.word and peak.is_in_both_texts]
+    n_distinct = sum(map(_is_content_word, set(words)))
+    is_shared = len(words) >= NEARLY_ALL * len(peaks) and n_distinct >= min(
+        N_VARIOUS, max(MIN_SEEN, len(peaks) / 2)
+    )
+    return "a word that both texts have" if is_shared else None
+
+
 def _main_words(contexts: Sequence[Context]) -> Counter[str]:
     """The counts of the peaks' words, without stray ones such as "caracas" among many of "car"."""
     counts = Counter(context[0] for context in contexts)
@@ -155,11 +169,11 @@ def peak_terms(peaks: Sequence[Excerpt], share_of: Callable[[str], float]) -> li
     ``share_of`` gives the share of ordinary texts that hold a word.
     """
     contexts = [_context(peak) for peak in peaks]
-    counts, opening = _main_words(contexts), _shared_opening(peaks)
+    counts, common_trait = _main_words(contexts), _shared_opening(peaks) or _shared_by_the_pair(peaks)
     first, words = next(iter(counts)), list(dict.fromkeys(map(_written, counts)))
     enough = max(MIN_SEEN, MOST_PEAKS * len(contexts))
-    if opening:
-        return [opening]
+    if common_trait:
+        return [common_trait]
     if counts[first] < enough:
         for places, form in PATTERNS.items():
             phrase, count = _commonest(contexts, places)
@@ -244,8 +258,11 @@ class Corpus:
         nearby = _often_beside(peaks, (word for word in self._nearby_words[unit] if word not in counts), 0)
         pattern = self._pattern(contexts) if counts[first] < len(contexts) / 2 else None
         opening = _shared_opening([peak for peak in peaks if peak.word])
+        match = _shared_by_the_pair([peak for peak in peaks if peak.word])
         if opening:
             terms = [opening]
+        elif match:
+            terms = [match, *terms]
         elif pattern:
             # "Any word before a full stop" says less than the words do.
             terms = [pattern, *terms] if _has_letters(pattern) else [*terms, pattern]

@@ -62,11 +62,7 @@ def concept_row(
 ) -> ConceptRow:
     """A table's prototypes show the ``columns`` first, and else those in which they are extreme."""
     prototypes, words = illustration
-    terms = name.split(SLASH)
-    # A table's unit is named after the rows on which it scores high, and its one latent may fire on others.
-    if words and all(re.match("high |low ", term) and term not in words for term in terms):
-        name = SLASH.join(words[:2])
-    marked = [f"high {column}" for column in columns] or words[:N_WORDS] or terms
+    marked = [f"high {column}" for column in columns] or words[:N_WORDS] or name.split(SLASH)
     if f"{detail} ".startswith(f"{name} "):  # An unnamed concept gives its number once.
         detail = detail.removeprefix(name).lstrip(" ·")
     if name == SINK:
@@ -258,7 +254,7 @@ class ExplanationView:
         ledger, shares = self.ledger, self._shares[rank]
         unit = int(ledger.firings.unit[ledger.firings[self.kind] == index].iloc[0])
         name, numbers, places = ledger.names[unit], f"unit {unit}", ledger.places[unit]
-        if self.kind == "latent" and ledger.n_latents[unit] > 1:
+        if self.kind == "latent" and ledger.differs_from_its_unit(index, unit):
             name, places = ledger.latent_caption(index), ledger.latent_places[index]
             numbers = f"latent {index} of unit {unit}"
         detail = " · ".join(filter(None, [numbers, ", ".join(places[:2])]))

@@ -18,6 +18,7 @@ from netinterp_captum import (
     unit_deletion,
     unit_importance,
 )
+from tests.examples import example_names
 from tests.parts import owners, unit_parts
 from tests.zoo import CASES, Net, build
 
@@ -194,3 +195,14 @@ def test_a_defined_concept_is_listed_however_small_its_share(coded, network, mon
     line = ledger.entries()[0]
     assert line.name == "a high last column" and line.amount == pytest.approx(ledger.shares[-1])
     assert sum(entry.amount for entry in ledger.entries()[:-1]) == pytest.approx(ledger.output, abs=0.02)
+
+
+def test_a_word_that_both_texts_of_a_pair_have_is_given_with_its_text():
+    names = example_names()
+    pairs = list(zip(names["texts"], names["texts"][::-1], strict=True))
+    concepts = LayerConceptGraph(names["model"], modality=names["Text"](names["tokenizer"])).fit(pairs)
+    (why,) = concepts.explain([("the film", "this film")])
+    expected = ["the", "film (text 1)", "this", "film (text 2)"]
+    for latent, firings in why.firings.groupby("latent"):
+        assert set(why.latent_places[latent]) <= {expected[position] for position in firings.position}
+    assert {place for places in why.latent_places.values() for place in places} == set(expected)

@@ -122,3 +122,21 @@ def test_large_integers_stay_whole_and_a_float32_function_gets_float32():
     model, _ = fitted(PRECISE, None)
     concepts = LayerConceptGraph(lambda rows: model(rows), model[0], discovery=SVD(1)).fit(PRECISE)
     assert concepts.encode(PRECISE).args[0].dtype == torch.float32
+
+
+def test_a_latent_that_fires_on_other_rows_than_its_unit_does_not_take_its_name(table):
+    concepts, _, frame = table
+    concepts = LayerConceptGraph(concepts.forward_func, "0", discovery=GraphCommunities(n_latents=0)).fit(
+        frame
+    )
+    latent = concepts.latents[concepts.units[0].latents[0]]
+    own_name = latent.name
+    opposite = {"high": "low", "low": "high"}[own_name.split()[0]] + " " + own_name.split()[1]
+    concepts = LayerConceptGraph(concepts.forward_func, "0", discovery=GraphCommunities(n_latents=0)).fit(
+        frame
+    )
+    concepts.rename({0: opposite})
+    (why,) = concepts.explain([latent.prototypes[0].example], 0)
+    assert concepts.latents[latent.index].name.split()[:2] == own_name.split()[:2]
+    assert f"latent {latent.index}: {own_name.split()[0]}" in repr(why)
+    assert concepts.rename({0: "mine"}).latents[latent.index].name == "mine"

@@ -31,6 +31,10 @@ def peak(marked):
         (["[!!!]", "[?]", "[...]"], ["exclamation mark", "question mark", "ellipsis"]),
         (["[su|icide]", "[su|mp]", "[su|faat]", "[such]"], ["words that start with su"]),
         ([f"{noun} [car]" for noun in NOUNS] + ["[car|acas]", "[cars]"], ["car", "cars"]),
+        ([f"which {noun} ‖ this [{noun.title()}]" for noun in NOUNS], ["a word that both texts have"]),
+        ([f"one {noun} ‖ [a] {noun}s" for noun in NOUNS], ["a"]),
+        ([f"{noun} car ‖ {noun} [car]" for noun in NOUNS], ["car"]),
+        ([f"which one ‖ [{noun}] {noun}" for noun in NOUNS[:3]], NOUNS[:3]),
     ],
 )
 def test_a_name_has_no_bare_mark_and_no_accidental_neighbour(peaks, terms):
