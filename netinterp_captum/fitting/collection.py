@@ -43,8 +43,8 @@ def collect(
         remaining = np.setdiff1d(remaining, checkpoint.resume(summaries))
     batches = feed.batches(feed.by_content(remaining))
     with ExitStack() as hooks:
-        for shortcut in filter(None, shortcuts):
-            hooks.enter_context(shortcut.watching())
+        for found in filter(None, shortcuts):
+            hooks.enter_context(found.watching())
         for layers, labels in processes.paced(stream(readers, batches, recorded=True)):
             for rows, recording, summary, shortcut in zip(
                 layers, recordings, summaries, shortcuts, strict=True
