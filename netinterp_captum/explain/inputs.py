@@ -37,7 +37,7 @@ class Continuous:
         )
 
     def values(self, batch: Batch) -> tuple[Tensor, ...]:
-        main, *others = (batch.inputs[key].detach() for key in self.keys)
+        main, *others = (batch.inputs[key].detach().to_dense() for key in self.keys)
         rows = [table[main.long().to(table.device)] for table in self.tables]
         return torch.cat(rows, -1) if rows else main, *others
 

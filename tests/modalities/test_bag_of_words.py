@@ -54,3 +54,22 @@ def test_omission_is_deletion(name):
     else:
         change = values[0] - model(vectors([""]))[0, 1]
         assert result.scores["integrated_gradients"].sum() == pytest.approx(change.item(), abs=0.02)
+
+
+def test_a_removal_may_give_sparse_rows():
+    class SparseVariants(nc.BagOfWords):
+        def remove(self, batch, features, keep):
+            return super().remove(batch, features, keep).map(torch.Tensor.to_sparse)
+
+    vectorizer = CountVectorizer().fit(TEXTS)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 2))
+    fits = (
+        nc.LayerConceptGraph(model, "1", modality=kind(vectorizer), discovery=nc.SVD(4)).fit(TEXTS)
+        for kind in (nc.BagOfWords, SparseVariants)
+    )
+    (dense,), (ours,) = (
+        nc.compare(fit, ["good dull plot"], methods=["concepts", "omission"]) for fit in fits
+    )
+    for method, scores in dense.scores.items():
+        np.testing.assert_allclose(ours.scores[method], scores, atol=1e-6)
