@@ -72,7 +72,7 @@ class Ledger:
         latent_names, latent_places: The same for each latent that fired.
         latent_sources: For a text or a table, the words or columns that made each of the leading latents fire.
         latent_captions: For a language model, their names with the tokens that they promote. For a picture, the
-            names of those that are shared across classes, with the class that each raises most there.
+            captions of those that no class names, with the class that each raises there.
         defined: The units that the user defined and that fired, each with its latent. A print always lists them.
         illustrations: What ``plot_explanation`` draws beside the numbers.
     """

@@ -1,4 +1,4 @@
-"""Captions for a picture's latents that no class names: the class that each of them raises most in this picture."""
+"""Captions for a picture's latents that no class names: the likely class that each of them raises in this picture."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from .illustrations import leading
 from .ledgers import Ledger
 from .shares import Shares
 
+N_PLAUSIBLE, NEAR_THE_BEST = 10, 0.75
 NEGLIGIBLE = 1e-3  # of the range of the logits
 
 
@@ -21,7 +22,7 @@ def with_raised_classes(ledger: Ledger, shares: Shares, replay: Replay, row: int
     """Each leading latent is removed in turn from the example in this ``row``. Only the layers above run for that."""
     model, codes = replay.point.model, shares.codes[row]
     shown = dict.fromkeys([*ledger.named_latents(), *leading(ledger.firings, "latent")])
-    latents = [latent for latent in shown if ledger.latent_names[latent] == SHARED]
+    latents = [latent for latent in shown if ledger.latent_names[latent] in (SHARED, f"latent {latent}")]
     is_picture = ledger.illustrations.excerpt.kind in ("picture", "bare picture")
     if not (latents and is_picture and model.facts.task in ("classes", "labels")):
         return ledger
@@ -40,7 +41,12 @@ def with_raised_classes(ledger: Ledger, shares: Shares, replay: Replay, row: int
     drops, captions = logits[0] - logits[1:], {}
     if model.facts.task == "classes":
         drops -= drops.mean(1, keepdim=True)
-    for latent, amount, raised in zip(latents, *drops.max(1), strict=True):
-        if amount > NEGLIGIBLE * (logits[0].max() - logits[0].min()):
-            captions[latent] = SHARED + RAISES + class_name(model.config, int(raised))
+    # Of a thousand classes, the one that a vague latent raises most is an accident, such as a spider for dark fur.
+    plausible = logits[0].topk(min(N_PLAUSIBLE, logits.shape[1])).indices
+    for latent, amounts in zip(latents, drops, strict=True):
+        raised = int(plausible[amounts[plausible].argmax()])
+        least = max(NEAR_THE_BEST * amounts.max(), NEGLIGIBLE * (logits[0].max() - logits[0].min()))
+        if amounts[raised] > least:
+            opening = f"{SHARED}; " if ledger.latent_names[latent] == SHARED else ""
+            captions[latent] = opening + RAISES + class_name(model.config, raised)
     return replace(ledger, latent_captions=captions)

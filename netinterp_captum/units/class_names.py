@@ -7,7 +7,7 @@ from ..base.labels import as_text
 
 # A vision transformer parks attention on a few blank patches, whose rows are far longer than all others.
 SINK, SINK_RATIO = "attention sink", 20
-SHARED, RAISES = "shared across classes", "; raises "
+SHARED, RAISES = "shared across classes", "raises "
 MIN_EXAMPLES = 3
 # The share of the examples that one class, or two, must have. Two reach a share more easily by chance.
 LEADING_SHARES = (2 / 3, 0.9)

@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
-from ..units.class_names import RAISES
+from ..units.class_names import SHARED
 from ..units.naming import SLASH
 from .axes import LITERAL, draw_letter, draw_picture, draw_text
 from .explanation_view import N_CROPS, ConceptRow
@@ -63,8 +63,10 @@ def figure_of(ax: Axes) -> Figure:
 
 
 def _name_lines(row: ConceptRow) -> list[str]:
-    """A long name breaks before its last term or clause."""
-    first, slash, last = row.name.rpartition("; " if RAISES in row.name else SLASH)
+    """A long name breaks before its last term."""
+    if row.name.startswith(f"{SHARED}; "):
+        return [f"{SHARED};", row.name.removeprefix(f"{SHARED}; ")]
+    first, slash, last = row.name.rpartition(SLASH)
     is_long = text_width(row.name, 0.9 * NAME_SIZE, "bold") > NAME_WIDTH - 0.34
     return [first + slash, last] if is_long and first else [row.name]
 

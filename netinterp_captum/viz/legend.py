@@ -116,9 +116,9 @@ class Legend:
 
     def latent_name(self, name: str) -> str:
         """A latent that is named after class numbers gets the classes' names."""
-        if name.startswith(SHARED + RAISES):
-            raised = name.removeprefix(SHARED + RAISES)
-            return SHARED + RAISES + self._renamed.get(raised, raised)
+        opening, raises, raised = name.partition(RAISES)
+        if raises and opening in ("", f"{SHARED}; "):
+            return opening + RAISES + self._renamed.get(raised, raised)
         if not name.startswith(BY_CLASSES):
             return name
         names = {str(index): text for index, text in self.class_names.items()} | self._renamed

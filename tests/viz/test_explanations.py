@@ -165,8 +165,7 @@ def test_a_concept_of_every_class_is_called_shared():
     assert sorted(unit.name for unit in concepts.units) == ["finch", "robin", "shared across classes"]
 
 
-@pytest.mark.parametrize("as_tokens", [False, True], ids=["cells", "tokens"])
-def test_a_shared_latent_is_shown_with_the_class_that_it_raises(as_tokens):
+def fit_with_blue_everywhere(as_tokens):
     """The blue block is in every picture and never wins, but it speaks for the jay."""
     places = np.random.default_rng(0).integers(0, 3, (60, 4))
     pictures = [
@@ -176,7 +175,13 @@ def test_a_shared_latent_is_shown_with_the_class_that_it_raises(as_tokens):
     concepts = nc.LayerConceptGraph(
         Colours(as_tokens), "layer", modality=nc.Images(preprocess), discovery=discovery
     )
-    (why,) = concepts.fit(pictures).explain(pictures[:1], nc.Versus("robin", "jay"))
+    return concepts.fit(pictures), pictures
+
+
+@pytest.mark.parametrize("as_tokens", [False, True], ids=["cells", "tokens"])
+def test_a_shared_latent_is_shown_with_the_class_that_it_raises(as_tokens):
+    concepts, pictures = fit_with_blue_everywhere(as_tokens)
+    (why,) = concepts.explain(pictures[:1], nc.Versus("robin", "jay"))
     assert {why.latent_caption(latent) for latent in why.named_latents()} == {
         "mostly on robin",
         "shared across classes; raises jay",
@@ -184,6 +189,13 @@ def test_a_shared_latent_is_shown_with_the_class_that_it_raises(as_tokens):
     assert "raises jay" in repr(why)
     assert " ".join(texts_of(plot_explanation(why, k=10, of="latents"))).count("raises jay") == 4
     assert Legend({2: "jay"}).concept_name("shared across classes; raises class 2").endswith("raises jay")
+
+
+def test_a_class_that_the_picture_cannot_have_names_no_latent(monkeypatch):
+    monkeypatch.setattr("netinterp_captum.explain.raised_classes.N_PLAUSIBLE", 1)
+    concepts, pictures = fit_with_blue_everywhere(as_tokens=False)
+    (why,) = concepts.explain(pictures[:1], nc.Versus("robin", "jay"))
+    assert "shared across classes" in repr(why) and "raises" not in repr(why)
 
 
 def test_a_latent_of_a_few_huge_tokens_is_called_a_sink_and_gets_no_outline():
