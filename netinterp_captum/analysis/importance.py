@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..base.classes import class_index, class_name
+from ..base.classes import ClassLabels, class_index, class_name
 from ..base.errors import require_choice
 from ..concept_graph import LayerConceptGraph
 from ..data.batch import Batch
@@ -186,9 +186,9 @@ def _latent_totals(fit: Fit, max_rows: int, batch: Batch, value: ValueFunction) 
     return amounts.new_zeros(len(batch), dictionary.n_latents).scatter_add(1, latents, amounts)
 
 
-def _two_classes(between: Sequence[int | str], config: Any) -> tuple[int, int]:
+def _two_classes(between: Sequence[int | str], labels: ClassLabels) -> tuple[int, int]:
     given = [between] if isinstance(between, str | int) else between
-    indices = [class_index(config, item) if isinstance(item, str) else int(item) for item in given]
+    indices = [class_index(labels, item) if isinstance(item, str) else int(item) for item in given]
     if len(indices) != 2 or indices[0] == indices[1]:
         raise ValueError(f"between takes two different classes, such as (0, 1), not {between!r:.60}.")
     return indices[0], indices[1]
@@ -234,7 +234,7 @@ def class_importance(
             raise ValueError(f'method={method!r} acts on neurons. Use method="code" with of="latents".')
         measure = partial(_latent_totals, fit, batch_size)
     feed = fit.feed(data, labels, batch_size, additional_forward_args, show_progress)
-    pair = None if between is None else _two_classes(between, fit.hook_point.model.config)
+    pair = None if between is None else _two_classes(between, fit.hook_point.model.class_labels)
     if pair is not None and labels is not None and fit.hook_point.model.facts.task == "classes":
         wanted = [index for index, label in feed.labels().items() if label in pair]
         feed = feed.only(wanted) if wanted else feed
@@ -245,7 +245,8 @@ def class_importance(
         if index not in means:
             raise ValueError(
                 f"No example is {'predicted' if labels is None else 'labelled'} as "
-                f"{class_name(fit.hook_point.model.config, index)}. Pass examples of both classes, with their labels."
+                f"{class_name(fit.hook_point.model.class_labels, index)}. Pass examples of both classes, with their "
+                "labels."
             )
     if labels is None and threshold is None and list(counts) == [1]:
         with torch.no_grad():

@@ -202,7 +202,7 @@ def _output_indices(fit: Fit, target: Any, n_outputs: int) -> list[int]:
     are_tokens = tokenizer is not None and (model.facts.generates_tokens or n_outputs >= tokenizer.vocab_size)
     for name in [target] if np.ndim(target) == 0 else target:
         if isinstance(name, str):
-            indices |= _token_ids(tokenizer, name) if are_tokens else {class_index(model.config, name)}
+            indices |= _token_ids(tokenizer, name) if are_tokens else {class_index(model.class_labels, name)}
         else:
             indices.add(int(name))
     if not indices:

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from .. import Token, Versus
-from ..base.classes import class_index, configured_names
+from ..base.classes import class_index, configured_names, labels_in
 from ..base.failures import is_resource_failure
 from ..data.batch import Batch
 from ..io.container import read_fits
@@ -183,8 +183,8 @@ class HubModel:
     def _name_or_number(self, text: str) -> str | int:
         if text.isdecimal() and text not in self.config.id2label.values():
             return int(text)
-        if configured_names(self.config) and not self.kind.can_generate():
-            class_index(self.config, text)  # A misspelt name shows now, not after a fit.
+        if configured_names(labels_in(self.config)) and not self.kind.can_generate():
+            class_index(labels_in(self.config), text)  # A misspelt name shows now, not after a fit.
         return text
 
     def _modality(self, max_length: int | None) -> Modality:

@@ -9,7 +9,9 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
+from ..base.text import SEPARATOR
 from ..modalities import Text
+from ..modalities.text_examples import last_question
 from .accounting import ledger_of, warn_of_errors, with_captions, with_sources
 from .case import Case
 from .illustrations import Latents
@@ -17,6 +19,12 @@ from .last_position import with_last_logits
 from .ledgers import Ledger, Ledgers, title_of, top_words
 from .shares import shares_of_targets
 from .word_table import word_table
+
+
+def _question(example: Any, read: str) -> str:
+    """What a chat's user asked, if the model read all of it. In a title the template would crowd it out."""
+    question = (last_question(example) or "").strip()
+    return question if question in read else ""
 
 
 class TokenLedgers(Sequence[Ledger]):
@@ -92,7 +100,7 @@ class ExplainedContinuation:
 
     @property
     def title(self) -> str:
-        return title_of(repr(self.text), self.prompt)
+        return title_of(repr(self.text), _question(self.example, self.prompt) or self.prompt)
 
     def to_dataframe(self) -> pd.DataFrame:
         """The scores: a row for each word of the prompt, and a column for each token."""
@@ -149,7 +157,13 @@ def _token_ledgers(
             shares = shares.first_positions(shares.whole.shape[1] - (max(places) - place))
         token = text.tokenizer.decode([continued.tokens[place]])
         ledger = ledger_of(prefix, shares, 0, latents)
-        ledgers.append(replace(ledger, target=f"token {token!r}", text=text.words(prefix.example).text))
+        read_so_far = text.words(prefix.example).text
+        question = _question(case.example, read_so_far)
+        if question:
+            read_so_far = SEPARATOR.join(
+                filter(None, [question, text.tokenizer.decode(continued.tokens[:place])])
+            )
+        ledgers.append(replace(ledger, target=f"token {token!r}", text=read_so_far))
     warn_of_errors(ledgers, "token", places)
     return with_captions(with_sources(ledgers, prefixes, read.batch), latents)
 

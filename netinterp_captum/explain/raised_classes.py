@@ -48,5 +48,5 @@ def with_raised_classes(ledger: Ledger, shares: Shares, replay: Replay, row: int
         least = max(NEAR_THE_BEST * amounts.max(), NEGLIGIBLE * (logits[0].max() - logits[0].min()))
         if amounts[raised] > least:
             opening = f"{SHARED}; " if ledger.latent_names[latent] == SHARED else ""
-            captions[latent] = opening + RAISES + class_name(model.config, raised)
+            captions[latent] = opening + RAISES + class_name(model.class_labels, raised)
     return replace(ledger, latent_captions=captions)

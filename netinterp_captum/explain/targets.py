@@ -176,7 +176,7 @@ def _token(token: int | str, forward_pass: ForwardPass, argument: str) -> int:
 
 
 def _class(name: int | str, forward_pass: ForwardPass, argument: str, things: str = "classes") -> int:
-    index = class_index(forward_pass.model.config, name) if isinstance(name, str) else name
+    index = class_index(forward_pass.model.class_labels, name) if isinstance(name, str) else name
     return checked_index(index, forward_pass.logits.shape[-1], argument, things)
 
 
@@ -213,7 +213,7 @@ class Versus:
             names = [forward_pass.token_name(index) for index in indices]
         elif forward_pass.logits.ndim == 2:
             indices = [_class(side, forward_pass, argument) for argument, side in sides.items()]
-            names = [class_name(forward_pass.model.config, index) for index in indices]
+            names = [class_name(forward_pass.model.class_labels, index) for index in indices]
         else:
             raise ValueError(
                 "Versus needs one row of class scores, or a language model, but the output has shape "

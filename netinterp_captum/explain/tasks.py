@@ -40,7 +40,7 @@ def resolve_target(target: Any, forward_pass: ForwardPass, threshold: float | No
     if model.facts.task == "embedding" and (isinstance(target, str) or is_vector(target)):
         target = _cosine(target, forward_pass)
     elif isinstance(target, str):
-        target = Token(target) if forward_pass.predicts_tokens else class_index(model.config, target)
+        target = Token(target) if forward_pass.predicts_tokens else class_index(model.class_labels, target)
     if model.facts.task == "dense" and threshold is not None and isinstance(target, Integral | Margin | None):
         # Each cell has a decision of its own, and the threshold belongs to those.
         model = replace(model, facts=replace(model.facts, threshold=threshold))
@@ -135,7 +135,8 @@ class Margin:
             return Target("each word's tag over its runner-up", margin, predictions)
         pair = leaders[0, 0].tolist()
         names = [
-            class_name(model.config, i) if logits.ndim == 2 else forward_pass.token_name(i) for i in pair
+            class_name(model.class_labels, i) if logits.ndim == 2 else forward_pass.token_name(i)
+            for i in pair
         ]
         rival = "the rest" if self.over_any and logits.shape[-1] > 2 else names[1]
         return Target(
@@ -171,7 +172,7 @@ def _at_index(target: Any, forward_pass: ForwardPass) -> Target:
     else:
         decision = wins(cell[-1], cell[:-1])
     if len(cell) == 1:
-        return Target(class_name(model.config, cell[0]), value, decision, index=cell[0])
+        return Target(class_name(model.class_labels, cell[0]), value, decision, index=cell[0])
     return Target(f"output {cell}", value, decision, index=cell)
 
 
@@ -207,7 +208,7 @@ def _amount(index: int | None, forward_pass: ForwardPass) -> Target:
     if index is None:
         index = int((outputs - output_tensor(_at_blank(forward_pass)[0])).abs().argmax())
     value = output_at(index)
-    name = configured_names(forward_pass.model.config).get(index, f"output {index}")
+    name = configured_names(forward_pass.model.class_labels).get(index, f"output {index}")
     description = "the output" if outputs.numel() == 1 else name
     return Target(description, value, _over_halfway(value, forward_pass), index=index)
 
@@ -257,7 +258,7 @@ def _segment(index: int | None, forward_pass: ForwardPass) -> Target:
             f"Class {chosen} wins no cell of this example. Pass (class, row, column) for one cell."
         )
     return Target(
-        f"{class_name(forward_pass.model.config, chosen)} on its {int(region.sum()):,} cells",
+        f"{class_name(forward_pass.model.class_labels, chosen)} on its {int(region.sum()):,} cells",
         lambda output, _: logits(output)[:, chosen, region].mean(1),
         lambda output, _: (logits(output)[:, :, region].argmax(1) == chosen).float().mean(1) > 0.5,
     )
@@ -274,7 +275,7 @@ def _surest_box(index: int | None, forward_pass: ForwardPass) -> Target:
     box = int(scores[:, chosen].argmax())
     value = output_at((box, chosen))
     decision = wins(chosen, (box,)) if are_rivals else exceeds(value, 0)
-    return Target(f"{class_name(config, chosen)} in box {box}", value, decision)
+    return Target(f"{class_name(forward_pass.model.class_labels, chosen)} in box {box}", value, decision)
 
 
 def _best_answer(_: None, forward_pass: ForwardPass) -> Target:

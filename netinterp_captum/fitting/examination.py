@@ -90,6 +90,18 @@ def _require_suitable_task(task: str | None, values: Tensor) -> None:
         )
 
 
+def _require_a_name_for_each_class(model: Model, values: Tensor) -> None:
+    names, task = model.facts.class_names, model.facts.task
+    if names is None or task not in ("classes", "labels", *CLASS_AXES):
+        return
+    n_classes = values.shape[CLASS_AXES.get(task or "", 1)]
+    if len(names) != n_classes and (len(names), n_classes) != (2, 1):
+        raise ValueError(
+            f"class_names has {len(names):,} names, but the model has {n_classes:,} outputs. Name all of the model's "
+            "classes in their order, also those that your data lacks."
+        )
+
+
 def _with_threshold(model: Model, batch: Batch, values: Tensor) -> Model:
     """A probability is decided at 0.5. Several that do not compete are labels."""
     task = model.facts.task
@@ -214,6 +226,7 @@ def examine(model: Model, modality: Modality, samples: Samples) -> tuple[Model, 
         return model, None
     model = model.with_facts(task=_task(model, output))
     _require_suitable_task(model.facts.task, values)
+    _require_a_name_for_each_class(model, values)
     model, batches = _with_threshold(model, batch, values), [sample[1] for sample in by_size]
     model = model.with_facts(gives_probabilities=_gives_probabilities(model, values, batches))
     again = twice[:1] if twice is not None and twice.shape[1:] == values.shape[1:] else None

@@ -134,7 +134,7 @@ def _promoted_names(mean: np.ndarray, least: float, reader: Reader, modality: Mo
         return (f"a {'higher' if mean[0] > 0 else 'lower'} output",) if abs(mean[0]) > least else ()
     falling = np.flatnonzero(mean > max(least, NEAR_THE_BEST * mean.max()))
     best = falling[np.argsort(-mean[falling], kind="stable")[: 2 * N_LISTED]].tolist()
-    task, names = reader.hook_point.model.facts.task, configured_names(reader.hook_point.model.config)
+    task, names = reader.hook_point.model.facts.task, configured_names(reader.hook_point.model.class_labels)
     if isinstance(modality, Text) and task in AT_A_POSITION and len(mean) >= modality.tokenizer.vocab_size:
         tokens = (modality.tokenizer.decode([index]) for index in best)
         # A token that is only some of a character's bytes cannot be shown.

@@ -121,7 +121,7 @@ def _rank(
 
 def _predictions(batches: Batches, catalog: ExampleCatalog) -> dict[int, str]:
     """The names of the predicted classes. Where the model has no names, labels that are words tell more."""
-    class_names = configured_names(catalog.recording.reader.hook_point.model.config)
+    class_names = configured_names(catalog.recording.reader.hook_point.model.class_labels)
     return {
         example: class_names.get(predicted, f"class {predicted}")
         for examples, _, classes in batches
@@ -138,7 +138,7 @@ def _classes(batches: Batches, catalog: ExampleCatalog, processes: Processes) ->
     if catalog.labels.kind == "tags":
         tags = {tag for label in catalog.labels.values() for tag in as_parts(label) if tag is not None}
         labels = dict(enumerate(tags))
-    class_names = configured_names(catalog.recording.reader.hook_point.model.config)
+    class_names = configured_names(catalog.recording.reader.hook_point.model.class_labels)
     return LatentExamples(
         labels={} if catalog.labels.kind == "tags" else labels,
         predictions=predictions,

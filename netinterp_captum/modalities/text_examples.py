@@ -124,6 +124,17 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
 
 
+def last_question(example: Any) -> str | None:
+    """The user's last message, if the example is a chat and that message is plain text."""
+    messages = example.get("messages", ()) if isinstance(example, Mapping) else example
+    asked = [
+        message.get("content")
+        for message in (messages if isinstance(messages, list | tuple) else ())
+        if _is_message(message) and message["role"] == "user"
+    ]
+    return asked[-1] if asked and isinstance(asked[-1], str) else None
+
+
 def _render_chat(tokenizer: Any, record: Mapping[str, Any]) -> Chat:
     """The record's ``messages``. Unless the assistant has the last word, the text ends where its answer begins."""
     if not getattr(tokenizer, "chat_template", None):

@@ -1,7 +1,7 @@
 """What is known about a model, in one object."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -46,6 +46,7 @@ class ModelFacts:
         squeezes: Whether the output for one example lacks its batch axis.
         lists_outputs: Whether the model returns a list with one item for each example, as detectors do.
         repeatable: Whether an example gives the same output alone and beside a copy of itself.
+        class_names: A name for each output, for a model without a ``config.id2label``. Only the user gives these.
     """
 
     task: str | None = None
@@ -67,6 +68,7 @@ class ModelFacts:
     squeezes: bool = False
     lists_outputs: bool = False
     repeatable: bool = True
+    class_names: Sequence[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require_choice("task", self.task, (None, *TASKS))
@@ -116,7 +118,21 @@ def checked_overrides(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
         raise TypeError(
             f'facts maps fields to values, as in facts={{"task": "labels"}}, not {overrides!r:.60}.'
         )
-    for name in overrides or ():
-        require_choice("A key of facts", name, tuple(field.name for field in fields(ModelFacts)))
-    ModelFacts(**(overrides or {}))
-    return dict(overrides or {})
+    checked = dict(overrides or {})
+    for name in checked:
+        require_choice("A key of facts", name, tuple(fact.name for fact in fields(ModelFacts)))
+    if checked.get("class_names") is not None:
+        checked["class_names"] = _as_names(checked["class_names"])
+    ModelFacts(**checked)
+    return checked
+
+
+def _as_names(names: Any) -> list[str]:
+    if isinstance(names, Mapping) and set(names) == set(range(len(names))):
+        names = [names[index] for index in range(len(names))]
+    if isinstance(names, str | Mapping | set) or not hasattr(names, "__len__"):
+        raise TypeError(
+            f"class_names is a list with a name for each output, in their order, not {names!r:.60}. A mapping "
+            "must have the keys 0, 1, 2 and so on."
+        )
+    return list(map(str, names))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.classes import ClassLabels, labels_in
 from ..base.failures import Attempt, call_model
 from ..data.batch import Batch
 from ..data.intake import Intake
@@ -137,6 +138,12 @@ class Model:
     @property
     def config(self) -> Any:
         return getattr(self.core, "config", None)
+
+    @property
+    def class_labels(self) -> ClassLabels:
+        """The user's names for the classes, or else the configuration's."""
+        names = self.overrides.get("class_names")
+        return labels_in(self.config) if names is None else dict(enumerate(names))
 
     @property
     def generates(self) -> bool:

@@ -6,17 +6,17 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..base.classes import class_index
+from ..base.classes import ClassLabels, class_index
 from ..concept_graph import LayerConceptGraph
 from .concept_rows import CROP_SIZE, HEADER, MARGIN, RowLayout, blank_sheet, figure_of
 from .explanation_view import ConceptRow, concept_row, signed
-from .legend import ClassNames, Legend, model_config
+from .legend import ClassNames, Legend
 
 MAX_CLASSES, MAX_ROWS = 4, 20
 BLOCK_GAP = 0.35  # In inches.
 
 
-def _chosen_classes(importance: pd.DataFrame, classes: Any, legend: Legend, config: Any) -> list[int]:
+def _chosen_classes(importance: pd.DataFrame, classes: Any, legend: Legend, labels: ClassLabels) -> list[int]:
     if classes is None:
         classes = importance.columns
     elif isinstance(classes, str) or not isinstance(classes, Iterable):
@@ -25,7 +25,7 @@ def _chosen_classes(importance: pd.DataFrame, classes: Any, legend: Legend, conf
     chosen = []
     for item in classes:
         if isinstance(item, str):
-            item = numbers[item] if item in numbers else class_index(config, item)
+            item = numbers[item] if item in numbers else class_index(labels, item)
         if item not in importance.columns:
             known = ", ".join(legend.target_name(int(index)) for index in importance.columns[:10])
             raise ValueError(
@@ -80,7 +80,7 @@ def plot_class_importance(
     if not 1 <= k <= MAX_ROWS:
         raise ValueError(f"k must be from 1 to {MAX_ROWS}, not {k}.")
     legend = Legend.of(concepts, class_names)
-    chosen = _chosen_classes(importance, classes, legend, model_config(concepts))
+    chosen = _chosen_classes(importance, classes, legend, concepts.fitted.hook_point.model.class_labels)
     names = {index: legend.target_name(index) for index in chosen}
     rivals = [legend.target_name(index) for index in importance.attrs.get("between", ())]
     if rivals:

@@ -8,11 +8,12 @@ from functools import cached_property
 from string import ascii_uppercase
 
 import numpy as np
+import pandas as pd
 from scipy import ndimage
 
 from ..analysis.reporting.ledgers import MAX_CONCEPTS, Illustration, Ledger, leading
 from ..base.errors import require_choice
-from ..units.class_names import SINK
+from ..units.class_names import SHARED, SINK
 from ..units.naming import SLASH
 from .examples import Drawable, TableRow, close_ups, ids_as_text, stretched_grid
 from .highlights import HighlightedText, Span, highlight, highlight_list, levels_of, occurrences
@@ -85,8 +86,24 @@ def signed(amount: float, largest: float) -> str:
     return f"{amount:+.{digits}f}".replace("-", "\N{MINUS SIGN}")
 
 
+def _clearer_level(ledger: Ledger, k: int) -> str:
+    """The latents, unless they are only the neurons, or a picture's units say far more.
+
+    They do if the leading latents are mostly of no class, and leading units that have a class outweigh all of those.
+    """
+    if not ledger.illustrations.has_directions:
+        return "units"
+    latents, units = ledger.latent_shares.abs().nlargest(k), pd.Series(abs(ledger.shares)).nlargest(k)
+    of_no_class = sum(size for latent, size in latents.items() if ledger.latent_names[latent] == SHARED)
+    with_a_class = sum(
+        size for unit, size in units.items() if not ledger.names[unit].startswith((SHARED, "unit "))
+    )
+    is_picture = ledger.illustrations.excerpt.kind == "picture"
+    return "units" if is_picture and latents.sum() < min(2 * of_no_class, with_a_class) else "latents"
+
+
 class ExplanationView:
-    """``of`` is ``"latents"``, ``"units"``, or None for the latents unless they are only the neurons."""
+    """``of`` is ``"latents"``, ``"units"``, or None for the level that says more."""
 
     def __init__(
         self,
@@ -100,7 +117,7 @@ class ExplanationView:
         if not 1 <= k <= MAX_CONCEPTS:
             raise ValueError(f"k must be from 1 to {MAX_CONCEPTS}, not {k}.")
         self.ledger, self.legend, self.crop_size = ledger, legend, crop_size
-        self.kind = (of or ("latents" if ledger.illustrations.has_directions else "units"))[:-1]
+        self.kind = (of or _clearer_level(ledger, k))[:-1]
         ranked = leading(ledger.firings, self.kind).items()
         self.leaders = dict(list(ranked)[:k])
         self.target = legend.target_name(ledger.target)

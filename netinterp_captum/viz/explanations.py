@@ -96,7 +96,8 @@ def plot_explanation(
         ledger: One item of what ``explain`` returns. A continuation is drawn by :func:`plot_continuation`, and each
             of its ``.ledgers`` as any other.
         k: How many concepts get a row, up to 10.
-        of: Whether those are ``"latents"`` or ``"units"``. The default is latents, except for the paper's method.
+        of: Whether those are ``"latents"`` or ``"units"``. The default is latents. It is units for the paper's
+            method, and for a picture whose leading latents have no class while its larger leading units do.
         class_names: A list, or ``{index: name}``, for a model whose configuration has no names.
 
     Example:

@@ -32,10 +32,6 @@ def units_of(source: Source) -> ConceptUnits:
     return source if isinstance(source, ConceptUnits) else source.units
 
 
-def model_config(concepts: LayerConceptGraph) -> Any:
-    return getattr(concepts.fitted.hook_point.model.root, "config", None)
-
-
 def _label_colours(units: Sequence[ConceptUnit]) -> dict[Hashable, str]:
     """Only the labels that lead most units get a colour."""
     totals = sum((Counter(unit.label_counts) for unit in units), Counter[Hashable]())
@@ -62,7 +58,7 @@ class Legend:
             raise TypeError("class_names must be a list or a mapping of names, not one string.")
         names = model_names = {}
         if isinstance(source, LayerConceptGraph):
-            names = model_names = configured_names(model_config(source))
+            names = model_names = configured_names(source.fitted.hook_point.model.class_labels)
             source = source.units
         label_names = source[0].label_names if len(source) else None
         if not names and label_names:  # Without the model, only the names of the fitted labels are known.

@@ -36,7 +36,7 @@ from .circuits import circuit_context
 from .comparisons import as_comparison
 from .effects import report_effects
 from .examples import ImageCache
-from .legend import ClassNames, Legend, model_config
+from .legend import ClassNames, Legend
 from .measures import evaluation_table, unit_measures
 from .pages import render
 from .style import shorten
@@ -54,7 +54,7 @@ def _require_same_fit(comparison: Comparison, units: ConceptUnits) -> None:
 
 
 def _model_name(concepts: LayerConceptGraph) -> str:
-    name = getattr(model_config(concepts), "name_or_path", None)
+    name = getattr(concepts.fitted.hook_point.model.config, "name_or_path", None)
     if isinstance(name, str) and name:
         return Path(name).name if Path(name).is_absolute() else name  # A shared report keeps folders private.
     function = concepts.fitted.hook_point.model.function

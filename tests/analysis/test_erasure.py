@@ -130,6 +130,43 @@ def test_a_bias_is_gone_from_new_sentences_after_saving_and_loading(kind, tmp_pa
     assert all(weight.requires_grad and weight.grad is None for weight in erased.parameters())
 
 
+def test_examples_to_keep_save_what_the_pairs_would_take_too(caplog):
+    """Column 0 moves the output everywhere. That is a bias where column 1 is low, and right where it is high."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
+
+    def rows(count, mark, context):
+        return torch.cat([torch.tensor([mark, context]).expand(count, 2), torch.randn(count, 4)], 1)
+
+    def margins(network, inputs):
+        return network(inputs).diff()[:, 0].detach()
+
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for inputs in torch.randn(200, 64, 6) * 2:
+        optimizer.zero_grad()
+        (model(inputs).diff()[:, 0] - inputs[:, 0] - inputs[:, 2]).square().mean().backward()
+        optimizer.step()
+    ordinary, plain, near = rows(300, 0.0, -2.0), rows(200, 0.0, -2.0), rows(200, 2.0, 2.0)
+    marked = plain + 2 * torch.eye(6)[0]
+    defined = (
+        nc.LayerConceptGraph(model, "3", discovery=nc.SVD(2))
+        .fit(ordinary)
+        .define("mark", marked[:100], plain[:100])
+    )
+
+    careless = nc.erase(defined, [-1], ordinary)
+    assert "keep=" in caplog.text
+    assert (margins(model, near) - margins(careless, near)).mean() > 1
+    careful = nc.erase(defined, [-1], ordinary, keep=near[:100])
+    assert (margins(model, near[100:]) - margins(careful, near[100:])).abs().mean() < 0.3
+    assert (margins(careful, marked[100:]) - margins(careful, plain[100:])).abs().mean() < 0.5
+    assert careful.erasure["changed_in_keep"] < 0.1 and "25 held-out examples of keep" in caplog.text
+    with pytest.raises(ValueError, match="no model is returned"):
+        nc.erase(defined, [-1], ordinary, keep=torch.cat([marked[100:], plain[100:]]))
+    with pytest.raises(ValueError, match="keep has 3 examples"):
+        nc.erase(defined, [-1], ordinary, keep=near[:3])
+
+
 def test_a_lora_model_keeps_the_fix_in_its_adapter(tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"])

@@ -198,6 +198,8 @@ def test_a_chat_is_answered_or_its_last_answer_is_explained(causal):
     chat = [{"role": "user", "content": "we flew"}]
     (why,) = concepts.explain([chat], Continuation(max_new_tokens=3))
     assert why.token_ids == model.generate(ids("we flew [END] and"), max_new_tokens=3)[0, 4:].tolist()
+    assert why.title.endswith(" for 'we flew'?") and why.ledgers[0].title.endswith(" for 'we flew'?")
+    assert why.ledgers[1].text == f"we flew ‖ {why.tokens[0]}"
     answered = [*chat, {"role": "assistant", "content": "went home"}]
     expected = log_probabilities(model, "we flew [END] and", "went home")
     np.testing.assert_allclose(

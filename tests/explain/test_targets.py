@@ -99,7 +99,7 @@ def test_titles_are_in_words(dogs):
 )
 def test_unknown_and_ambiguous_names_are_refused(name, message):
     with pytest.raises(ValueError, match=message):
-        class_index(CONFIG, name)
+        class_index(CONFIG.id2label, name)
 
 
 def test_versus_needs_two_classes(dogs):

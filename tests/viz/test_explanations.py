@@ -1,5 +1,6 @@
 """The figures of a ledger and of a class show planted concepts where they were planted."""
 
+import dataclasses
 import io
 import pathlib
 import pickle
@@ -310,3 +311,37 @@ def test_mistakes_are_named(why):
         with pytest.raises(kind, match=message):
             call()
     assert pyplot.get_fignums() == []
+
+
+@pytest.mark.parametrize("names", [["red", "green", "blue"], {2: "blue", 0: "red", 1: "green"}])
+def test_classes_that_are_named_at_the_fit_are_named_everywhere(names, tmp_path):
+    model = Colours(as_tokens=False)
+    model.config = None
+    options = {"modality": nc.Images(preprocess)}
+    nc.LayerConceptGraph(model, "layer", facts={"class_names": names}, **options).fit(
+        training_pictures()
+    ).save(tmp_path / "fit")
+    concepts = nc.LayerConceptGraph.load(tmp_path / "fit", model, **options)
+    assert {unit.name for unit in concepts.units} == {"red", "green", "blue"}
+    (why,) = concepts.explain([picture_of((0, 0, 0, 2), (1, 6, 7, 1))], nc.Versus("green", "red"))
+    assert why.output < 0 and "Why green over red?" in texts_of(plot_explanation(why))
+    diagnosis = nc.diagnose(concepts, training_pictures(), ["red", "green", "red"] * 30)
+    assert diagnosis.confusions.iloc[0].tolist()[:3] == ["red", "blue", 30]
+
+
+def test_class_names_must_be_one_for_each_output():
+    model, modality = Colours(as_tokens=False), nc.Images(preprocess)
+    with pytest.raises(ValueError, match="2 names, but the model has 3 outputs"):
+        nc.LayerConceptGraph(model, modality=modality, facts={"class_names": ["a", "b"]}).fit(
+            training_pictures()
+        )
+    with pytest.raises(TypeError, match="a name for each output"):
+        nc.LayerConceptGraph(model, facts={"class_names": {5: "a"}})
+
+
+def test_units_are_drawn_where_they_have_a_class_and_their_many_small_latents_have_none():
+    concepts, pictures = fit_with_blue_everywhere(as_tokens=False)
+    (why,) = concepts.explain(pictures[:1], nc.Versus("robin", "jay"))
+    why.illustrations.has_directions = True
+    nameless = dataclasses.replace(why, latent_names=dict.fromkeys(why.latent_names, "shared across classes"))
+    assert [ExplanationView(ledger, Legend(), k=2).kind for ledger in (why, nameless)] == ["latent", "unit"]

@@ -74,7 +74,9 @@ def _probability(case: Case, target: Any) -> float:
     if isinstance(index, str):
         tokenizer = getattr(case.fit.modality, "tokenizer", None)
         index = (
-            token_id(tokenizer, index) if model.facts.generates_tokens else class_index(model.config, index)
+            token_id(tokenizer, index)
+            if model.facts.generates_tokens
+            else class_index(model.class_labels, index)
         )
     if isinstance(index, int):
         return float(chances[index])
@@ -108,6 +110,6 @@ def circuit_context(
         excerpt=excerpt,
         tokens=[modality.place(case.example, cell, grid) for cell in range(n_tokens)],
         model_name=getattr(model.config, "name_or_path", "") or type(model.root or model.function).__name__,
-        class_names=configured_names(model.config),
+        class_names=configured_names(model.class_labels),
         probability=_probability(case, target),
     )

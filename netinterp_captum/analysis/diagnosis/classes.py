@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from ...base.classes import configured_names
+from ...base.classes import ClassLabels, configured_names
 from ...base.labels import as_parts, as_text, number
 
 SPELLINGS = (str.strip, str.casefold, lambda name: name.split(", ")[0].casefold(), number)
@@ -21,13 +21,15 @@ class Classes:
         names: How tables show each class: all as strings, or all as numbers if the classes have no names.
     """
 
-    def __init__(self, config: Any, class_names: Any, count: int, labels: Iterable[Any]) -> None:
+    def __init__(
+        self, model_labels: ClassLabels, class_names: Any, count: int, labels: Iterable[Any]
+    ) -> None:
         if isinstance(class_names, str):
             raise TypeError("class_names must be a list or a mapping of names, not one string.")
-        known = (getattr(config, "id2label", None) or {}) if class_names is None else class_names
+        known = model_labels if class_names is None else class_names
         numbered = known.items() if isinstance(known, Mapping) else enumerate(known)
         self._known = {int(index): as_text(name) for index, name in numbered}
-        shown = configured_names(config) | ({} if class_names is None else self._known)
+        shown = configured_names(model_labels) | ({} if class_names is None else self._known)
         self.names: list[Any] = [shown.get(index, str(index)) for index in range(count)]
         if self.names == list(map(str, range(count))):
             self.names = list(range(count))

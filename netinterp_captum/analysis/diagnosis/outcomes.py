@@ -89,7 +89,7 @@ def _tagged_rows(index: int, output: Readings, tags: tuple[Any, ...]) -> np.ndar
 
 def _judge_tags(outputs: Mapping[int, Readings], labels: Labels, model: Model, class_names: Any) -> Outcomes:
     n_classes = next(iter(outputs.values()))[0].shape[1]
-    classes, rows, decisions = Classes(model.config, class_names, n_classes, labels.values()), [], []
+    classes, rows, decisions = Classes(model.class_labels, class_names, n_classes, labels.values()), [], []
     for index in sorted(labels):
         tags = as_parts(labels[index])
         probabilities = _probabilities(_tagged_rows(index, outputs[index], tags), model)
@@ -128,7 +128,7 @@ def _judge_amounts(values: np.ndarray, labels: pd.Series, tolerance: float | Non
 def _judge_labels(values: np.ndarray, labels: pd.Series, model: Model, class_names: Any) -> Outcomes:
     count, threshold = values.shape[1], model.facts.threshold
     are_hot = all(isinstance(row, tuple) and len(row) == count and set(row) <= {0, 1, None} for row in labels)
-    classes = Classes(model.config, class_names, count, () if are_hot else labels)
+    classes = Classes(model.class_labels, class_names, count, () if are_hot else labels)
     truth = np.array(labels.tolist(), float) if are_hot else np.zeros(values.shape)
     if not are_hot:
         for row, label in zip(truth, labels, strict=True):
@@ -167,7 +167,7 @@ def _judge_classes(values: np.ndarray, labels: pd.Series, model: Model, class_na
         )
     probabilities = _probabilities(values, model)
     single_labels = [label for label in labels if not isinstance(label, tuple)]
-    classes = Classes(model.config, class_names, probabilities.shape[1], single_labels)
+    classes = Classes(model.class_labels, class_names, probabilities.shape[1], single_labels)
     truth, predicted = [_true_class(label, classes) for label in labels], probabilities.argmax(1)
     true_names, predicted_names = (
         [classes.names[label] for label in column] for column in (truth, predicted)

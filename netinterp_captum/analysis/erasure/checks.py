@@ -65,10 +65,14 @@ class Effect:
 
 @dataclass(frozen=True)
 class Check:
-    """``damage`` is how far the output strays from the goal, as a share of its standard deviation."""
+    """``damage`` is how far the output strays from the goal, as a share of its standard deviation.
+
+    It is the larger of that on the ordinary examples, and ``damage_to_kept``.
+    """
 
     effects: list[Effect]
     damage: float
+    damage_to_kept: float = 0.0
 
     @property
     def worst(self) -> Effect:
@@ -169,10 +173,23 @@ def _error_and_deviation(
     return error, max(deviation, 1e-12)
 
 
+def _error_on_kept(goal: Goal, model: Runner, offset: Tensor | float) -> float:
+    space, kept = goal.space, goal.kept
+    if kept is None:
+        return 0.0
+    errors = [
+        float(space.distance(edited, original + offset))
+        for chunk in space.chunks(kept.held_out)
+        for edited, original in zip(space.run(model, kept.feed, chunk), kept.outputs(chunk), strict=True)
+    ]
+    return float(np.sqrt(np.mean(errors)))
+
+
 @torch.no_grad()
 def check_edit(goal: Goal, teacher: Teacher, model: Runner) -> Check:
     edited = {concept: pairs.outputs_of(model) for concept, pairs in goal.pairs.items()}
-    error, deviation = _error_and_deviation(goal, teacher.targets, model, _offset(goal, edited))
+    offset = _offset(goal, edited)
+    error, deviation = _error_and_deviation(goal, teacher.targets, model, offset)
     rounding = (1e-4 + 4 * goal.fit.hook_point.model.rounding) * deviation
     effects = [
         _effect_on_pairs(goal.name(concept), pairs, edited[concept], rounding, deviation)
@@ -180,4 +197,5 @@ def check_edit(goal: Goal, teacher: Teacher, model: Runner) -> Check:
     ]
     if goal.ablated:
         effects.append(effect_of_ablated(goal, model, goal.survey.held_out, teacher, rounding))
-    return Check(effects, error / deviation)
+    error_on_kept = _error_on_kept(goal, model, offset)
+    return Check(effects, float(np.maximum(error, error_on_kept)) / deviation, error_on_kept / deviation)

@@ -19,6 +19,7 @@ from ...model.hook_point import Edit
 from ...model.surgery import Affine
 from ..presence import presence_threshold
 from ..selection import Selection
+from .kept import Kept
 from .leace import Eraser
 from .outputs import FixedOutputs, OutputSpace
 from .pairs import MIN_PAIRS, Pairs, find_pairs
@@ -75,11 +76,15 @@ class Goal:
         gaps: What each of those adds to the output on average, if the output has one place.
         ablated: The other concepts, whose ``directions`` are taken out of the rows.
         original: The original model's outputs on the data.
+        kept: The user's examples whose outputs must stay, if there are any.
     """
 
-    def __init__(self, fit: Fit, feed: Feed, chosen: Selection, classes: pd.DataFrame) -> None:
+    def __init__(
+        self, fit: Fit, feed: Feed, chosen: Selection, classes: pd.DataFrame, keep: Feed | None
+    ) -> None:
         self.fit, self.feed, self.chosen = fit, feed, chosen
         self.space = OutputSpace(fit.hook_point.model, feed)
+        self.kept = None if keep is None else Kept.of(keep, self.space, fit.hook_point.model)
         self.pairs: dict[int, Pairs] = {}
         self._has_classes = self.space.has_one_place and classes.shape[1] > 1
         for concept, definition in enumerate(chosen.definitions):

@@ -13,7 +13,7 @@ from ...model.surgery import ModelCopy
 from ..diagnosis.outcomes import typed_labels
 from ..selection import Selection, UnitOrLatent
 from .goal import Goal
-from .report import announce, codes_left, cost_of, require_fixed
+from .report import announce, codes_left, cost_of, cost_to_kept, require_fixed
 from .search import best_edit
 
 MAX_NEURONS, MAX_CLASSES, MIN_EXAMPLES = 8192, 100, 8
@@ -25,6 +25,7 @@ def erase(
     data: Any,
     *,
     labels: Any = None,
+    keep: Any = None,
     class_names: Any = None,
     batch_size: int = 32,
     additional_forward_args: Any = None,
@@ -42,18 +43,23 @@ def erase(
             new to the model, since some of those lie near its decisions.
         labels: One for each example. They add the accuracy before and after. For a discovered concept they also
             show what the model has copied from it to other latents, which is then erased too.
+        keep: Examples that resemble the concept's, and whose outputs must not change. If the pairs show that a job
+            implies no gender, these would show that "father" still does. They are trained on and checked apart.
         class_names: As in :func:`diagnose`.
 
     Returns:
         The model. Its dictionary ``erasure`` says ``where`` the edit went. ``effect_before`` and ``effect_after``
-        say how far the concept moves the margin, or any other output, on the held-out examples. ``most_left`` is the
-        largest share of it that may be left. If ``scatter`` is not 0, those two are about the examples' common shift,
-        and each example still moves by so much, up or down. ``changed`` is the share of the predictions on ``data``
-        that differ, and ``kl`` their mean divergence.
+        say how far the concept moves the output on the held-out examples: for a classifier, the margin of the
+        classes that it raises over those that it lowers. ``most_left`` is the largest share of that effect that may be
+        left. If ``scatter`` is not 0, those figures are about the examples' common shift, and each example still
+        moves by so much, up or down. ``changed`` is the share of the predictions on ``data`` that differ, ``kl`` their
+        mean divergence, and ``changed_in_keep`` that share on the held-out examples of ``keep``. ``left`` is not about
+        the output: it is the share of the concept's code that is still in the layer, and may stay high while the model
+        ignores it. ``folded`` is always true, and says that the architecture is the original's.
 
     Raises:
         ValueError: Unless the held-out examples show, with 95% confidence, that at most a quarter of the
-            effect is left or reversed, and the model is not harmed otherwise.
+            effect is left or reversed, and the outputs on ``data`` and ``keep`` are not harmed.
 
     Example:
         >>> network, rows = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(500, 4)
@@ -75,6 +81,9 @@ def erase(
         raise ValueError(
             f"An erasure cannot be checked on {len(feed.examples)} examples. Pass a few hundred."
         )
+    kept_feed = (
+        None if keep is None else fit.feed(keep, None, batch_size, additional_forward_args, show_progress)
+    )
     typed = typed_labels(fit, feed.labels())
     has_classes = typed.kind == "classes" and len(set(typed.values())) <= MAX_CLASSES
     numbers = pd.factorize(
@@ -83,7 +92,7 @@ def erase(
     classes = pd.DataFrame(numbers[:, None] == np.arange(numbers.max() + 1), feed.examples.indices)
     with torch.inference_mode(False), torch.enable_grad():
         student = ModelCopy(fit.hook_point, feed.first(2).map(Tensor.detach))
-        goal = Goal(fit, feed, chosen, classes)
+        goal = Goal(fit, feed, chosen, classes, kept_feed)
         edit, check = best_edit(goal, student)
         require_fixed(goal, check)
         student.load(edit.weights)
@@ -102,6 +111,7 @@ def erase(
         "scatter": check.worst.scatter,
         "left": codes_left(goal, student, edit),
         **cost_of(goal, student, typed, class_names),
+        **cost_to_kept(goal, student),
     }
     defined = [concept for concept, definition in enumerate(chosen.definitions) if definition]
     if defined:

@@ -15,7 +15,7 @@ from ...model.surgery import ModelCopy
 from ..diagnosis.classes import UnsuitableLabels
 from ..diagnosis.outcomes import TASKS, Readings, judge, readings
 from ..outputs import at_real_places, divergence
-from .checks import MAX_CHECKED, MAX_LEFT, Check
+from .checks import MAX_CHECKED, MAX_DAMAGE, MAX_LEFT, Check
 from .goal import HOW_TO_PAIR, Goal
 from .search import Edit
 
@@ -51,6 +51,11 @@ def require_fixed(goal: Goal, check: Check) -> None:
         fault = "At most a quarter of the effect may be left. No edit of the weights removed the concept."
     elif worst.most_left > MAX_LEFT:
         fault = "The held-out examples are too few or too varied to show that the concept's effect is gone."
+    elif check.damage_to_kept > MAX_DAMAGE:
+        fault = (
+            f"The best edit also moved the outputs of the examples in keep, by {check.damage_to_kept:.0%} of the "
+            "output's standard deviation. None of those may hold the concept."
+        )
     else:
         fault = f"The best edit also moved other outputs, by {check.damage:.0%} of their standard deviation."
     advice = "Pass more pairs, and more varied ones" if goal.pairs else HOW_TO_PAIR
@@ -110,6 +115,33 @@ def cost_of(goal: Goal, student: ModelCopy, labels: Labels, class_names: Any) ->
     return cost
 
 
+@torch.no_grad()
+def cost_to_kept(goal: Goal, student: ModelCopy) -> dict[str, float]:
+    """The share of the predictions that changed on the held-out examples of ``keep``."""
+    space, kept = goal.space, goal.kept
+    if kept is None or not space.has_logits:
+        return {}
+    is_changed = [
+        edited.argmax(1) != original.argmax(1)
+        for chunk in space.chunks(kept.held_out)
+        for edited, original in zip(
+            space.run(student.hook_point.model, kept.feed, chunk), kept.outputs(chunk), strict=True
+        )
+    ]
+    return {"changed_in_keep": float(torch.cat(is_changed).float().mean())}
+
+
+def _scope_in_words(goal: Goal, check: Check, erasure: dict[str, Any]) -> str:
+    if goal.kept is None:
+        return (
+            "No other examples were checked. Pass any that resemble the concept and must not change as keep=."
+        )
+    opening = f"On {len(goal.kept.held_out)} held-out examples of keep,"
+    if "changed_in_keep" in erasure:
+        return f"{opening} {erasure['changed_in_keep']:.1%} of the predictions changed."
+    return f"{opening} the output moved by {check.damage_to_kept:.0%} of its standard deviation."
+
+
 def announce(goal: Goal, check: Check, erasure: dict[str, Any]) -> None:
     figures = []
     if "changed" in erasure:
@@ -121,11 +153,12 @@ def announce(goal: Goal, check: Check, erasure: dict[str, Any]) -> None:
             before, after = erasure[f"{measure}_before"], erasure[f"{measure}_after"]
             figures.append(f"the {measure} went from {before:.3f} to {after:.3f}")
     logger.warning(
-        "The erasure is %s. %s On the %s examples of the data, %s.",
+        "The erasure is %s. %s On the %s examples of the data, %s. %s",
         erasure["where"],
         _effect_in_words(goal, check),
         f"{erasure['n_examples']:,}",
         ", and ".join(figures),
+        _scope_in_words(goal, check, erasure),
     )
     if erasure.get("accuracy_after", 0) < erasure.get("accuracy_before", 0) - NOTABLE_LOSS:
         warnings.warn(

@@ -108,7 +108,11 @@ def _is_good_enough(goal: Goal, edit: Edit, check: Check) -> bool:
     is_small = all(abs(effect.left) <= left + (0 if goal.pairs else effect.error) for effect in check.effects)
     if edit.n_rounds < len(GOOD_ENOUGH) - 1 and any(effect.scatter for effect in check.effects):
         return False
-    return check.passes and is_small and (check.damage <= damage or edit.is_at_input)
+    return (
+        check.passes
+        and is_small
+        and (check.damage <= damage or (edit.is_at_input and check.damage_to_kept <= damage))
+    )
 
 
 def best_edit(goal: Goal, student: ModelCopy) -> tuple[Edit, Check]:

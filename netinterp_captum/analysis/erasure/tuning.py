@@ -15,6 +15,7 @@ from ...data.batch import Batch
 from ...model.hooks import StopForward
 from ...model.surgery import ModelCopy, Weights, linear_axes
 from .goal import Goal, Teacher
+from .kept import Kept
 
 ROUNDS = (24, 64, 160, 320)  # steps
 RANK, LEARNING_RATE = 8, 5e-3
@@ -49,6 +50,9 @@ class _Objective:
         for concept, pairs in self.goal.pairs.items():
             drawn = self.rng.permutation(pairs.training)[:N_PAIRS]
             yield from (self._on_pairs(concept, chunk) for chunk in self.goal.space.chunks(drawn))
+        if self.goal.kept is not None:
+            drawn = self.rng.permutation(self.goal.kept.training)[:N_PAIRS]
+            yield from (self._on_kept(self.goal.kept, chunk) for chunk in self.goal.space.chunks(drawn))
         count = 0
         while count < N_ORDINARY:
             indices, batch = next(self.ordinary)
@@ -66,6 +70,15 @@ class _Objective:
             targets = [output + self.offset for output in pairs.outputs[1](chunk)]
             losses["outputs"] = torch.stack(list(map(space.distance, without, targets))).sum() / N_PAIRS
         return losses
+
+    def _on_kept(self, kept: Kept, chunk: np.ndarray) -> Losses:
+        """They pull against the pairs, and so get the same weight."""
+        space = self.goal.space
+        outputs = space.run(self.student.hook_point.model, kept.feed, chunk)
+        targets = [output + self.offset for output in kept.outputs(chunk)]
+        return {
+            "outputs": GAP_WEIGHT * torch.stack(list(map(space.distance, outputs, targets))).sum() / N_PAIRS
+        }
 
     def _on_ordinary(self, indices: np.ndarray, batch: Batch) -> Losses:
         """Where the layer's rows say it all, the later layers and a large vocabulary's logits are not computed."""
