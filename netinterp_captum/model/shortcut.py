@@ -145,9 +145,8 @@ def find_shortcut(reader: Reader, trial_batch: Batch) -> Shortcut | None:
     point = reader.hook_point
     if reader.pool is not None or reader.mask is not None or not point.allows_stand_in or point.model.is_tiny:
         return None
-    batch = trial_batch.take(
-        torch.tensor([0, len(trial_batch) - 1])
-    )  # Of texts, the shortest and the longest.
+    # Of texts, these are the shortest and the longest.
+    batch = trial_batch.take(torch.tensor([0, len(trial_batch) - 1]))
     with Attempt():
         (output, real, model_mask), outputs = read_and_cache(point, batch)
         live = reader.not_padding(batch, real, model_mask)[..., None]
