@@ -150,6 +150,10 @@ def find_shortcut(reader: Reader, trial_batch: Batch) -> Shortcut | None:
     with Attempt():
         (output, real, model_mask), outputs = read_and_cache(point, batch)
         live = reader.not_padding(batch, real, model_mask)[..., None]
+        if (
+            output_tensor(output).ndim > 2
+        ):  # Zeros would show in the padding's own outputs. Such examples go alone.
+            live = torch.ones_like(live)
         values, skipped = real.where(live, 0), _like_the_layer(outputs, point, real)
         shortcut = Shortcut(point, skipped, real.dtype, _excess_length(batch, real), not live.all())
 

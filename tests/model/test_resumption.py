@@ -9,6 +9,9 @@ from netinterp_captum import GraphCommunities, LayerConceptGraph, Text
 from netinterp_captum.fitting import pipeline
 from netinterp_captum.model.outputs import output_tensor
 from netinterp_captum.model.resumption import Resumer
+from tests.words import word_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:The units of layer")
 
 
 class Pictures(nn.Module):
@@ -100,6 +103,25 @@ def test_texts_resume_from_rows_that_were_recorded_with_other_padding(edited_out
     ).fit(texts)
     ours, theirs, has_run = edited_output(concepts, [9, 13, 21], model.get_submodule(lowest))
     torch.testing.assert_close(ours, theirs)
+    assert not has_run
+
+
+@pytest.mark.parametrize("layer", ["transformer.h.1", "transformer.h.1.mlp.act"])
+def test_a_language_model_resumes_though_its_texts_differ_in_length(edited_output, layer):
+    import transformers
+
+    words = [f"w{number}" for number in range(20)]
+    tokenizer, rng = word_tokenizer(words), np.random.default_rng(0)
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer), n_embd=16, n_layer=3, n_head=1, initializer_range=0.3
+    )
+    model = transformers.GPT2LMHeadModel(config).eval()
+    concepts = LayerConceptGraph(
+        model, layer, modality=Text(tokenizer), discovery=GraphCommunities(n_latents=0)
+    )
+    concepts.fit([" ".join(rng.choice(words, 2 + number % 9)) for number in range(60)])
+    ours, theirs, has_run = edited_output(concepts, [13], model.transformer.h[0].attn.c_attn)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     assert not has_run
 
 
