@@ -13,6 +13,7 @@ from .tensors import on_device_of
 
 POOLS = ("mean", "max", "first", "last")
 BLOCK_CELLS = 4096  # The positions, padding included, that later stages work on at once.
+BLOCK_VALUES = 2**24  # On a wide layer they are fewer, so that their rows hold no more values than this.
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,9 +134,8 @@ def in_blocks(batches: Iterable[Rows]) -> Iterator[Rows]:
     for rows in batches:
         size = math.prod(rows.grid)
         n_examples, longest = n_examples + len(rows.examples), max(longest, size)
-        if waiting and (
-            n_examples * longest > BLOCK_CELLS or (len(rows.grid) > 1 and rows.grid != waiting[0].grid)
-        ):
+        most = min(BLOCK_CELLS, BLOCK_VALUES // max(1, rows.values.shape[1]))
+        if waiting and (n_examples * longest > most or (len(rows.grid) > 1 and rows.grid != waiting[0].grid)):
             yield Rows.joined(waiting)
             waiting, n_examples, longest = [], len(rows.examples), size
         waiting.append(rows)

@@ -32,7 +32,9 @@ def discover(
 ) -> tuple[ConceptUnits, Recovery | None]:
     reader, processes = recording.reader, activations.processes
     rows_per_example = resumer.rows_per_example
-    examples = activations.hold_out(n_affordable(reader.hook_point.model.facts, rows_per_example))
+    examples = activations.hold_out(
+        n_affordable(reader.hook_point.model.facts, rows_per_example, reader.hook_point.width)
+    )
     held_out = HeldOut(resumer, recording.feed, examples, processes)
     measured: MutableMapping[Coder, Recovery | None] = WeakKeyDictionary()
 

@@ -24,7 +24,7 @@ from ..model.resumption import Resumer, Run
 from .reference_output import ReferenceOutput
 
 MAX_EXAMPLES, MIN_EXAMPLES = 128, 8
-MAX_ROWS, MAX_PREDICTIONS = 2**14, 2**11
+MAX_ROWS, MAX_PREDICTIONS, MAX_VALUES = 2**14, 2**11, 2**25
 LITTLE_RECOVERED, NOTABLE_DIFFERENCE = 0.5, 0.03
 MANY_CLASSES = 100
 
@@ -78,11 +78,11 @@ class Recovery:
             )
 
 
-def n_affordable(facts: ModelFacts, rows_per_example: float) -> int:
+def n_affordable(facts: ModelFacts, rows_per_example: float, width: int) -> int:
     """How many examples to hold out at most. Where every position has a prediction, a few examples give many."""
     if rows_per_example <= 1:
         return 4 * MAX_EXAMPLES
-    max_rows = MAX_ROWS if facts.has_one_prediction else MAX_PREDICTIONS
+    max_rows = min(MAX_ROWS if facts.has_one_prediction else MAX_PREDICTIONS, MAX_VALUES // width)
     return int(np.clip(max_rows / rows_per_example, MIN_EXAMPLES, MAX_EXAMPLES))
 
 

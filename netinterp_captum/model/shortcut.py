@@ -110,13 +110,20 @@ class Shortcut:
             outputs[module] = output
         return self._point(values, outputs)
 
-    def _point(self, values: Tensor, outputs: Mapping[nn.Module, Tensor], fill: int = 0) -> HookPoint:
-        """The skipped modules give their ``outputs``, or else tensors that hold only ``fill``."""
+    def _point(
+        self, values: Tensor, outputs: Mapping[nn.Module, Tensor], fill: int | None = None
+    ) -> HookPoint:
+        """The skipped modules give their ``outputs``, or else tensors that hold only ``fill``, or anything at all."""
         native, given = self.hook_point.layout.native, {}
-        fillers = {
-            width: native(values.new_full((*values.shape[:-1], width or values.shape[-1]), fill)).contiguous()
-            for width in {skipped.width for skipped in self.skipped.values()}
-        }
+
+        def filler(width: int) -> Tensor:
+            serves = fill is None and width == values.shape[-1]  # That takes no more memory.
+            return native(
+                values if serves else values.new_full((*values.shape[:-1], width), fill or 0)
+            ).contiguous()
+
+        widths = {skipped.width for skipped in self.skipped.values()}
+        fillers = {width: filler(width or values.shape[-1]) for width in widths}
         for module, skipped in self.skipped.items():
             tensor = native(outputs[module]).contiguous() if module in outputs else fillers[skipped.width]
             given[module] = tensor if skipped.rest is None else (tensor, *skipped.rest)

@@ -6,7 +6,10 @@ import torch
 from torch import nn
 
 from netinterp_captum import GraphCommunities, LayerConceptGraph, Text
+from netinterp_captum.base.rows import Rows, in_blocks
 from netinterp_captum.fitting import pipeline
+from netinterp_captum.fitting.recovery import n_affordable
+from netinterp_captum.model.facts import ModelFacts
 from netinterp_captum.model.outputs import output_tensor
 from netinterp_captum.model.resumption import Resumer
 from tests.words import word_tokenizer
@@ -137,3 +140,12 @@ def test_a_cpu_takes_large_pictures_a_few_at_a_time(monkeypatch):
     assert [(best.index, best.label) for best in in_pieces[0]] == [
         (best.index, best.index) for best in whole[0]
     ]
+
+
+def test_a_wide_layer_holds_out_fewer_examples_and_works_on_fewer_rows_at_once():
+    facts = ModelFacts(task="classes")
+    assert [n_affordable(facts, 64, width) for width in (768, 16_384)] == [128, 32]
+    batches = [
+        Rows(np.array([index]), np.ones((1, 512), bool), torch.zeros(512, 16_384)) for index in range(4)
+    ]
+    assert [len(rows.values) for rows in in_blocks(batches)] == [1024, 1024]
