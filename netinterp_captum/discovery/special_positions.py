@@ -21,8 +21,8 @@ SINK_DISTANCE = 4
 
 def _mean(rows: Tensor, chosen: Tensor) -> Tensor:
     blocks = zip(rows.split(1024), chosen.split(1024), strict=True)
-    total = sum(block[wanted].to(precise_device(rows)).double().sum(0) for block, wanted in blocks)
-    return torch.as_tensor(total / int(chosen.sum())).float().to(rows.device)
+    dtype = torch.float64 if precise_device(rows) == rows.device else torch.float32
+    return (sum(block[wanted].to(dtype).sum(0) for block, wanted in blocks) / chosen.sum()).float()
 
 
 def _first(rows: Tensor, chosen: Tensor, count: int) -> Tensor:

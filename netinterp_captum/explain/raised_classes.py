@@ -23,7 +23,7 @@ def with_raised_classes(ledger: Ledger, shares: Shares, replay: Replay, row: int
     model, codes = replay.point.model, shares.codes[row]
     shown = dict.fromkeys([*ledger.named_latents(), *leading(ledger.firings, "latent")])
     latents = [latent for latent in shown if ledger.latent_names[latent] in (SHARED, f"latent {latent}")]
-    is_picture = ledger.illustrations.excerpt.kind in ("picture", "bare picture")
+    is_picture = replay.batch.inputs[replay.batch.main].ndim == 4
     if not (latents and is_picture and model.facts.task in ("classes", "labels")):
         return ledger
 
@@ -32,7 +32,10 @@ def with_raised_classes(ledger: Ledger, shares: Shares, replay: Replay, row: int
             codes.indices == removed.view(-1, *[1] * codes.indices.ndim).to(codes.indices)
         )
         parts = shares.dictionary.decode(replace(codes, values=values)) - codes.offset
-        output = replay(lambda rows: (rows - parts).to(rows), torch.full_like(removed, row))
+        # A packed sequence is only as long as the longest in this call.
+        output = replay(
+            lambda rows: (rows - parts[tuple(map(slice, rows.shape))]).to(rows), torch.full_like(removed, row)
+        )
         return model.facts.logits(at_least_float32(output_tensor(output))).cpu()
 
     logits = torch.cat([logits_without(removed) for removed in torch.tensor([-1, *latents]).split(max_rows)])
