@@ -20,12 +20,14 @@ NEGLIGIBLE = 1e-3  # of the range of the logits
 @torch.no_grad()
 def with_raised_classes(ledger: Ledger, shares: Shares, replay: Replay, row: int, max_rows: int) -> Ledger:
     """Each leading latent is removed in turn from the example in this ``row``. Only the layers above run for that."""
-    model, codes = replay.point.model, shares.codes[row]
+    model, is_picture = replay.point.model, replay.batch.inputs[replay.batch.main].ndim == 4
+    if not (is_picture and model.facts.task in ("classes", "labels")):
+        return ledger
     shown = dict.fromkeys([*ledger.named_latents(), *leading(ledger.firings, "latent")])
     latents = [latent for latent in shown if ledger.latent_names[latent] in (SHARED, f"latent {latent}")]
-    is_picture = replay.batch.inputs[replay.batch.main].ndim == 4
-    if not (latents and is_picture and model.facts.task in ("classes", "labels")):
+    if not latents:
         return ledger
+    codes = shares.codes[row]
 
     def logits_without(removed: torch.Tensor) -> torch.Tensor:
         values = codes.values * (
